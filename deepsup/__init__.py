@@ -1,0 +1,1 @@
+"""Deep supervision for PyTorch Lightning."""

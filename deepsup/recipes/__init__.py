@@ -1,0 +1,1 @@
+"""Ready-made tasks, each built on the public API alone."""

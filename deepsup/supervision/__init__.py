@@ -1,0 +1,1 @@
+"""From nested outputs to one scalar: gather, rescale, weigh, combine. Needs torch alone."""
