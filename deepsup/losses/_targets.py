@@ -1,0 +1,117 @@
+"""Bring a target and its mask into one form, ``(B, C, N)`` with N pixels, or say why they don't fit."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepsup.losses._values import ValueCheck
+from deepsup.supervision._errors import SupervisionError, describe
+
+_WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """``(B, C, *S)`` as ``(B, C, N)``: a view, for a channels-last tensor too."""
+    return tensor.flatten(2) if tensor.ndim > 2 else tensor.unsqueeze(2)
+
+
+def sum_dtype(head: Tensor) -> torch.dtype:
+    """The dtype that a loss computes in: at least float32."""
+    return torch.float64 if head.dtype == torch.float64 else torch.float32
+
+
+def fit_target(head: Tensor, target: Any, *, labels: bool = False, advice: str = "") -> Tensor:
+    """The target as ``(B, C, N)``; with ``labels``, a label map fits too, and comes as ``(B, 1, N)``."""
+    if not isinstance(head, Tensor) or not head.is_floating_point() or head.ndim < 2:
+        came = f"{head.dtype} {describe(head)}" if isinstance(head, Tensor) else describe(head)
+        raise SupervisionError(
+            f"The head must be one floating-point tensor (B, C, *S), but is {came}. "
+            "For several heads, wrap the loss in DeepSupervisionLoss."
+        )
+    if not isinstance(target, Tensor):
+        raise SupervisionError(
+            f"The target must be a tensor, but is {describe(target)}. Choose one with Term(target=...), "
+            'or pass rescale="given" if there is one for each head.'
+        )
+    batch, channels, *size = head.shape
+    shapes = [(batch, channels, *size)]
+    if labels or channels == 1:
+        shapes += [(batch, 1, *size), (batch, *size)]
+    if target.shape == (batch, 1, channels, *size) and not labels:
+        target = target.squeeze(1)  # it is the head that has no channel axis
+    if tuple(target.shape) not in shapes:
+        raise SupervisionError(
+            f"A head of shape {describe(head)} needs a target of shape "
+            f"{' or '.join(dict.fromkeys(map(str, shapes)))}, but got {describe(target)}. "
+            + _fix(head, target, advice)
+        )
+    _same_device(head, target, "target")
+    if target.dtype in _WIDENED:  # as 16-bit label files give; torch can hardly compute with them
+        target = target.to(_WIDENED[target.dtype])
+    return flat(target if target.ndim == head.ndim else target.unsqueeze(1))
+
+
+def fit_mask(head: Tensor, mask: Any, check: ValueCheck) -> Tensor | None:
+    """The mask as ``(B, 1, N)`` or ``(B, C, N)`` weights; a view where it is the same for all pixels."""
+    if mask is None:
+        return None
+    came = describe(mask)
+    if isinstance(mask, Tensor) and mask.ndim == head.ndim - 1 > 0:
+        mask = mask.unsqueeze(1)
+    if not (
+        isinstance(mask, Tensor)
+        and mask.ndim == head.ndim
+        and all(length in (1, full) for length, full in zip(mask.shape, head.shape, strict=True))
+    ):
+        raise SupervisionError(
+            f"A head of shape {describe(head)} needs a mask of that shape, or one without the channel "
+            f"axis, but got {came}. Give an axis size 1 to mask all of it, as in (B, C, 1, 1)."
+        )
+    _same_device(head, mask, "mask")
+    weight = mask.to(sum_dtype(head))
+    if mask.dtype != torch.bool:
+        check(weight, 0, torch.finfo(weight.dtype).max, "A mask is boolean, or holds finite weights >= 0.")
+    return flat(weight.expand(head.shape[0], -1, *head.shape[2:]))
+
+
+def drop_uncounted(
+    target: Tensor, weight: Tensor | None, ignore_index: int | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """Give ignored pixels weight 0, and zero the target wherever the weight is, so that NaN may be there."""
+    if ignore_index is not None and _can_hold(target.dtype, ignore_index):
+        labelled = (target != ignore_index).to(dtype)
+        weight = labelled if weight is None else weight * labelled
+    if weight is None:
+        return target, None
+    counted = weight != 0
+    if target.shape[1] < counted.shape[1]:
+        counted = counted.any(1, keepdim=True)
+    return (torch.where(counted, target, 0) if target.is_floating_point() else target * counted), weight
+
+
+def counted(target: Tensor, weight: Tensor | None) -> Tensor:
+    """The weight of all of a sample's elements, ``(B,)``."""
+    if weight is None:
+        return target.new_full(target.shape[:1], target.shape[1] * target.shape[2])
+    return weight.sum((1, 2)) * (target.shape[1] // weight.shape[1])
+
+
+def _can_hold(dtype: torch.dtype, value: int) -> bool:
+    """Torch would compare uint8 labels with -1 or -100 as with 255 or 156."""
+    if dtype == torch.bool:
+        return value in (0, 1)
+    return dtype.is_floating_point or torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+
+
+def _fix(head: Tensor, target: Tensor, advice: str) -> str:
+    if target.shape[:1] != head.shape[:1] or head.ndim > target.ndim + 1:
+        return "Both start with the batch axis; if the head is a stack of heads, set stack_dim."
+    if target.ndim > head.ndim or target.shape[target.ndim - head.ndim + 2 :] != head.shape[2:]:
+        return "DeepSupervisionLoss resizes targets (see rescale); if the head is a stack, set stack_dim."
+    return advice or "Give the head as many channels as the target."
+
+
+def _same_device(head: Tensor, other: Tensor, name: str) -> None:
+    if other.device != head.device:
+        raise SupervisionError(f"The head is on {head.device} and the {name} on {other.device}: move it.")
