@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+from deepsup.recipes._files import IMAGE_SUFFIXES, image_size, list_files, read_image, split_fifths
+
+GREY = (np.arange(24, dtype=np.uint8) * 11).reshape(4, 6)
+COLOUR = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)
+
+
+def test_listing_is_sorted_takes_any_case_and_skips_litter(tmp_path):
+    for name in ["b.PNG", "a é.jpg", "._b.PNG", ".c.png", "Thumbs.db", "notes.txt", "v.NII.GZ"]:
+        (tmp_path / name).touch()
+    (tmp_path / "folder.png").mkdir()
+    assert [path.name for path in list_files(tmp_path, IMAGE_SUFFIXES)] == ["a é.jpg", "b.PNG"]
+    assert list_files(str(tmp_path), [".nii.gz"]) == [tmp_path / "v.NII.GZ"]
+
+
+def test_a_missing_or_empty_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no folder .*nowhere"):
+        list_files(tmp_path / "nowhere", IMAGE_SUFFIXES)
+    with pytest.raises(FileNotFoundError, match=rf"{tmp_path.name} has no file .* It is empty"):
+        list_files(tmp_path, IMAGE_SUFFIXES)
+    (tmp_path / "train").mkdir()
+    with pytest.raises(FileNotFoundError, match="It holds train"):
+        list_files(tmp_path, IMAGE_SUFFIXES)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "picture"),
+    [
+        ("grey.png", Image.fromarray(GREY)),
+        ("grey.BMP", Image.fromarray(GREY)),
+        ("alpha.png", Image.fromarray(GREY).convert("LA")),
+        ("palette.png", Image.fromarray(GREY).convert("P")),
+        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257)),
+        ("deep.tif", Image.fromarray(GREY.astype(np.uint16) * 257)),
+        ("big-endian.tif", Image.fromarray((GREY.astype(np.uint16) * 257).astype(">u2"))),
+        ("float.tif", Image.fromarray(GREY.astype(np.float32) / 255)),
+    ],
+)
+def test_every_kind_of_grey_reads_alike(tmp_path, name, picture):
+    picture.save(tmp_path / name)
+    torch.testing.assert_close(read_image(tmp_path / name), torch.tensor(GREY).expand(3, 4, 6) / 255)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_every_kind_of_colour_reads_alike(tmp_path, mode):
+    picture = Image.fromarray(COLOUR).convert(mode, palette=Image.Palette.ADAPTIVE)
+    picture.save(tmp_path / "a.png", **({"transparency": bytes([200] * 24)} if mode == "P" else {}))
+    assert torch.equal(read_image(tmp_path / "a.png"), torch.tensor(COLOUR).permute(2, 0, 1) / 255)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".jpg", ".webp"])
+@pytest.mark.parametrize(("orientation", "turns"), [(1, 0), (3, 2), (6, 1), (8, 3)])
+def test_exif_rotation_is_applied_to_pixels_and_size(tmp_path, suffix, orientation, turns):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    path = tmp_path / f"a{suffix}"
+    Image.fromarray(np.rot90(GREY, turns)).save(
+        path, exif=exif, **({} if suffix == ".tif" else {"quality": 100})
+    )
+    assert image_size(path) == (4, 6)
+    torch.testing.assert_close(read_image(path)[0], torch.tensor(GREY) / 255, atol=0.02, rtol=0)
+
+
+def test_floats_of_unknown_range_are_refused(tmp_path):
+    Image.fromarray(GREY.astype(np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match=r"a\.tif has values from 0 to 253"):
+        read_image(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("kept", [0, 20, 60])
+def test_a_corrupt_file_is_named(tmp_path, kept):
+    path = tmp_path / "cut.png"
+    Image.fromarray(COLOUR).save(path, compress_level=0)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"cut\.png can't be read"):
+        read_image(path)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"gone\.png"):
+        image_size(tmp_path / "gone.png")
+
+
+def test_every_fifth_item_is_for_validation():
+    assert split_fifths(range(11)) == ([0, 1, 2, 3, 5, 6, 7, 8, 10], [4, 9])
