@@ -1,0 +1,74 @@
+"""The LightningModule of the edges recipe."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchmetrics import Metric
+
+from deepsup import DeepSupervisionModule
+from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes.edges._metric import BoundaryF, RelaxedF
+
+
+class EdgeModule(DeepSupervisionModule):
+    """Trains a network of edge logits on the batches of ``EdgeData``.
+
+    It takes the arguments of ``DeepSupervisionModule``, and:
+
+    Args:
+        backbone_lr_scale: a factor on the learning rate of ``model.backbone``.
+        benchmark: the stages, of ``"val"`` and ``"test"``, that ``BoundaryF`` scores (``ods``, ``ois``, ``ap``).
+            The others get ``relaxed_f``, which drops the one-to-one rule and is far cheaper.
+        thresholds: how many thresholds either metric tries.
+    """
+
+    input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+
+    def __init__(
+        self,
+        *args: Any,
+        backbone_lr_scale: float = 1.0,
+        benchmark: Sequence[str] = (),
+        thresholds: int = 99,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        if not set(benchmark) <= {"val", "test"}:
+            raise ValueError(
+                f"benchmark is a list of stages, such as [test] or [val, test]; got {benchmark!r}."
+            )
+        self.backbone_lr_scale, self.benchmark, self.thresholds = backbone_lr_scale, benchmark, thresholds
+
+    def split_batch(self, batch: Any) -> tuple[Any, Any]:
+        return batch["image"], batch["edges"]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        backbone, heads = [], []
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                (backbone if name.startswith("model.backbone.") else heads).append(parameter)
+        groups = [
+            {"name": "backbone", "params": backbone, "lr_scale": self.backbone_lr_scale},
+            {"name": "heads", "params": heads},
+        ]
+        return [group for group in groups if group["params"]]
+
+    def configure_metrics(self, stage: str) -> dict[str, Metric]:
+        if stage in self.benchmark:
+            return {"boundary_f": BoundaryF(self.thresholds)}
+        return {"relaxed_f": RelaxedF(self.thresholds)}
+
+    def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
+        return head[:, 0].float().sigmoid(), batch["boundaries"]
+
+    def predict_file(self, source: Path, destination: Path) -> Path:
+        """Write the probability of an edge at each pixel of ``source`` as a grey PNG, white for 1."""
+        logits: Tensor = self.infer(read_image(source)[None].to(self.device))["fuse"]
+        grey = (logits[0, 0].float().sigmoid() * 255).round().to("cpu", torch.uint8)
+        path = destination.with_name(destination.name + ".png")
+        Image.fromarray(grey.numpy()).save(path)
+        return path
