@@ -1,30 +1,49 @@
-import torch.nn.functional as F
+"""HED's class-balanced cross-entropy."""
 
-from deepsup.losses._loss import DenseLoss, divisor, over_ranks
-from deepsup.losses._targets import counted, drop_uncounted, fit_mask, fit_target, flat, sum_dtype
+import torch
+from torch import Tensor
+
+from deepsup.losses._kernel import pixel_sums, times
+from deepsup.losses._loss import DenseLoss, divisor, mean_over_counted
+from deepsup.losses._sigmoid import WeightedBCE
+from deepsup.losses._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 
-class BalancedBCE(DenseLoss):
+class BalancedBCE(DenseLoss[tuple[WeightedBCE, Tensor]]):
+    """Binary cross-entropy on logits, in which an image's few positives weigh as much as its negatives.
+
+    With p = sigmoid(head), and β the share of negatives among an image's counted pixels, it is the mean
+    over the batch's counted pixels of −β·t·log p − (1 − β)·(1 − t)·log(1 − p). So an image without
+    positives costs nothing. Targets are pooled by ``max``, which keeps thin edges.
+
+    Head and target are ``(B, C, *S)``; with one channel, the target may be ``(B, *S)``.
+
+    Args:
+        ignore_index: A target value that marks pixels which don't count. All others lie in 0..1.
+
+    >>> edges = torch.tensor([[1, 0, 0, 0, 2]])
+    >>> BalancedBCE(ignore_index=2)(torch.zeros(1, 1, 5), edges)  # (3/4 + 3 × 1/4) × log(2) / 4
+    tensor(0.2599)
+    """
+
     rescale = "max"
 
     def __init__(self, ignore_index: int | None = None) -> None:
         super().__init__(ignore_index)
 
-    def _prepare(self, head, target, mask):
+    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> tuple[WeightedBCE, Tensor]:
         dtype = sum_dtype(head)
         target, weight = drop_uncounted(
             fit_target(head, target), fit_mask(head, mask, self._check), self.ignore_index, dtype
         )
-        self._check(target, 0, 1, "Targets lie in 0..1. Divide a 0/255 map by 255, or set ignore_index.")
+        self._check.shares(target)
         target = target.to(dtype)
         count = counted(target, weight)
-        on = target if weight is None else target * weight
-        off = (1 if weight is None else weight) - on
-        share = (on.sum((1, 2)) / divisor(count)).view(-1, 1, 1)
-        return on * (1 - share), off * share, count.sum()
+        positive = times(target, weight)
+        share = (positive.sum((1, 2)) / divisor(count)).view(-1, 1, 1)
+        both = times(torch.lerp(share, 1 - share, target), weight)
+        return WeightedBCE(positive * (1 - share), both), count.sum()
 
-    def _score(self, head, prepared):
-        on, off, count = prepared
-        z = flat(head).to(on.dtype)
-        total, count = over_ranks(head, -(on * F.logsigmoid(z) + off * F.logsigmoid(-z)).sum(), count)
-        return total / divisor(count)
+    def _score(self, head: Tensor, prepared: tuple[WeightedBCE, Tensor]) -> Tensor:
+        kernel, count = prepared
+        return mean_over_counted(head, pixel_sums(kernel, head)[0], count)

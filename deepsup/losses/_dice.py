@@ -1,56 +1,182 @@
+"""Soft Dice plus cross-entropy, over a softmax or over sigmoids."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
-import torch.nn.functional as F
+from torch import Tensor
 
+from deepsup.losses._kernel import Kernel, pixel_sums, times
 from deepsup.losses._loss import DenseLoss, divisor, over_ranks
-from deepsup.losses._targets import drop_uncounted, fit_mask, fit_target, flat, sum_dtype
+from deepsup.losses._sigmoid import DenseSigmoid
+from deepsup.losses._softmax import DenseSoftmax, IndexedSoftmax, class_sums
+from deepsup.losses._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
+from deepsup.supervision._errors import SupervisionError, describe
+
+_FEW_CLASSES = 8  # up to here, DenseSoftmax is the quicker kernel for labels
 
 
-class _Dice(DenseLoss):
+class _Truth(NamedTuple):
+    kernel: Kernel
+    volume: Tensor  # Σ w·t, (B, C, 1)
+    pixels: Tensor  # what the cross-entropy's sum is divided by
+    class_weight: Tensor | None  # (C, 1)
+
+
+class _Dice(DenseLoss[_Truth]):
     rescale = "nearest"
+    class_weight: Tensor | None
 
-    def __init__(self, include_background=True, batch_dice=False, ignore_index=None, smooth=1e-5, dice_weight=1, ce_weight=1, class_weight=None):
+    def __init__(
+        self,
+        include_background: bool = True,
+        batch_dice: bool = False,
+        ignore_index: int | None = None,
+        smooth: float = 1e-5,
+        dice_weight: float = 1.0,
+        ce_weight: float = 1.0,
+        class_weight: Sequence[float] | Tensor | None = None,
+    ) -> None:
         super().__init__(ignore_index)
+        for name, value in {"smooth": smooth, "dice_weight": dice_weight, "ce_weight": ce_weight}.items():
+            if not 0 <= value < float("inf"):
+                raise SupervisionError(f"{name} must be a finite number of 0 or more, but is {value}.")
+        if dice_weight == ce_weight == 0:
+            raise SupervisionError("dice_weight and ce_weight are both 0, so nothing would be learned.")
         self.include_background, self.batch_dice, self.smooth = include_background, batch_dice, smooth
         self.dice_weight, self.ce_weight = dice_weight, ce_weight
-        self.register_buffer("class_weight", None if class_weight is None else torch.as_tensor(class_weight), persistent=False)
+        self.register_buffer("class_weight", _as_class_weight(class_weight), persistent=False)
 
-    def _prepare(self, head, target, mask):
-        dtype, classes = sum_dtype(head), head.shape[1]
-        target = fit_target(head, target, labels=isinstance(self, DiceCE))
-        target, weight = drop_uncounted(target, fit_mask(head, mask, self._check), self.ignore_index, dtype)
-        hard = target.shape[1] != classes
-        self._check(target, 0, classes - 1 if hard else 1, f"Labels lie in 0..{classes - 1}.", whole=hard)
-        if hard:
-            target = target == torch.arange(classes, device=head.device).view(-1, 1)
-        target = target.to(dtype)
-        return target, (target.new_ones(()) if weight is None else weight).expand_as(target), hard
+    def _score(self, head: Tensor, prepared: _Truth) -> Tensor:
+        overlap, predicted, entropy = pixel_sums(prepared.kernel, head)
+        size, pixels = predicted + prepared.volume, prepared.pixels
+        if self.batch_dice:
+            overlap, size, entropy, pixels = over_ranks(head, overlap.sum(0), size.sum(0), entropy, pixels)
+            dice = self._dice(overlap, size, prepared.class_weight)
+        else:
+            dice = self._dice(overlap, size, prepared.class_weight).sum()
+            samples = dice.new_full((), len(head))
+            dice, samples, entropy, pixels = over_ranks(head, dice, samples, entropy, pixels)
+            dice = dice / divisor(samples)
+        return self.dice_weight * dice + entropy * (self.ce_weight / divisor(pixels))
 
-    def _score(self, head, prepared):
-        t, w, hard = prepared
-        z = flat(head).to(t.dtype)
-        cw = t.new_ones(t.shape[1]) if self.class_weight is None else self.class_weight.to(t)
-        on = t * w * cw[:, None]
-        if isinstance(self, DiceCE):
-            p, ce = z.softmax(1), -(on * z.log_softmax(1)).sum()
-            count = on.sum() if hard else w.sum() / t.shape[1]
-        else:
-            p, ce, count = z.sigmoid(), -(on * F.logsigmoid(z) + w * (1 - t) * F.logsigmoid(-z)).sum(), w.sum()
-        overlap, size = (p * t * w).sum(2), ((p + t) * w).sum(2)
-        if self.batch_dice:
-            overlap, size = over_ranks(head, overlap.sum(0, keepdim=True), size.sum(0, keepdim=True))
-        dice = (size - 2 * overlap) / divisor(size + self.smooth) * cw
-        dice = dice if self.include_background or t.shape[1] == 1 else dice[:, 1:]
-        if self.batch_dice:
-            (ce, count), dice = over_ranks(head, ce, count), dice.mean()
-        else:
-            ce, count, dice, n = over_ranks(head, ce, count, dice.sum(), ce.new_full((), dice.numel()))
-            dice = dice / n
-        return self.dice_weight * dice + self.ce_weight * ce / divisor(count)
+    def _dice(self, overlap: Tensor, size: Tensor, class_weight: Tensor | None) -> Tensor:
+        """1 − Dice, averaged over the classes: ``(..., C, 1)`` to ``(...)``."""
+        losses = torch.sub(size, overlap, alpha=2) / (size + self.smooth if self.smooth else divisor(size))
+        first = 0 if self.include_background or losses.shape[-2] == 1 else 1
+        if losses.shape[-2] - first > 1:  # as in MONAI, a lone class has no other to be weighed against
+            losses = times(losses, class_weight)
+        return (losses[..., first:, :] if first else losses).mean((-2, -1))
+
+    def _class_weight(self, head: Tensor) -> Tensor | None:
+        if self.class_weight is None:
+            return None
+        if len(self.class_weight) != head.shape[1]:
+            raise SupervisionError(
+                f"class_weight has {len(self.class_weight)} values, but the head {describe(head)} has "
+                f"{head.shape[1]} channels. Give one for each, the background's too."
+            )
+        return self.class_weight.to(head.device, sum_dtype(head)).unsqueeze(1)
 
 
 class DiceCE(_Dice):
-    pass
+    """1 − mean soft Dice, plus cross-entropy, for classes that exclude each other.
+
+    With p = softmax(head), a class's Dice is (2·Σ p·t + smooth) / (Σ p + Σ t + smooth) over the counted
+    pixels. The loss equals MONAI's ``DiceCELoss(to_onehot_y=True, softmax=True)``.
+
+    The head is ``(B, C, *S)`` logits. The target is a label map ``(B, *S)`` or ``(B, 1, *S)`` of any
+    dtype, or ``(B, C, *S)`` probabilities. Labels are resized by ``nearest``.
+
+    Args:
+        include_background: Whether class 0 is among those whose Dice is averaged. Cross-entropy always has it.
+        batch_dice: Sum over the whole batch, on all ranks, before dividing; else sample by sample.
+        ignore_index: A label that marks pixels which don't count.
+        smooth: Keeps the Dice of an absent class defined.
+        dice_weight: The factor on the Dice term.
+        ce_weight: The factor on the cross-entropy.
+        class_weight: C factors, on each class's Dice loss, and on its pixels as in ``nn.CrossEntropyLoss``.
+
+    >>> labels = torch.tensor([[0, 1, 255]])
+    >>> DiceCE(ignore_index=255)(torch.zeros(1, 2, 3), labels)  # 1 − 1/2 + log(2)
+    tensor(1.1931)
+    """
+
+    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> _Truth:
+        target = fit_target(head, target, labels=True)
+        if head.shape[1] == 1:
+            raise SupervisionError(
+                f"The head {describe(head)} has one channel, whose softmax is always 1. "
+                "Use DiceBCE, or give the background a channel."
+            )
+        weight = fit_mask(head, mask, self._check)
+        prepare = self._from_labels if target.shape[1] == 1 else self._from_probabilities
+        return prepare(head, target, weight)
+
+    def _from_labels(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _Truth:
+        classes, dtype, class_weight = head.shape[1], sum_dtype(head), self._class_weight(head)
+        target, weight = drop_uncounted(target, weight, self.ignore_index, dtype)
+        self._check.labels(target, classes)
+        labels = target.long()
+        by_class = weight is not None and weight.shape[1] > 1
+        own = head.new_ones((), dtype=dtype) if weight is None else weight
+        own = own.expand(-1, -1, labels.shape[2]).gather(1, labels) if by_class else own.expand_as(labels)
+        volume = class_sums(labels, own, classes)
+        kernel: Kernel
+        if by_class or classes <= _FEW_CLASSES:
+            kernel = DenseSoftmax(target.detach(), weight, class_weight)
+        else:
+            share = weight if class_weight is None else times(class_weight.squeeze(1)[labels], weight)
+            kernel = IndexedSoftmax(labels, weight, share)
+        return _Truth(kernel, volume, times(volume, class_weight).sum(), class_weight)
+
+    def _from_probabilities(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _Truth:
+        if self.ignore_index in (0, 1):
+            raise SupervisionError(
+                f"ignore_index={self.ignore_index} is also a probability, and the target has a channel for "
+                "each class. Pass a label map, or leave pixels out with a mask."
+            )
+        dtype, class_weight = sum_dtype(head), self._class_weight(head)
+        target, weight = drop_uncounted(target, weight, self.ignore_index, dtype)
+        self._check.shares(target)
+        target = target.to(dtype)
+        volume = times(target, weight).sum(2, keepdim=True)
+        pixels = counted(target, weight).sum() / head.shape[1]
+        return _Truth(DenseSoftmax(target, weight, class_weight), volume, pixels, class_weight)
 
 
 class DiceBCE(_Dice):
-    pass
+    """1 − mean soft Dice, plus binary cross-entropy, for one region or several that may overlap.
+
+    It is :class:`DiceCE` with p = sigmoid(head), and takes the same arguments. The cross-entropy is the
+    mean over counted pixels × channels, and ``class_weight`` weighs its positives, as torch's
+    ``pos_weight`` does. ``include_background=False`` leaves channel 0 out of the Dice, unless it is the
+    only one.
+
+    Head and target are ``(B, C, *S)``; with one channel, the target may be ``(B, *S)``. Targets lie in 0..1.
+
+    >>> DiceBCE()(torch.zeros(1, 1, 2), torch.tensor([[True, False]]))  # 1 − 1/2 + log(2)
+    tensor(1.1931)
+    """
+
+    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> _Truth:
+        target = fit_target(head, target, advice="Give each region a channel; for a label map, use DiceCE.")
+        dtype, class_weight = sum_dtype(head), self._class_weight(head)
+        target, weight = drop_uncounted(target, fit_mask(head, mask, self._check), self.ignore_index, dtype)
+        self._check.shares(target)
+        target = target.to(dtype)
+        volume = times(target, weight).sum(2, keepdim=True)
+        return _Truth(
+            DenseSigmoid(target, weight, class_weight), volume, counted(target, weight).sum(), class_weight
+        )
+
+
+def _as_class_weight(values: Sequence[float] | Tensor | None) -> Tensor | None:
+    if values is None:
+        return None
+    weight = torch.as_tensor(values).detach().clone()
+    if weight.ndim != 1 or not (weight.isfinite().all() and (weight >= 0).all() and weight.any()):
+        raise SupervisionError(
+            f"class_weight must list one finite weight of 0 or more for each class, not all 0, but is {values}."
+        )
+    return weight

@@ -1,22 +1,58 @@
+"""The mean squared error of heatmaps."""
+
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from deepsup.losses._loss import DenseLoss, divisor, over_ranks
-from deepsup.losses._targets import counted, drop_uncounted, fit_mask, fit_target, flat, sum_dtype
+from deepsup.losses._kernel import pixel_sums, tiles, times, times_
+from deepsup.losses._loss import DenseLoss, mean_over_counted
+from deepsup.losses._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 
-class HeatmapMSE(DenseLoss[tuple[Tensor, Tensor | None]]):
+class SquaredError(NamedTuple):
+    """Σ w·(head − target)²."""
+
+    target: Tensor
+    weight: Tensor | None
+
+    def formula(self, head: Tensor) -> tuple[Tensor, ...]:
+        return (times((head - self.target).square(), self.weight).sum(),)
+
+    def forward(self, head: Tensor, work: Tensor) -> tuple[Tensor, ...]:
+        total = work.new_zeros(())
+        for tile in tiles(head):
+            error = torch.sub(tile.load(head, work), tile(self.target), out=tile(work))
+            total += times_(error.square(), tile(self.weight)).sum()
+        return (total,)
+
+    def backward(self, work: Tensor, grads: tuple[Tensor, ...]) -> None:
+        for tile in tiles(work):
+            tile(work).mul_(times(2 * grads[0], tile(self.weight)))
+
+
+class HeatmapMSE(DenseLoss[tuple[SquaredError, Tensor]]):
+    """The mean squared error over the counted elements: Σ w·(head − target)² / Σ w, where w is the mask.
+
+    Head and target are ``(B, K, *S)``; with one channel, the target may be ``(B, *S)``. A mask of shape
+    ``(B, K, 1, 1)`` leaves out the keypoints that are not labelled. Targets are pooled by ``area``.
+
+    >>> head, target = torch.zeros(1, 2, 4, 4), torch.ones(1, 2, 4, 4)
+    >>> target[:, 1] = float("nan")
+    >>> HeatmapMSE()(head, target, mask=torch.tensor([True, False]).view(1, 2, 1, 1))
+    tensor(1.)
+    """
+
     rescale = "area"
 
     def __init__(self) -> None:
-        super().__init__(None)
+        super().__init__(ignore_index=None)
 
-    def _prepare(self, head, target, mask):
+    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> tuple[SquaredError, Tensor]:
         target = fit_target(head, target).to(sum_dtype(head))
-        return drop_uncounted(target, fit_mask(head, mask, self._check), None, target.dtype)
+        target, weight = drop_uncounted(target, fit_mask(head, mask, self._check), None, target.dtype)
+        return SquaredError(target, weight), counted(target, weight).sum()
 
-    def _score(self, head, prepared):
-        target, weight = prepared
-        errors = (flat(head).to(target.dtype) - target).square()
-        total = (errors if weight is None else errors * weight).sum()
-        total, count = over_ranks(head, total, counted(target, weight).sum())
-        return total / divisor(count)
+    def _score(self, head: Tensor, prepared: tuple[SquaredError, Tensor]) -> Tensor:
+        kernel, count = prepared
+        return mean_over_counted(head, pixel_sums(kernel, head)[0], count)

@@ -1,12 +1,14 @@
 """What the dense losses share: two stages, and sums that span the ranks."""
 
 from abc import ABC, abstractmethod
+from numbers import Real
 from typing import ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from deepsup.losses._values import ValueCheck
+from deepsup.supervision._errors import SupervisionError
 from deepsup.supervision._ranks import sharing_ranks, sum_over_ranks
 
 Prepared = TypeVar("Prepared")
@@ -20,6 +22,12 @@ class DenseLoss(nn.Module, ABC, Generic[Prepared]):
 
     def __init__(self, ignore_index: int | None) -> None:
         super().__init__()
+        if ignore_index is not None and (
+            isinstance(ignore_index, bool) or not isinstance(ignore_index, Real)
+        ):
+            raise SupervisionError(
+                f"ignore_index must be one label or None, but is {ignore_index!r}. For more, pass a mask."
+            )
         self.ignore_index = ignore_index
         self._check = ValueCheck()
 
@@ -52,6 +60,12 @@ def over_ranks(head: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
     totals = sum_over_ranks(own) + ranks * (own - own.detach())
     parts = totals.split([part.numel() for part in sums])
     return tuple(total.view_as(part) for total, part in zip(parts, sums, strict=True))
+
+
+def mean_over_counted(head: Tensor, total: Tensor, count: Tensor) -> Tensor:
+    """``total / count``, as one process would find it on the batches of all ranks."""
+    total, count = over_ranks(head, total, count)
+    return total / divisor(count)
 
 
 def divisor(count: Tensor) -> Tensor:

@@ -38,8 +38,6 @@ def fit_target(head: Tensor, target: Any, *, labels: bool = False, advice: str =
     shapes = [(batch, channels, *size)]
     if labels or channels == 1:
         shapes += [(batch, 1, *size), (batch, *size)]
-    if target.shape == (batch, 1, channels, *size) and not labels:
-        target = target.squeeze(1)  # it is the head that has no channel axis
     if tuple(target.shape) not in shapes:
         raise SupervisionError(
             f"A head of shape {describe(head)} needs a target of shape "
@@ -53,11 +51,11 @@ def fit_target(head: Tensor, target: Any, *, labels: bool = False, advice: str =
 
 
 def fit_mask(head: Tensor, mask: Any, check: ValueCheck) -> Tensor | None:
-    """The mask as ``(B, 1, N)`` or ``(B, C, N)`` weights; a view where it is the same for all pixels."""
+    """The mask as weights ``(B, C or 1, N or 1)``."""
     if mask is None:
         return None
     came = describe(mask)
-    if isinstance(mask, Tensor) and mask.ndim == head.ndim - 1 > 0:
+    if isinstance(mask, Tensor) and mask.ndim == head.ndim - 1 and not _names_channels(head, mask):
         mask = mask.unsqueeze(1)
     if not (
         isinstance(mask, Tensor)
@@ -65,36 +63,47 @@ def fit_mask(head: Tensor, mask: Any, check: ValueCheck) -> Tensor | None:
         and all(length in (1, full) for length, full in zip(mask.shape, head.shape, strict=True))
     ):
         raise SupervisionError(
-            f"A head of shape {describe(head)} needs a mask of that shape, or one without the channel "
-            f"axis, but got {came}. Give an axis size 1 to mask all of it, as in (B, C, 1, 1)."
+            f"A head of shape {describe(head)} needs a mask of that shape, or one without the channel axis, "
+            f"but got {came}. Any axis may have size 1: {(*head.shape[:2], *[1] * (head.ndim - 2))} "
+            "masks whole channels."
         )
     _same_device(head, mask, "mask")
     weight = mask.to(sum_dtype(head))
     if mask.dtype != torch.bool:
-        check(weight, 0, torch.finfo(weight.dtype).max, "A mask is boolean, or holds finite weights >= 0.")
-    return flat(weight.expand(head.shape[0], -1, *head.shape[2:]))
+        check.weights(weight)
+    size = weight.shape[2:] if all(length == 1 for length in weight.shape[2:]) else head.shape[2:]
+    return flat(weight.expand(head.shape[0], -1, *size))
 
 
 def drop_uncounted(
     target: Tensor, weight: Tensor | None, ignore_index: int | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | None]:
     """Give ignored pixels weight 0, and zero the target wherever the weight is, so that NaN may be there."""
+    keep = None if weight is None else weight != 0
+    if keep is not None and keep.shape[1] > target.shape[1]:
+        keep = keep.any(1, keepdim=True)
     if ignore_index is not None and _can_hold(target.dtype, ignore_index):
-        labelled = (target != ignore_index).to(dtype)
-        weight = labelled if weight is None else weight * labelled
-    if weight is None:
+        labelled = target != ignore_index
+        keep = labelled if keep is None else keep & labelled
+        weight = labelled.to(dtype) if weight is None else weight * labelled
+    if keep is None:
         return target, None
-    counted = weight != 0
-    if target.shape[1] < counted.shape[1]:
-        counted = counted.any(1, keepdim=True)
-    return (torch.where(counted, target, 0) if target.is_floating_point() else target * counted), weight
+    return torch.where(keep, target, target.new_zeros(())), weight
 
 
 def counted(target: Tensor, weight: Tensor | None) -> Tensor:
     """The weight of all of a sample's elements, ``(B,)``."""
+    _, channels, pixels = target.shape
     if weight is None:
-        return target.new_full(target.shape[:1], target.shape[1] * target.shape[2])
-    return weight.sum((1, 2)) * (target.shape[1] // weight.shape[1])
+        return target.new_full(target.shape[:1], channels * pixels)
+    return weight.expand(-1, channels, -1).sum((1, 2)) * (pixels if weight.shape[2] == 1 else 1)
+
+
+def _names_channels(head: Tensor, mask: Tensor) -> bool:
+    """Whether a mask is ``(B, C, 1)`` for an image, which would pass for rows when there are C of those."""
+    return (
+        mask.ndim > 2 and mask.shape[1] == head.shape[1] > 1 and mask.shape[2:].numel() == 1 < head.shape[3]
+    )
 
 
 def _can_hold(dtype: torch.dtype, value: int) -> bool:
@@ -107,7 +116,9 @@ def _can_hold(dtype: torch.dtype, value: int) -> bool:
 def _fix(head: Tensor, target: Tensor, advice: str) -> str:
     if target.shape[:1] != head.shape[:1] or head.ndim > target.ndim + 1:
         return "Both start with the batch axis; if the head is a stack of heads, set stack_dim."
-    if target.ndim > head.ndim or target.shape[target.ndim - head.ndim + 2 :] != head.shape[2:]:
+    if target.ndim > head.ndim:
+        return "If the head has no channel axis, give it one with unsqueeze(1)."
+    if target.shape[target.ndim - head.ndim + 2 :] != head.shape[2:]:
         return "DeepSupervisionLoss resizes targets (see rescale); if the head is a stack, set stack_dim."
     return advice or "Give the head as many channels as the target."
 

@@ -6,35 +6,53 @@ from torch import Tensor
 from deepsup.supervision._errors import SupervisionError
 
 _WAITS = 32  # checks on a GPU that may wait for it: those of a run's first few steps
+_ROUNDING = 1e-4  # an average of ones may come out a little above 1
 
 
 class ValueCheck:
-    """Raises a ``SupervisionError`` that shows the first bad value, where looking at it is free.
+    """Raises a ``SupervisionError`` that shows a bad value, wherever looking at it is free.
 
     On CUDA, looking stalls the device, so only the first checks do; they catch a wrong class count or
     ignore label. Later ones, and those in a compiled graph, are assertions that the device runs itself.
-    These print the same rule without the value, and end the process.
+    These give the same rule without the value. CUDA carries 255 characters of it at most.
     """
 
     def __init__(self) -> None:
         self._waits_left = _WAITS
 
-    def __call__(self, values: Tensor, low: float, high: float, rule: str, whole: bool = False) -> None:
-        """Require ``low <= values <= high``. CUDA carries a ``rule`` of 200 characters at most."""
+    def labels(self, target: Tensor, classes: int) -> None:
+        rule = (
+            f"Labels are whole numbers in 0..{classes - 1}, since the head has {classes} channels. Give it "
+            "one for each class, set ignore_index to the void label, and resize labels by nearest."
+        )
+        self._require(target, 0, classes - 1, "target", rule, whole=target.is_floating_point())
+
+    def shares(self, target: Tensor) -> None:
+        rule = "Its values must lie in 0..1. Divide a map of 0 and 255 by 255, or set ignore_index."
+        self._require(target, -_ROUNDING, 1 + _ROUNDING, "target", rule)
+
+    def weights(self, mask: Tensor) -> None:
+        rule = "It must be boolean, or hold finite weights of 0 or more."
+        self._require(mask, 0, torch.finfo(mask.dtype).max, "mask", rule)
+
+    def _require(
+        self, values: Tensor, low: float, high: float, name: str, rule: str, whole: bool = False
+    ) -> None:
         if values.numel() == 0 or values.dtype == torch.bool or torch._C._are_functorch_transforms_active():
             return
         values = values.detach()
-        whole = whole and values.is_floating_point()
-        # In float64 or int64 a limit can't wrap around, as 300 would in uint8.
-        least, most = (end if end.is_floating_point() else end.long() for end in torch.aminmax(values))
+        # Widened, or a limit of 300 would wrap around in uint8.
+        least, most = (end.to(torch.promote_types(end.dtype, torch.float32)) for end in values.aminmax())
         good = (least >= low) & (most <= high)
         if whole:
-            good = good & (values.frac().abs_().amax() == 0)
+            good = good & (values.frac().amax() == 0)
         if not self._may_look(values):
-            torch._assert_async(good, f"deepsup: a value is out of range. {rule}")
+            torch._assert_async(good, f"deepsup: the {name} holds a bad value. {rule}")
         elif not good:
-            found = least if not least >= low else most if most > high else values[values.frac() != 0][0]
-            raise SupervisionError(f"Found the value {found.item():.9g}. {rule}")
+            if least >= low and most <= high:
+                values = values[values.frac() != 0]
+            found = values.min() if least < low else values.max()
+            raise SupervisionError(f"The {name} holds the value {found.item():.10g}. {rule}")
 
     def _may_look(self, values: Tensor) -> bool:
         if torch.compiler.is_compiling() or values.is_meta:

@@ -1,0 +1,133 @@
+"""Run the per-pixel half of a loss: by its tuned path where that is right, else by its formula.
+
+On a CPU, touching a fresh buffer the size of the logits costs more than all the arithmetic on it. So a
+kernel fills one such buffer going forward, tile by tile, and turns it into the gradient going back.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from deepsup.losses._targets import flat, sum_dtype
+
+Cut = TypeVar("Cut", Tensor, Tensor | None)
+
+_CPU_TILE = 2**19  # elements for each thread: a tile's temporaries stay in the cache
+_DEVICE_TILE = 2**24  # few launches, yet temporaries that are small beside a large head
+
+
+class Kernel(Protocol):
+    """A named tuple of what the target gives (tensors or ``None``), with the maths on a ``(B, C, N)`` head."""
+
+    def __iter__(self) -> Iterator[Tensor | None]: ...
+
+    def formula(self, head: Tensor) -> tuple[Tensor, ...]:
+        """The sums over pixels, written so that autograd, ``torch.func`` and the compiler can follow."""
+
+    def forward(self, head: Tensor, work: Tensor) -> tuple[Tensor, ...]:
+        """The same sums, without a graph. Leaves in ``work`` what ``backward`` needs."""
+
+    def backward(self, work: Tensor, grads: tuple[Tensor, ...]) -> None:
+        """Turn ``work`` into the head's gradient, given those of the sums."""
+
+
+def pixel_sums(kernel: Kernel, head: Tensor) -> tuple[Tensor, ...]:
+    """The kernel's sums for a ``(B, C, *S)`` head, in at least float32 and differentiable."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or any(part is not None and part.requires_grad for part in kernel)
+    ):
+        return kernel.formula(flat(head).to(sum_dtype(head)))
+    sums: tuple[Tensor, ...] = _Tuned.apply(flat(head), kernel)
+    return sums
+
+
+class _Tuned(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, head: Tensor, kernel: Kernel) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(head, *kernel)
+        ctx.kind, ctx.work = type(kernel), _buffer(head)
+        return kernel.forward(head, ctx.work)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        head, *parts = ctx.saved_tensors
+        kernel, work, ctx.work = ctx.kind(*parts), ctx.work, None
+        if torch.is_grad_enabled() or _batched(grads):
+            return _by_formula(kernel, head, grads), None
+        if work is None:  # an earlier backward through this graph spent it
+            work = _buffer(head)
+            kernel.forward(head, work)
+        kernel.backward(work, grads)
+        return work, None
+
+
+def _buffer(head: Tensor) -> Tensor:
+    return head.new_empty(head.shape, dtype=sum_dtype(head))
+
+
+def _batched(grads: tuple[Tensor, ...]) -> bool:
+    """Whether this backward runs under ``vmap`` or ``is_grads_batched``, where one buffer can't serve."""
+    legacy = torch._C._functorch.is_legacy_batchedtensor
+    return torch._C._are_functorch_transforms_active() or any(map(legacy, grads))
+
+
+def _by_formula(kernel: Kernel, head: Tensor, grads: tuple[Tensor, ...]) -> Tensor:
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        head = head.to(sum_dtype(head))
+        sums = kernel.formula(head)
+    return torch.autograd.grad(sums, head, grads, create_graph=again)[0]
+
+
+class Tile:
+    """Some samples and pixels of a head, with all its channels."""
+
+    def __init__(self, samples: slice | None, pixels: slice) -> None:
+        self._samples, self._pixels = samples, pixels
+
+    def __call__(self, tensor: Cut) -> Cut:
+        """This tile's view of a ``(B, any, N)`` tensor, or of a ``(B, any, 1)`` one."""
+        if tensor is None or self._samples is None:
+            return tensor
+        return tensor[self._samples] if tensor.shape[2] == 1 else tensor[self._samples, :, self._pixels]
+
+    def load(self, head: Tensor, work: Tensor) -> Tensor:
+        """This tile of the head, staged in ``work`` if it is in half precision or channels-last."""
+        if head.dtype == work.dtype and head.stride(2) == 1:
+            return self(head)
+        return self(work).copy_(self(head))
+
+
+def tiles(head: Tensor) -> list[Tile]:
+    """Cover a ``(B, C, N)`` head with tiles of about one size."""
+    batch, channels, pixels = head.shape
+    size = _CPU_TILE * torch.get_num_threads() if head.is_cpu else _DEVICE_TILE
+    if head.numel() <= size:
+        return [Tile(None, slice(None))] if head.numel() else []
+    rows = max(1, size // (channels * pixels))
+    width = 64 * math.ceil(pixels / math.ceil(channels * pixels / size) / 64)
+    return [
+        Tile(slice(row, row + rows), slice(start, start + width))
+        for row in range(0, batch, rows)
+        for start in range(0, pixels, width)
+    ]
+
+
+def exp_(values: Tensor, sign: int = 1) -> Tensor:
+    """``exp(sign × values)`` in place. On a CPU, scaling and ``exp2`` take two thirds of ``exp``'s time."""
+    if sign == 1 and not values.is_cpu:
+        return values.exp_()
+    return values.mul_(sign * math.log2(math.e)).exp2_()
+
+
+def times(values: Tensor, weight: Tensor | None) -> Tensor:
+    return values if weight is None else values * weight
+
+
+def times_(values: Tensor, weight: Tensor | None) -> Tensor:
+    return values if weight is None else values.mul_(weight)
