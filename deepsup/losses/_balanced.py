@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from deepsup.losses._kernel import pixel_sums, times
-from deepsup.losses._loss import DenseLoss, divisor, mean_over_counted
-from deepsup.losses._sigmoid import WeightedBCE
-from deepsup.losses._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
+from ._kernel import pixel_sums, times
+from ._loss import DenseLoss, divisor, mean_over_counted
+from ._sigmoid import WeightedBCE
+from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 
 class BalancedBCE(DenseLoss[tuple[WeightedBCE, Tensor]]):
@@ -42,7 +42,7 @@ class BalancedBCE(DenseLoss[tuple[WeightedBCE, Tensor]]):
         positive = times(target, weight)
         share = (positive.sum((1, 2)) / divisor(count)).view(-1, 1, 1)
         both = times(torch.lerp(share, 1 - share, target), weight)
-        return WeightedBCE(positive * (1 - share), both), count.sum()
+        return WeightedBCE(positive, 1 - share, both), count.sum()
 
     def _score(self, head: Tensor, prepared: tuple[WeightedBCE, Tensor]) -> Tensor:
         kernel, count = prepared

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepsup.losses._kernel import Kernel, pixel_sums, times
-from deepsup.losses._loss import DenseLoss, divisor, over_ranks
-from deepsup.losses._sigmoid import DenseSigmoid
-from deepsup.losses._softmax import DenseSoftmax, IndexedSoftmax, class_sums
-from deepsup.losses._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
-from deepsup.supervision._errors import SupervisionError, describe
+from ..supervision._errors import SupervisionError, describe
+from ._kernel import Kernel, pixel_sums, times
+from ._loss import DenseLoss, divisor, over_ranks
+from ._sigmoid import DenseSigmoid
+from ._softmax import DenseSoftmax, IndexedSoftmax
+from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 _FEW_CLASSES = 8  # up to here, DenseSoftmax is the quicker kernel for labels
 
@@ -89,7 +89,7 @@ class DiceCE(_Dice):
     dtype, or ``(B, C, *S)`` probabilities. Labels are resized by ``nearest``.
 
     Args:
-        include_background: Whether class 0 is among those whose Dice is averaged. Cross-entropy always has it.
+        include_background: Whether class 0 is among those whose Dice is averaged.
         batch_dice: Sum over the whole batch, on all ranks, before dividing; else sample by sample.
         ignore_index: A label that marks pixels which don't count.
         smooth: Keeps the Dice of an absent class defined.
@@ -117,17 +117,16 @@ class DiceCE(_Dice):
         classes, dtype, class_weight = head.shape[1], sum_dtype(head), self._class_weight(head)
         target, weight = drop_uncounted(target, weight, self.ignore_index, dtype)
         self._check.labels(target, classes)
-        labels = target.long()
-        by_class = weight is not None and weight.shape[1] > 1
-        own = head.new_ones((), dtype=dtype) if weight is None else weight
-        own = own.expand(-1, -1, labels.shape[2]).gather(1, labels) if by_class else own.expand_as(labels)
-        volume = class_sums(labels, own, classes)
-        kernel: Kernel
-        if by_class or classes <= _FEW_CLASSES:
-            kernel = DenseSoftmax(target.detach(), weight, class_weight)
+        kernel: DenseSoftmax | IndexedSoftmax
+        if classes <= _FEW_CLASSES or (weight is not None and weight.shape[1] > 1):
+            kernel = DenseSoftmax(
+                target.to(torch.uint8 if classes <= 256 else torch.int32), weight, class_weight
+            )
         else:
+            labels = target.long()
             share = weight if class_weight is None else times(class_weight.squeeze(1)[labels], weight)
             kernel = IndexedSoftmax(labels, weight, share)
+        volume = kernel.volume(classes, dtype)
         return _Truth(kernel, volume, times(volume, class_weight).sum(), class_weight)
 
     def _from_probabilities(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _Truth:
@@ -140,9 +139,9 @@ class DiceCE(_Dice):
         target, weight = drop_uncounted(target, weight, self.ignore_index, dtype)
         self._check.shares(target)
         target = target.to(dtype)
-        volume = times(target, weight).sum(2, keepdim=True)
-        pixels = counted(target, weight).sum() / head.shape[1]
-        return _Truth(DenseSoftmax(target, weight, class_weight), volume, pixels, class_weight)
+        kernel, classes = DenseSoftmax(target, weight, class_weight), head.shape[1]
+        pixels = counted(target, weight).sum() / classes
+        return _Truth(kernel, kernel.volume(classes, dtype), pixels, class_weight)
 
 
 class DiceBCE(_Dice):
@@ -177,6 +176,6 @@ def _as_class_weight(values: Sequence[float] | Tensor | None) -> Tensor | None:
     weight = torch.as_tensor(values).detach().clone()
     if weight.ndim != 1 or not (weight.isfinite().all() and (weight >= 0).all() and weight.any()):
         raise SupervisionError(
-            f"class_weight must list one finite weight of 0 or more for each class, not all 0, but is {values}."
+            f"class_weight must list a finite weight >= 0 for each class, not all 0, but is {values}."
         )
     return weight

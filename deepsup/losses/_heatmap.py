@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepsup.losses._kernel import pixel_sums, tiles, times, times_
-from deepsup.losses._loss import DenseLoss, mean_over_counted
-from deepsup.losses._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
+from ._kernel import pixel_sums, tiles, times, times_
+from ._loss import DenseLoss, mean_over_counted
+from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 
 class SquaredError(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from deepsup.losses._targets import flat, sum_dtype
+from ._targets import flat, sum_dtype
 
 Cut = TypeVar("Cut", Tensor, Tensor | None)
 
@@ -20,7 +20,7 @@ _DEVICE_TILE = 2**24  # few launches, yet temporaries that are small beside a la
 
 
 class Kernel(Protocol):
-    """A named tuple of what the target gives (tensors or ``None``), with the maths on a ``(B, C, N)`` head."""
+    """A named tuple of what the target gives (tensors or ``None``), and the maths on a ``(B, C, N)`` head."""
 
     def __iter__(self) -> Iterator[Tensor | None]: ...
 
@@ -36,14 +36,16 @@ class Kernel(Protocol):
 
 def pixel_sums(kernel: Kernel, head: Tensor) -> tuple[Tensor, ...]:
     """The kernel's sums for a ``(B, C, *S)`` head, in at least float32 and differentiable."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or any(part is not None and part.requires_grad for part in kernel)
-    ):
+    if needs_formula(kernel):
         return kernel.formula(flat(head).to(sum_dtype(head)))
     sums: tuple[Tensor, ...] = _Tuned.apply(flat(head), kernel)
     return sums
+
+
+def needs_formula(kernel: Kernel) -> bool:
+    """Whether the compiler or ``torch.func`` is tracing, or the target itself wants a gradient."""
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return traced or any(part is not None and part.requires_grad for part in kernel)
 
 
 class _Tuned(torch.autograd.Function):
@@ -107,6 +109,8 @@ def tiles(head: Tensor) -> list[Tile]:
     """Cover a ``(B, C, N)`` head with tiles of about one size."""
     batch, channels, pixels = head.shape
     size = _CPU_TILE * torch.get_num_threads() if head.is_cpu else _DEVICE_TILE
+    if channels == 1:
+        size //= 2  # what is kept for each pixel is then as large as the tile itself
     if head.numel() <= size:
         return [Tile(None, slice(None))] if head.numel() else []
     rows = max(1, size // (channels * pixels))

@@ -7,9 +7,9 @@ from typing import ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from deepsup.losses._values import ValueCheck
-from deepsup.supervision._errors import SupervisionError
-from deepsup.supervision._ranks import sharing_ranks, sum_over_ranks
+from ..supervision._errors import SupervisionError
+from ..supervision._ranks import sharing_ranks, sum_over_ranks
+from ._values import ValueCheck
 
 Prepared = TypeVar("Prepared")
 

@@ -9,24 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepsup.losses._kernel import exp_, tiles, times, times_
+from ._kernel import exp_, tiles, times, times_
 
 
 class WeightedBCE(NamedTuple):
-    """The cross-entropy alone, with weights ``(B, C, N)`` that the heads of a scale share."""
+    """The cross-entropy alone, with on = positive × gain: ``(B, C, N)`` and ``(B, 1, 1)``."""
 
-    on: Tensor
+    positive: Tensor
+    gain: Tensor
     both: Tensor
 
     def formula(self, head: Tensor) -> tuple[Tensor, ...]:
-        return (_entropy_formula(head, self.on, self.both),)
+        return (_entropy_formula(head, self.positive * self.gain, self.both),)
 
     def forward(self, head: Tensor, work: Tensor) -> tuple[Tensor, ...]:
         entropy = work.new_zeros(())
         for tile in tiles(head):
-            logits, on, both = tile.load(head, work), tile(self.on), tile(self.both)
-            entropy += _entropy(logits, on, both)
-            torch.sigmoid(logits, out=tile(work)).mul_(both).sub_(on)
+            p, on, both = tile(work), tile(self.positive) * tile(self.gain), tile(self.both)
+            entropy += _entropy_and_sigmoid(tile.load(head, work), on, both, out=p)
+            p.mul_(both).sub_(on)
         return (entropy,)
 
     def backward(self, work: Tensor, grads: tuple[Tensor, ...]) -> None:
@@ -34,7 +35,7 @@ class WeightedBCE(NamedTuple):
 
 
 class DenseSigmoid(NamedTuple):
-    """Σ w·p·t and Σ w·p for each sample and channel, and the cross-entropy with on = w·k·t, off = w·(1 − t)."""
+    """Σ w·p·t and Σ w·p, ``(B, C, 1)``, and the cross-entropy with on = w·k·t and off = w·(1 − t)."""
 
     target: Tensor
     weight: Tensor | None
@@ -50,8 +51,8 @@ class DenseSigmoid(NamedTuple):
         overlap, predicted, entropy = work.new_zeros(shape), work.new_zeros(shape), work.new_zeros(())
         for tile in tiles(head):
             logits, target, weight = tile.load(head, work), tile(self.target), tile(self.weight)
-            entropy += _entropy(logits, *self._on_and_both(target, weight))
-            p = times(torch.sigmoid(logits, out=tile(work)), weight)
+            entropy += _entropy_and_sigmoid(logits, *self._on_and_both(target, weight), out=tile(work))
+            p = times(tile(work), weight)
             tile(overlap).add_((p * target).sum(2, keepdim=True))
             tile(predicted).add_(p.sum(2, keepdim=True))
         return overlap, predicted, entropy
@@ -77,7 +78,11 @@ def _entropy_formula(logits: Tensor, on: Tensor, both: Tensor | None) -> Tensor:
     return -(on * F.logsigmoid(logits) + off * F.logsigmoid(-logits)).sum()
 
 
-def _entropy(logits: Tensor, on: Tensor, both: Tensor | None) -> Tensor:
+def _entropy_and_sigmoid(logits: Tensor, on: Tensor, both: Tensor | None, out: Tensor) -> Tensor:
+    """The summed cross-entropy, and p in ``out`` (which may be ``logits``), from one exponential."""
     # The two large terms cancel first, so that a confident pixel keeps its small loss.
-    linear = times_(logits.relu(), both).addcmul_(on, logits, value=-1)
-    return linear.add_(times_(exp_(logits.abs(), -1).log1p_(), both)).sum()
+    scratch = times_(logits.relu(), both).addcmul_(on, logits, value=-1)
+    linear = scratch.sum()
+    decay = exp_(logits.abs(), -1)
+    torch.sign(logits, out=out).clamp_min_(decay).div_(torch.add(decay, 1, out=scratch))
+    return linear + times_(decay.log1p_(), both).sum()

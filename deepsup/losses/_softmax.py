@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepsup.losses._kernel import Tile, exp_, tiles, times, times_
+from ._kernel import Tile, exp_, needs_formula, tiles, times, times_
 
 _DEPTH = 64
 
@@ -25,11 +25,18 @@ class DenseSoftmax(NamedTuple):
     weight: Tensor | None
     class_weight: Tensor | None
 
+    def volume(self, classes: int, dtype: torch.dtype) -> Tensor:
+        """Σ w·t, ``(B, C, 1)``."""
+        like = self.target.new_empty((), dtype=dtype).expand(len(self.target), classes, self.target.shape[2])
+        if needs_formula(self):
+            return self._weighted(like).sum(2, keepdim=True)
+        volume = like.new_zeros(len(like), classes, 1)
+        for tile in tiles(like):
+            tile(volume).add_(times(self._dense(tile, tile(like)), tile(self.weight)).sum(2, keepdim=True))
+        return volume
+
     def formula(self, head: Tensor) -> tuple[Tensor, ...]:
-        target = self.target
-        if target.shape[1] == 1:
-            target = target == _classes(head)
-        target, p = times(target.to(head.dtype), self.weight), head.softmax(1)
+        target, p = self._weighted(head), head.softmax(1)
         log_p = head.log_softmax(1).clamp_min(torch.finfo(head.dtype).min)
         entropy = -(times(target, self.class_weight) * log_p).sum()
         return (p * target).sum(2, keepdim=True), times(p, self.weight).sum(2, keepdim=True), entropy
@@ -44,7 +51,8 @@ class DenseSoftmax(NamedTuple):
             torch.sub(logits, logits.amax(1, keepdim=True), out=p).clamp_min_(torch.finfo(p.dtype).min)
             scratch = shares * p
             entropy -= scratch.sum()
-            entropy += _normalise_(p).mul_(shares.sum(1, keepdim=True)).sum()
+            sums_to_one = shares is target and weight is None and self.target.shape[1] == 1
+            entropy += times_(_normalise_(p), None if sums_to_one else shares.sum(1, keepdim=True)).sum()
             tile(overlap).add_(torch.mul(p, target, out=scratch).sum(2, keepdim=True))
             tile(predicted).add_(times(p, weight).sum(2, keepdim=True))
         return overlap, predicted, entropy
@@ -60,6 +68,10 @@ class DenseSoftmax(NamedTuple):
             times_(direct, tile(self.weight))
             torch.addcmul(direct, p, direct.sum(1, keepdim=True), value=-1, out=p)
 
+    def _weighted(self, like: Tensor) -> Tensor:
+        target = self.target == _classes(like) if self.target.shape[1] == 1 else self.target
+        return times(target.to(like.dtype), self.weight)
+
     def _dense(self, tile: Tile, like: Tensor) -> Tensor:
         target = tile(self.target).to(like.dtype)
         if target.shape[1] > 1:
@@ -74,9 +86,14 @@ class IndexedSoftmax(NamedTuple):
     weight: Tensor | None
     share: Tensor | None  # w·k of each pixel
 
+    def volume(self, classes: int, dtype: torch.dtype) -> Tensor:
+        """Σ w·t, ``(B, C, 1)``."""
+        weight = self.labels.new_ones((), dtype=dtype) if self.weight is None else self.weight
+        return _class_sums(self.labels, weight.expand_as(self.labels), classes)
+
     def formula(self, head: Tensor) -> tuple[Tensor, ...]:
         p = head.softmax(1)
-        overlap = class_sums(self.labels, times(p.gather(1, self.labels), self.weight), head.shape[1])
+        overlap = _class_sums(self.labels, times(p.gather(1, self.labels), self.weight), head.shape[1])
         entropy = -times(head.log_softmax(1).gather(1, self.labels), self.share).sum()
         return overlap, times(p, self.weight).sum(2, keepdim=True), entropy
 
@@ -93,7 +110,7 @@ class IndexedSoftmax(NamedTuple):
             log_p = p.gather(1, labels).clamp_min_(torch.finfo(p.dtype).min)
             log_p -= _normalise_(p)
             entropy -= times(log_p, tile(self.share)).sum()
-            tile(overlap).add_(class_sums(labels, times_(exp_(log_p), weight), p.shape[1]))
+            tile(overlap).add_(_class_sums(labels, times_(exp_(log_p), weight), p.shape[1]))
             tile(predicted).add_(times(p, weight).sum(2, keepdim=True))
         return overlap, predicted, entropy
 
@@ -108,7 +125,7 @@ class IndexedSoftmax(NamedTuple):
             p.scatter_add_(1, labels, at_label)
 
 
-def class_sums(labels: Tensor, values: Tensor, classes: int) -> Tensor:
+def _class_sums(labels: Tensor, values: Tensor, classes: int) -> Tensor:
     """Sum ``(B, 1, N)`` values by label, into ``(B, C, 1)``.
 
     Adding a million values to one float32 bin loses three digits, and a GPU's threads queue for it. So

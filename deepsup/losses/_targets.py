@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepsup.losses._values import ValueCheck
-from deepsup.supervision._errors import SupervisionError, describe
+from ..supervision._errors import SupervisionError, describe
+from ._values import ValueCheck
 
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from deepsup.supervision._errors import SupervisionError
+from ..supervision._errors import SupervisionError
 
 _WAITS = 32  # checks on a GPU that may wait for it: those of a run's first few steps
 _ROUNDING = 1e-4  # an average of ones may come out a little above 1
