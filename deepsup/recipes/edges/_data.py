@@ -110,12 +110,13 @@ class EdgeData(pl.LightningDataModule):
 
 
 class _Augment:
-    """A random square of an image and its labels, zoomed to ``size`` and mirrored half the time."""
+    """A random square of an image and its labels, zoomed to ``size``, mirrored at times, and recoloured."""
 
     def __init__(self, size: int, zoom: Sequence[float]) -> None:
         self.size = size
         self.log_zoom = torch.tensor(zoom, dtype=torch.float).log().tolist()
         self.flip = v2.RandomHorizontalFlip()
+        self.recolour = v2.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.3)
 
     def __call__(self, image: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
         zoom = torch.empty(()).uniform_(*self.log_zoom).exp().item()
@@ -124,7 +125,7 @@ class _Augment:
         # As plain tensors: v2 resizes a Mask by its off-centre "nearest", which shifts edges off the image's.
         image, edges, size = image.as_subclass(Tensor), edges.as_subclass(Tensor), [self.size, self.size]
         return (
-            v2.functional.resize(image, size).clamp(0, 1),
+            self.recolour(v2.functional.resize(image, size).clamp(0, 1)),
             v2.functional.resize(edges, size, v2.InterpolationMode.NEAREST_EXACT),
         )
 

@@ -99,7 +99,7 @@ class Matching:
 
 
 def count_matches(levels: NDArray[np.int16], people: NDArray[np.bool_], thresholds: int) -> NDArray[np.int64]:
-    """For each threshold: people's pixels that were found, all of theirs, right predicted pixels, all predicted.
+    """For each threshold: the people's pixels (found, all) and the predicted pixels (right, all).
 
     ``levels`` is ``(H, W)``: how many thresholds each pixel reaches. ``people`` is ``(people, H, W)``.
     """

@@ -27,8 +27,8 @@ class BoundaryF(Metric):
     """ODS, OIS and AP as the BSDS500 benchmark defines them (Arbeláez et al. 2011).
 
     At each threshold ``k / (thresholds + 1)`` a map is thinned, then matched one to one with each person's
-    boundaries, within 0.0075 of the image's diagonal. ``update`` only stores the maps. ``compute`` matches them,
-    in as many processes as torch has threads, and shows its progress on a terminal.
+    boundaries, within 0.0075 of the image's diagonal. ``update`` only stores the maps. ``compute`` matches
+    them, in as many processes as torch has threads, and shows its progress on a terminal.
 
     Args:
         thresholds: how many points the precision-recall curve has.
@@ -68,12 +68,12 @@ class BoundaryF(Metric):
             self.people.append(people.bool().cpu())
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
-        # torchmetrics calls this before every compute. Each rank matches its own images, and only counts travel.
+        # torchmetrics calls this before every compute. Each rank matches its own images; only counts travel.
         self._match()
         super().sync(*args, **kwargs)
 
     def compute(self) -> dict[str, Tensor]:
-        """``ods`` and ``ois``, the F at the best threshold for the data set and for each image, and ``ap``."""
+        """``ods`` and ``ois``, the F at the data set's best threshold and at each image's, and ``ap``."""
         counts = self.counts.cpu().numpy()
         scores = {
             "ods": _scores.best_f(counts),

@@ -21,8 +21,8 @@ class EdgeModule(DeepSupervisionModule):
 
     Args:
         backbone_lr_scale: a factor on the learning rate of ``model.backbone``.
-        benchmark: the stages, of ``"val"`` and ``"test"``, that ``BoundaryF`` scores (``ods``, ``ois``, ``ap``).
-            The others get ``relaxed_f``, which drops the one-to-one rule and is far cheaper.
+        benchmark: the stages, of ``"val"`` and ``"test"``, that get ``BoundaryF``'s ``ods``, ``ois`` and
+            ``ap``. The others get ``relaxed_f``, which drops the one-to-one rule and is far cheaper.
         thresholds: how many thresholds either metric tries.
     """
 

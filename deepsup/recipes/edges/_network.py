@@ -13,8 +13,8 @@ from deepsup.recipes.edges._backbones import build_backbone
 class HED(nn.Module):
     """An edge map from each stage of a backbone, and their learned fusion (Xie and Tu 2015).
 
-    It takes ``(B, 3, H, W)`` images in [0, 1], of any size, and returns logits ``(B, 1, H, W)`` named ``side1``
-    (the finest), ``side2`` … and ``fuse`` = Σ wᵢ·sideᵢ + b, whose weights start as the mean.
+    It takes ``(B, 3, H, W)`` images in [0, 1], of any size, and returns logits ``(B, 1, H, W)`` named
+    ``side1`` (the finest), ``side2`` … and ``fuse`` = Σ wᵢ·sideᵢ + b, whose weights start as the mean.
 
     Args:
         backbone: ``"small"`` (built in), ``"torchvision/vgg16"`` (the paper's), or the name of a timm model.

@@ -18,7 +18,7 @@ def f_measure(precision: Shares, recall: Shares) -> Shares:
 
 
 def best_f(counts: Counts) -> float:
-    """The greatest F along the curve of ``(thresholds, 4)`` counts, with straight lines between thresholds."""
+    """The greatest F along the curve of ``(thresholds, 4)`` counts, which is straight between thresholds."""
     knots = np.arange(len(counts))
     between = np.linspace(0, knots[-1], 99 * knots[-1] + 1)
     return float(f_measure(*(np.interp(between, knots, axis) for axis in precision_recall(counts))).max())

@@ -70,16 +70,14 @@ _PASSES = (_removable(0), _removable(4))
 
 
 def thin(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Peel an ``(H, W)`` mask until its lines are one pixel wide, as MATLAB's ``bwmorph(mask, "thin", Inf)``."""
+    """Peel an ``(H, W)`` mask down to lines one pixel wide, as MATLAB's ``bwmorph(mask, "thin", Inf)``."""
     padded = np.pad(mask, 1)
     on = padded.reshape(-1)
     steps = np.array([row * padded.shape[1] + column for row, column in _RING])
     pixels = np.flatnonzero(on)
     rings = np.zeros(on.size, np.uint8)
     for bit, step in enumerate(steps):
-        rings[: on.size - max(step, 0)][max(-step, 0) :] |= on[max(step, 0) : on.size + min(step, 0)].view(
-            np.uint8
-        ) * np.uint8(1 << bit)
+        rings |= np.roll(on, -step) * np.uint8(1 << bit)
 
     # Only the rings round a removed pixel change, so each pass costs one look-up for each pixel left.
     while True:
