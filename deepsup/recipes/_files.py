@@ -78,10 +78,22 @@ def split_fifths(items: Sequence[_Item]) -> tuple[list[_Item], list[_Item]]:
     return [item for index, item in enumerate(items) if index % 5 != 4], list(items[4::5])
 
 
+def _refuse_stack(picture: Image.Image) -> None:
+    """A second page of the same size is another slice or channel; a smaller one is only a preview."""
+    if getattr(picture, "is_animated", False):
+        size = picture.size
+        picture.seek(1)
+        if picture.size == size:
+            raise ValueError("it is a stack of pages, and each needs a file of its own")
+        picture.seek(0)
+
+
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
         with Path(path).expanduser().open("rb") as file, Image.open(file) as picture:
+            if picture.format == "TIFF":
+                _refuse_stack(picture)
             yield picture
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no image {path}. Check the path.") from None

@@ -82,6 +82,15 @@ def test_a_corrupt_file_is_named(tmp_path, kept):
         read_image(path)
 
 
+def test_a_tiff_may_hold_a_preview_but_not_a_stack(tmp_path):
+    path, page = tmp_path / "a.tif", Image.fromarray(GREY)
+    page.save(path, save_all=True, append_images=[page.reduce(2)])
+    assert torch.equal(read_image(path)[0], torch.tensor(GREY) / 255)
+    page.save(path, save_all=True, append_images=[page])
+    with pytest.raises(ValueError, match=r"a\.tif .* stack of pages"):
+        read_image(path)
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"gone\.png"):
         image_size(tmp_path / "gone.png")
