@@ -12,6 +12,10 @@ class SupervisionError(ValueError):
     """A mistake in heads, targets or weights. The message names the head, what came, and the fix."""
 
 
+class NotYetKnown(SupervisionError):
+    """An eval-mode output that can only be scored once a training step has shown all heads."""
+
+
 def listing(names: Iterable[object]) -> str:
     """Quote names for a message, cutting a long list short."""
     quoted = [repr(name) for name in names]

@@ -1,0 +1,124 @@
+"""Lists, tuples, dicts, named tuples and dataclasses, taken apart and put together alike."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ._errors import SupervisionError, describe
+
+DROP: Any = object()
+"""In :func:`rebuild`, the value that removes an item."""
+
+
+def is_listed(value: Any) -> bool:
+    """Whether the container's items go by position, not by name."""
+    return isinstance(value, list | tuple) and not hasattr(value, "_fields")
+
+
+def items_of(value: Any) -> list[tuple[Any, Any]] | None:
+    """A container's ``(key, item)`` pairs in order, or ``None`` for what is no container."""
+    if isinstance(value, list | tuple):
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return None
+
+
+def rebuild(container: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container of the same kind with these items. A dropped field of a record becomes ``None``."""
+    kept = {key: item for key, item in items if item is not DROP}
+    fields = {key: kept.get(key) for key, _ in items}
+    if is_listed(container):
+        return list(kept.values()) if isinstance(container, list) else tuple(kept.values())
+    if isinstance(container, tuple):
+        return type(container)(**fields)
+    if dataclasses.is_dataclass(container) and isinstance(container, Mapping):  # a Hugging Face ModelOutput
+        return type(container)(**kept)
+    if isinstance(container, Mapping) and not isinstance(container, dict):
+        return kept
+    twin = copy.copy(container)
+    if isinstance(twin, dict):
+        twin.clear()
+        twin.update(kept)
+    else:
+        for key, item in fields.items():
+            object.__setattr__(twin, key, item)  # frozen dataclasses too
+    return twin
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """``value`` with ``function`` applied to each tensor in it. Unchanged containers are not copied."""
+    if isinstance(value, Tensor):
+        return function(value)
+    items = items_of(value) or []
+    mapped = [(key, map_tensors(function, item)) for key, item in items]
+    if all(new is old for (_, new), (_, old) in zip(mapped, items, strict=True)):
+        return value
+    return rebuild(value, mapped)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors in ``value``, in the order that :func:`map_tensors` visits them."""
+    if isinstance(value, Tensor):
+        return [value]
+    return [tensor for _, item in items_of(value) or () for tensor in tensors_in(item)]
+
+
+def split_head(head: Any) -> list[Any]:
+    """``head[i:i+1]`` for each sample ``i``, of every tensor in a container."""
+    tensors = [tensor for tensor in tensors_in(head) if tensor.ndim]
+    counts = {len(tensor) for tensor in tensors if tensor.is_floating_point()}
+    if len(counts) != 1 or 0 in counts:
+        shapes = ", ".join(map(describe, tensors_in(head)))
+        raise SupervisionError(
+            f"scoring sample by sample needs one batch axis, first in every tensor, but got {shapes}. "
+            "Move the batch axis to the front, or exclude what has none."
+        )
+    (count,) = counts
+    # One split, not an index per sample: the backward of each index would fill a whole batch of zeros.
+    pieces = {id(tensor): tensor.split(1) for tensor in tensors if len(tensor) == count}
+
+    def sample(index: int) -> Any:
+        return map_tensors(lambda tensor: pieces[id(tensor)][index] if id(tensor) in pieces else tensor, head)
+
+    return [sample(index) for index in range(count)]
+
+
+def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
+    """Each sample's part of a target or mask.
+
+    A list with an item per sample gives ``target[i]`` if ``unlisted``, and else the batch of one ``[target[i]]``.
+    """
+    if isinstance(target, Tensor):
+        if target.ndim == 0 or len(target) == 1:
+            return [target] * count
+        if len(target) == count:
+            return list(target.split(1))
+    elif (items := items_of(target)) is None:
+        return [target] * count
+    elif (
+        is_listed(target)
+        and len(items) == count
+        and (isinstance(target, list) or not _batched(target, count))
+    ):
+        return [item if unlisted else [item] for _, item in items]
+    elif not is_listed(target) or _batched(target, count):
+        columns = [(key, split_target(item, count, unlisted=unlisted)) for key, item in items]
+        return [rebuild(target, [(key, column[i]) for key, column in columns]) for i in range(count)]
+    raise SupervisionError(
+        f"the batch has {count} samples, but the target or mask has {len(target)}. "
+        "Give a tensor with the batch axis first, or a list with one item per sample."
+    )
+
+
+def _batched(items: Any, count: int) -> bool:
+    return len(items) > 0 and all(
+        (isinstance(item, Tensor) and item.shape[:1] == (count,))
+        or (isinstance(item, list) and len(item) == count)
+        for item in items
+    )

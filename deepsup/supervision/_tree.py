@@ -1,0 +1,127 @@
+"""A network's outputs as a tree of named heads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ._errors import SupervisionError
+from ._nested import is_listed, items_of
+
+MAX_DEPTH = 32
+MAX_HEADS = 10_000
+MAX_CONTAINERS = 100_000
+
+Step = tuple[str, int, bool]
+"""One level of a path: the key, the position from the end (-1 is last, 0 unknown), and whether it is in a list."""
+Path = tuple[Step, ...]
+
+BARE: Path = (("main", -1, False),)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A head, or a container with heads below it."""
+
+    value: Any
+    name: str
+    path: Path
+    stack: tuple[int, int] | None = None  # the axis and index at which it was cut from a stacked tensor
+
+    def lies_in(self, other: "Node") -> bool:
+        return self.path[: len(other.path)] == other.path
+
+
+def gather(outputs: Any) -> dict[str, Tensor]:
+    """Name every floating-point tensor in ``outputs`` by its path, in order.
+
+    Walks lists, tuples, dicts, named tuples and dataclasses. A bare tensor is the head ``"main"``.
+    ``None``, numbers, strings, and integer or boolean tensors are not heads.
+
+    >>> import torch
+    >>> x = torch.zeros(2, 3)
+    >>> list(gather({"out": x, "aux": [x, None, x], "index": x.long()}))
+    ['out', 'aux/0', 'aux/2']
+    """
+    return {node.name: node.value for node in walk(outputs) if isinstance(node.value, Tensor)}
+
+
+def is_head(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def walk(outputs: Any) -> list[Node]:
+    """All heads and the containers that hold them, each container before its contents."""
+    if isinstance(outputs, Tensor):
+        return [Node(outputs, "main", BARE)] if is_head(outputs) else []
+    walker = _Walker()
+    walker.visit(outputs, "", ())
+    if walker.nodes:
+        walker.nodes[0].name = "main"
+    return walker.nodes
+
+
+def unstack(node: Node, dim: int) -> list[Node]:
+    """The heads that ``node`` holds along axis ``dim``, named one level down."""
+    if not -node.value.ndim <= dim < node.value.ndim:
+        raise SupervisionError(
+            f"Head {node.name!r} has shape {tuple(node.value.shape)}, so no axis {dim} to unstack. "
+            "Correct stack_dim, or give this head a Term without it."
+        )
+    prefix, path = ("", ()) if node.path is BARE else (f"{node.name}/", node.path)
+    slices = node.value.unbind(dim)
+    return [
+        Node(value, f"{prefix}{i}", (*path, (str(i), i - len(slices), True)), (dim, i))
+        for i, value in enumerate(slices)
+    ]
+
+
+class _Walker:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._names: set[str] = set()
+        self._open: list[int] = []
+        self._containers = 0
+
+    def visit(self, container: Any, name: str, path: Path) -> None:
+        items = items_of(container)
+        if not items:
+            return
+        self._enter(container, name)
+        self.nodes.append(Node(container, name, path))
+        start, listed, prefix = len(self.nodes), is_listed(container), f"{name}/" if path else ""
+        for from_end, (key, item) in enumerate(items, -len(items)):
+            text, before = str(key), len(self.nodes)
+            child = (*path, (text, from_end, listed))
+            if not isinstance(item, Tensor):
+                self.visit(item, prefix + text, child)
+            elif is_head(item):
+                self._add_head(Node(item, prefix + text, child))
+            if not listed and len(self.nodes) > before and (text in ("", ".") or "*" in text):
+                raise SupervisionError(
+                    f"The output key {text!r} can't name a head, since patterns give '*' and '.' a meaning "
+                    "and a name can't be empty. Rename the key."
+                )
+        if len(self.nodes) == start:
+            self.nodes.pop()
+        self._open.pop()
+
+    def _enter(self, container: Any, name: str) -> None:
+        if id(container) in self._open:
+            raise SupervisionError(f"The output holds itself at {name!r}. Return it without that reference.")
+        self._open.append(id(container))
+        self._containers += 1
+        if len(self._open) > MAX_DEPTH:
+            raise SupervisionError(f"The output is nested over {MAX_DEPTH} deep at {name!r}. Flatten it.")
+        if self._containers > MAX_CONTAINERS:
+            raise SupervisionError(
+                f"The output has over {MAX_CONTAINERS:,} containers. Return tensors instead."
+            )
+
+    def _add_head(self, node: Node) -> None:
+        if node.name in self._names:
+            raise SupervisionError(f"Two outputs are both named {node.name!r}. Rename one of their keys.")
+        if len(self._names) == MAX_HEADS:
+            raise SupervisionError(f"The output has over {MAX_HEADS:,} heads. Stack them into fewer tensors.")
+        self._names.add(node.name)
+        self.nodes.append(node)
