@@ -1,0 +1,1 @@
+"""Per-sample and per-head gradients, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""The LightningModule and the callbacks, as mixins that serve both Lightning packages."""

@@ -1,0 +1,32 @@
+"""The module and the callbacks on ``pytorch_lightning``, which ``deepsup`` exports."""
+
+import pytorch_lightning as pl
+
+from .training._gradient_logger import GradientLoggerMixin
+from .training._images import SideOutputImagesMixin
+from .training._keeper import KeeperMixin
+from .training._module import ModuleMixin
+from .training._per_sample import PerSampleBackwardMixin
+
+__all__ = ["DeepSupervisionModule", "GradientLogger", "PerSampleBackward", "SideOutputImages"]
+
+
+class _Keeper(KeeperMixin, pl.Callback):
+    pass
+
+
+class DeepSupervisionModule(ModuleMixin, pl.LightningModule):
+    __doc__ = ModuleMixin.__doc__
+    _keeper_class = _Keeper
+
+
+class GradientLogger(GradientLoggerMixin, pl.Callback):
+    __doc__ = GradientLoggerMixin.__doc__
+
+
+class PerSampleBackward(PerSampleBackwardMixin, pl.Callback):
+    __doc__ = PerSampleBackwardMixin.__doc__
+
+
+class SideOutputImages(SideOutputImagesMixin, pl.Callback):
+    __doc__ = SideOutputImagesMixin.__doc__

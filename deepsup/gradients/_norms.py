@@ -1,0 +1,154 @@
+"""Exact per-sample gradient norms: by a rule for each layer where one is proven to apply, else sample by sample."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from ..supervision._targets import widen
+from ._graph import GraphNode, consumers_of, leaves_of, nodes_below, refuse_reentrant
+from ._probing import probing
+from ._rules import Rule, has_rule, rule_for
+
+# Which samples these operations join can depend on the data, so a graph with one is examined at every step.
+_SHUFFLING = ("Index", "Gather", "Scatter", "Take", "Put", "Roll", "Sort", "Topk")
+_EXAMINATIONS_KEPT = 16
+
+
+@dataclass(eq=False)
+class _Call:
+    layer: nn.Module
+    rule: Rule
+    x: Tensor
+    version: int
+    entry: GraphNode
+    output: GradientEdge
+
+
+class SampleNorms:
+    """Watches a model's forward pass, to give ``‖∇Lᵢ‖`` over all its trained parameters afterwards.
+
+    Attributes:
+        slow: The names of the parameters that took a backward pass per sample in the last step.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.slow: list[str] = []
+        self._model = model
+        self._calls: list[_Call] = []
+        self._handles: list[Any] = []
+        self._examined: dict[Any, list[bool]] = {}
+
+    def watch(self) -> None:
+        """Call this before the forward pass."""
+        self.forget()
+        layers = [layer for layer in self._model.modules() if has_rule(layer)]
+        self._handles = [layer.register_forward_hook(self._record, prepend=True) for layer in layers]
+
+    def forget(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles, self._calls = [], []
+
+    def of(self, losses: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+        """The norm for each of ``losses``, shape ``(B,)``. The graph stays usable.
+
+        ``scale`` multiplies the gradients on their way, as a GradScaler does to keep float16 from underflowing.
+        """
+        calls = self._calls
+        self.forget()
+        nodes = nodes_below(losses.grad_fn)
+        refuse_reentrant(nodes, "PerSampleBackward(norms=True)")
+        squares = torch.zeros_like(losses)
+        seed = torch.ones_like(losses) * scale / len(losses)  # the size of the step's own gradient
+        with probing(self._model, losses.device), torch.no_grad():
+            calls = self._separate(losses, nodes, _sole_users(calls, nodes, len(losses)))
+            gradients = _backward(losses, [call.output for call in calls], seed)
+            for call in reversed(calls):
+                if (g := gradients.pop()) is not None:
+                    g = widen(g)
+                    squares += call.rule(
+                        call.layer, call.x.to(g.dtype) if call.x.is_floating_point() else call.x, g
+                    )
+
+            done = {parameter for call in calls for parameter in call.layer.parameters()}
+            reached = set(leaves_of(nodes)) - done
+            slow = {
+                name: parameter for name, parameter in self._model.named_parameters() if parameter in reached
+            }
+            self.slow = list(slow)
+            for i, alone in enumerate(seed.diag() if slow else ()):
+                found = [g for g in _backward(losses, list(slow.values()), alone) if g is not None]
+                squares[i] += sum(
+                    widen(g.coalesce().values() if g.is_sparse else g).norm().square() for g in found
+                )
+        return squares.sqrt() / seed
+
+    def _record(self, layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor | None:
+        if torch.compiler.is_compiling() or not inputs or not output.requires_grad:
+            return None
+        x = inputs[0]
+        rule = rule_for(layer, x)
+        if rule is None or not any(parameter.requires_grad for parameter in layer.parameters()):
+            return None
+        if output._is_view():  # an in-place operation on a view would cut its node out of the graph
+            output = output.clone()
+        entry = get_gradient_edge(x).node if x.requires_grad else None
+        self._calls.append(_Call(layer, rule, x.detach(), x._version, entry, get_gradient_edge(output)))
+        return output
+
+    def _separate(self, losses: Tensor, nodes: list[GraphNode], calls: list[_Call]) -> list[_Call]:
+        """The calls in whose output row i is reached by the loss of sample i alone."""
+        names = tuple(node.name() for node in nodes)
+        training = tuple(module.training for module in self._model.modules())
+        key = (len(losses), names, training, tuple(id(call.layer) for call in calls))
+        if key not in self._examined or any(word in name for name in set(names) for word in _SHUFFLING):
+            if len(self._examined) == _EXAMINATIONS_KEPT:
+                self._examined.clear()
+            self._examined[key] = _keep_samples_apart(losses, [call.output for call in calls])
+        return [call for call, apart in zip(calls, self._examined[key], strict=True) if apart]
+
+
+def _backward(losses: Tensor, inputs: list[Any], seed: Tensor) -> list[Any]:
+    return (
+        list(torch.autograd.grad(losses, inputs, seed, retain_graph=True, allow_unused=True))
+        if inputs
+        else []
+    )
+
+
+def _sole_users(calls: list[_Call], nodes: list[GraphNode], batch: int) -> list[_Call]:
+    """The calls on a whole, still unchanged batch, outside which nothing uses the layer's parameters."""
+    consumers, uses = consumers_of(nodes), Counter(call.layer for call in calls)
+
+    def is_sole(call: _Call) -> bool:
+        top, *rest = inside = nodes_below(call.output.node, stop=call.entry)
+        trained = {parameter for parameter in call.layer.parameters() if parameter.requires_grad}
+        private = all(consumer in inside for node in rest for consumer in consumers[node])
+        return top in consumers and private and set(leaves_of(inside)) == trained
+
+    intact = [call for call in calls if len(call.x) == batch and call.x._version == call.version]
+    return [call for call in intact if uses[call.layer] == 1 and is_sole(call)]
+
+
+def _keep_samples_apart(losses: Tensor, outputs: list[GradientEdge]) -> list[bool]:
+    """Send NaN back from some samples, and see whether it turns up in the rows of the others.
+
+    This finds BatchNorm, attention across the batch and a batch on another axis, whatever code they are
+    written in, and also behind a weight of 0. Any two samples differ in a bit of their index, so two passes
+    for each bit try every pair in both directions.
+    """
+    index = torch.arange(len(losses), device=losses.device)
+    leaks = torch.zeros(len(outputs), dtype=torch.bool, device=losses.device)
+    with torch.autograd.set_detect_anomaly(False):
+        for bit in range((len(losses) - 1).bit_length()):
+            for value in (0, 1):
+                marked = (index >> bit) & 1 == value
+                seed = torch.zeros_like(losses).masked_fill(marked, torch.nan)
+                for i, g in enumerate(_backward(losses, outputs, seed)):
+                    if g is not None:
+                        leaks[i] |= ((g.reshape(len(g), -1).sum(1) != 0) & ~marked).any()
+    return [not leak for leak in leaks.tolist()]

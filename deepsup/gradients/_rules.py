@@ -1,0 +1,156 @@
+"""Each sample's squared gradient norm in one layer, from the layer's input and its output's gradient.
+
+A rule takes ``(layer, x, g)`` with the batch axis first, and returns ``(B,)``, over the trained parameters.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Rule = Callable[[Any, Tensor, Tensor], Tensor]
+
+_PATCH_BUDGET = 1 << 21  # elements of unfolded input at a time, to stay near the cache
+
+
+def _trained(parameter: Tensor | None) -> bool:
+    return parameter is not None and parameter.requires_grad
+
+
+def _squares(gradients: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(gradients, dim=tuple(range(1, gradients.ndim)))
+    return norms.square()
+
+
+def _per_channel(values: Tensor) -> Tensor:
+    return values.sum(tuple(range(2, values.ndim))) if values.ndim > 2 else values
+
+
+def _outer_products(a: Tensor, b: Tensor) -> Tensor:
+    """‖Σₜ aₜ bₜᵀ‖² for ``a`` of ``(B, G, m, T)`` and ``b`` of ``(B, G, n, T)``, summed over the groups G."""
+    (m, positions), n = a.shape[-2:], b.shape[-2]
+    if positions * (m + n) < m * n:  # Σₜₛ (aₜ·aₛ)(bₜ·bₛ): two small Gram matrices, not the gradient itself
+        return ((a.mT @ a) * (b.mT @ b)).sum((1, 2, 3)).clamp_min(0)
+    return _squares(a @ b.mT)
+
+
+def _linear(layer: nn.Linear, x: Tensor, g: Tensor) -> Tensor:
+    x, g = (values.reshape(len(g), 1, -1, values.shape[-1]).mT for values in (x, g))
+    total = _outer_products(x, g) if _trained(layer.weight) else g.new_zeros(len(g))
+    return total + _squares(g.sum(-1)) if _trained(layer.bias) else total
+
+
+def _windows(layer: Any, padded: Tensor, other: Tensor) -> Tensor:
+    """The kernel's gradient pairs each position of ``other`` with one window of ``padded``."""
+    spatial = other.shape[2:]
+    windows = padded
+    for axis, (kernel, stride, dilation) in enumerate(
+        zip(layer.kernel_size, layer.stride, layer.dilation, strict=True), 2
+    ):
+        windows = windows.unfold(axis, (kernel - 1) * dilation + 1, stride)[..., ::dilation]
+        windows = windows.narrow(axis, 0, spatial[axis - 2])
+    positions, axes = spatial.numel(), range(2, 2 + len(spatial))
+    windows = windows.permute(0, 1, *(axis + len(spatial) for axis in axes), *axes)
+    chunk = max(1, _PATCH_BUDGET // math.prod(windows.shape[1:]))
+    return torch.cat(
+        [
+            _outer_products(*(part.reshape(len(part), layer.groups, -1, positions) for part in parts))
+            for parts in zip(windows.split(chunk), other.split(chunk), strict=True)
+        ]
+    )
+
+
+def _with_bias(layer: Any, g: Tensor, weight: Callable[[], Tensor]) -> Tensor:
+    total = weight() if _trained(layer.weight) else g.new_zeros(len(g))
+    return total + _squares(_per_channel(g)) if _trained(layer.bias) else total
+
+
+def _convolution(layer: Any, x: Tensor, g: Tensor) -> Tensor:
+    padding, mode = layer._reversed_padding_repeated_twice, layer.padding_mode.replace("zeros", "constant")
+    return _with_bias(layer, g, lambda: _windows(layer, F.pad(x, padding, mode) if any(padding) else x, g))
+
+
+def _transposed(layer: Any, x: Tensor, g: Tensor) -> Tensor:
+    """The mirror image of a convolution: the windows lie in the output."""
+    padding = [side for amount in reversed(layer.padding) for side in (amount, amount)]
+    return _with_bias(layer, g, lambda: _windows(layer, F.pad(g, padding), x))
+
+
+def _scale(layer: Any, g: Tensor, normalised: Callable[[], Tensor]) -> Tensor:
+    return _with_bias(layer, g, lambda: _squares(_per_channel(normalised().mul_(g))))
+
+
+def _group_norm(layer: nn.GroupNorm, x: Tensor, g: Tensor) -> Tensor:
+    return _scale(layer, g, lambda: F.group_norm(x, layer.num_groups, eps=layer.eps))
+
+
+def _instance_norm(layer: Any, x: Tensor, g: Tensor) -> Tensor:
+    if layer.track_running_stats and not layer.training:
+        return _batch_norm(layer, x, g)
+    return _scale(layer, g, lambda: F.instance_norm(x, eps=layer.eps))
+
+
+def _batch_norm(layer: Any, x: Tensor, g: Tensor) -> Tensor:
+    mean, variance = layer.running_mean.to(x.dtype), layer.running_var.to(x.dtype)
+    return _scale(layer, g, lambda: F.batch_norm(x, mean, variance, eps=layer.eps))
+
+
+def _layer_norm(layer: nn.LayerNorm, x: Tensor, g: Tensor) -> Tensor:
+    x, g = (values.reshape(len(g), -1, math.prod(layer.normalized_shape)) for values in (x, g))
+    return _scale(layer, g.mT, lambda: F.layer_norm(x, x.shape[-1:], eps=layer.eps).mT)
+
+
+def _embedding(layer: nn.Embedding, x: Tensor, g: Tensor) -> Tensor:
+    """A sample's gradient has a row for each distinct index in it."""
+    indices, order = x.reshape(len(g), -1).sort(1)
+    g = g.reshape(len(g), -1, layer.embedding_dim).take_along_dim(order[..., None], 1)
+    if layer.padding_idx is not None:
+        g = g.masked_fill((indices == layer.padding_idx)[..., None], 0)
+    rows = (indices.diff(dim=1, prepend=indices[:, :1]) != 0).cumsum(1)
+    return _squares(torch.zeros_like(g).scatter_add_(1, rows[..., None].expand_as(g), g))
+
+
+# By exact type, since a subclass may compute anything; with the fewest axes that an input with a batch has.
+_RULES: dict[type[nn.Module], tuple[Rule, int]] = {
+    nn.Linear: (_linear, 2),
+    nn.Conv1d: (_convolution, 3),
+    nn.Conv2d: (_convolution, 4),
+    nn.Conv3d: (_convolution, 5),
+    nn.ConvTranspose1d: (_transposed, 3),
+    nn.ConvTranspose2d: (_transposed, 4),
+    nn.ConvTranspose3d: (_transposed, 5),
+    nn.GroupNorm: (_group_norm, 2),
+    nn.InstanceNorm1d: (_instance_norm, 3),
+    nn.InstanceNorm2d: (_instance_norm, 4),
+    nn.InstanceNorm3d: (_instance_norm, 5),
+    nn.BatchNorm1d: (_batch_norm, 2),
+    nn.BatchNorm2d: (_batch_norm, 4),
+    nn.BatchNorm3d: (_batch_norm, 5),
+    nn.LayerNorm: (_layer_norm, 2),
+    nn.Embedding: (_embedding, 1),
+}
+
+
+def has_rule(layer: nn.Module) -> bool:
+    """Whether this is a stock layer whose ``weight`` and ``bias`` are its parameters."""
+    names = layer._parameters.keys()
+    return (
+        type(layer) in _RULES
+        and "weight" in names
+        and names <= {"weight", "bias"}
+        and "forward" not in vars(layer)
+    )
+
+
+def rule_for(layer: Any, x: Tensor) -> Rule | None:
+    """The rule for this call of a layer that :func:`has_rule`, if one is exact."""
+    rule, fewest_axes = _RULES[type(layer)]
+    if rule is _layer_norm:
+        fewest_axes = len(layer.normalized_shape) + 1
+    mixes_samples = (rule is _batch_norm and (layer.training or layer.running_mean is None)) or (
+        rule is _embedding and layer.scale_grad_by_freq
+    )
+    return None if mixes_samples or x.ndim < fewest_axes or x.is_complex() else rule

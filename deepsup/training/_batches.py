@@ -1,0 +1,73 @@
+"""Batches: what in them is input and what target, how many samples they hold, and which are padding."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from ..supervision._errors import SupervisionError, listing
+from ..supervision._nested import tensors_in
+from ._packages import ModuleBase
+
+
+def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any, Any]:
+    """Inputs and targets. ``named`` holds the keys that terms ask for."""
+    if isinstance(batch, Mapping):
+        if "image" not in batch:
+            raise SupervisionError(
+                f"A dict batch needs its input under 'image', but has the keys {listing(batch)}. "
+                "Rename the key, or override split_batch(batch) to return (inputs, targets)."
+            )
+        inputs = batch["image"]
+        targets: Any = {key: value for key, value in batch.items() if key != "image"} or None
+        if targets is not None and len(targets) == 1 and named.isdisjoint(targets):
+            (targets,) = targets.values()
+    elif isinstance(batch, list | tuple):
+        inputs, *rest = batch
+        targets = tuple(rest) if len(rest) > 1 else next(iter(rest), None)
+    else:
+        inputs, targets = batch, None
+    # DataLoader turns tuples into lists, so a list is several arguments unless forward takes it as one.
+    return (tuple(inputs) if isinstance(inputs, list) and _wants_several(forward) else inputs), targets
+
+
+def as_arguments(inputs: Any) -> tuple[Any, ...]:
+    return inputs if isinstance(inputs, tuple) else (inputs,)
+
+
+def count_samples(inputs: Any) -> int:
+    first = as_arguments(inputs)[0]
+    if isinstance(first, list | Tensor):
+        return len(first)
+    return next((len(tensor) for tensor in tensors_in(inputs) if tensor.ndim), 1)
+
+
+def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_idx: int) -> Any | None:
+    """The batch less the repeated sample that evens out the ranks, or ``None`` if that is all it holds.
+
+    The batch is collated again rather than cut: only its collate function knows where samples lie in it.
+    """
+    trainer = module.trainer
+    if trainer.world_size == 1:
+        return batch
+    loader: Any = trainer._active_loop._combined_loader.flattened[dataloader_idx]  # type: ignore[union-attr]
+    sampler, size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
+    if not isinstance(sampler, DistributedSampler) or size is None:
+        return batch
+    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    if real >= sampler.num_samples or batch_idx != real // size:
+        return batch
+    indices = list(sampler)[batch_idx * size : real]
+    if not indices:
+        return None
+    batch = trainer.precision_plugin.convert_input(loader.collate_fn([loader.dataset[i] for i in indices]))
+    batch = module._on_before_batch_transfer(batch, dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+def _wants_several(forward: Callable[..., Any]) -> bool:
+    parameters = list(inspect.signature(forward).parameters.values())
+    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return len(required) != 1

@@ -1,0 +1,73 @@
+"""Training losses, kept on the device until they are logged, and then checked for NaN all at once."""
+
+import math
+from collections import defaultdict
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from ..supervision._criterion import Breakdown
+from ..supervision._errors import listing
+from ..supervision._ranks import from_every_rank
+
+_LOSS = "head_loss/train/"
+
+
+class Curves:
+    def __init__(self) -> None:
+        self._unread: list[tuple[int, list[str], list[str], Tensor]] = []
+        self._weights: dict[str, float | Tensor] = {}
+        self._step = -1
+        self._values: dict[str, list[float]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self._unread)
+
+    def add(self, step: int, breakdown: Breakdown) -> None:
+        with torch.no_grad():
+            values = torch.stack([breakdown.total, *breakdown.losses.values(), *breakdown.parts.values()])
+        self._unread.append((step, list(breakdown.losses), list(breakdown.parts), values))
+        self._weights = breakdown.weights
+
+    def read(self) -> None:
+        """Fetch all unread losses from the device and the other ranks. If one is not finite, every rank raises."""
+        if not self._unread:
+            return
+        unread, self._unread = self._unread, []
+        numbers = iter(torch.cat([values for *_, values in unread]).tolist())
+        mine = [
+            (step, heads, parts, [next(numbers) for _ in range(len(v))]) for step, heads, parts, v in unread
+        ]
+        for batch in zip(*from_every_rank(mine), strict=True):
+            step = batch[0][0]
+            if step != self._step:
+                self._step, self._values = step, defaultdict(list)
+            _refuse_non_finite(step, [(heads, values) for _, heads, _, values in batch])
+            for _, heads, parts, (total, *values) in batch:
+                self._values["train/loss"].append(total)
+                for name, value in zip(heads + parts, values, strict=True):
+                    self._values[_LOSS + name].append(value)
+
+    def loss(self) -> float | None:
+        """The total of the last optimizer step that was read, over its batches and ranks."""
+        return fmean(self._values["train/loss"]) if self._values else None
+
+    def scalars(self) -> dict[str, float]:
+        """Every curve's value at that step."""
+        losses = {tag: sum(values) / len(values) for tag, values in self._values.items()}
+        return losses | {f"head_weight/{name}": float(weight) for name, weight in self._weights.items()}
+
+
+def _refuse_non_finite(step: int, ranks: list[tuple[list[str], list[float]]]) -> None:
+    if all(math.isfinite(values[0]) for _, values in ranks):
+        return
+    places = []
+    for rank, (heads, (_, *values)) in enumerate(ranks):
+        if bad := [head for head, value in zip(heads, values, strict=False) if not math.isfinite(value)]:
+            places.append(f"head {listing(bad)}" + (f" on rank {rank}" if len(ranks) > 1 else ""))
+    raise FloatingPointError(
+        f"The loss of {' and '.join(places) or 'all heads combined'} is not finite at step {step}. Training has "
+        "stopped; the checkpoints so far are good. Look for NaN in the data, lower the learning rate, or run "
+        "deepsup-check."
+    )

@@ -1,0 +1,62 @@
+"""What deepsup adds to a checkpoint, under ``checkpoint["deepsup"]``: plain data that loads weights-only."""
+
+import random
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..supervision._selection import Layout
+
+KEY = "deepsup"
+FORMAT = 1
+
+
+def read_record(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The record of a checkpoint in a format that this version knows; empty for other people's checkpoints."""
+    record: dict[str, Any] = checkpoint.get(KEY, {})
+    if record and record["format"] > FORMAT:
+        raise ValueError(
+            f"This checkpoint has deepsup's format {record['format']}, but this version reads formats up to "
+            f"{FORMAT}. Upgrade deepsup."
+        )
+    return record
+
+
+def write_record(checkpoint: dict[str, Any], **fields: Any) -> None:
+    checkpoint.setdefault(KEY, {"format": FORMAT}).update(fields)
+
+
+def dump_layout(layout: Layout) -> dict[str, Any]:
+    return asdict(layout)
+
+
+def load_layout(data: dict[str, Any]) -> Layout:
+    return Layout(main=data["main"], names=data["names"], ndims=data["ndims"])
+
+
+def describe_inputs(arguments: tuple[Any, ...]) -> list[dict[str, Any]] | None:
+    """Shapes and dtypes from which an export can make an example, if the inputs are all tensors."""
+    if not all(isinstance(argument, Tensor) for argument in arguments):
+        return None
+    return [{"shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch.")} for x in arguments]
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    name, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].cpu())
+    if device.type == "cuda" and state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"].cpu(), device)

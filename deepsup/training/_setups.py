@@ -1,0 +1,29 @@
+"""What the gradient callbacks need to know of the Trainer's set-up."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._packages import ModuleBase, Trainer, is_a
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    return is_a(
+        trainer.strategy, "ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"
+    )
+
+
+def require_automatic_optimization(module: ModuleBase, who: str) -> None:
+    if not module.automatic_optimization:
+        raise ValueError(f"{who} follows Lightning's one backward a step. Leave automatic_optimization on.")
+
+
+def scaler_of(trainer: Trainer) -> Any:
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def loss_scale(trainer: Trainer, loss: Tensor) -> Tensor:
+    """The GradScaler's factor, or 1, without waiting for the device."""
+    one, scaler = loss.new_ones(()), scaler_of(trainer)
+    return one if scaler is None else scaler.scale(one)  # type: ignore[no-any-return]
