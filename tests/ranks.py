@@ -62,7 +62,9 @@ def _rank(rank, world, port, folder, function, args):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
-        dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=world)
+        dist.init_process_group(
+            "gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=world
+        )
         torch.save(function(*args), Path(folder, f"{rank}.pt"))
         dist.barrier()
     except BaseException:

@@ -1,0 +1,1 @@
+"""The commands: train, check, evaluate, predict and export."""

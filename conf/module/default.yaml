@@ -1,0 +1,3 @@
+_target_: deepsup.DeepSupervisionModule
+metrics: null  # torchmetrics by name
+metric_heads: null

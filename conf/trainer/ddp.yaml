@@ -1,0 +1,6 @@
+defaults:
+  - default
+
+accelerator: gpu
+devices: auto
+strategy: ddp

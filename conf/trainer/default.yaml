@@ -1,0 +1,25 @@
+# Any other argument of Lightning's Trainer can be set too, as trainer.NAME=VALUE.
+_target_: pytorch_lightning.Trainer
+default_root_dir: ${run_dir}
+accelerator: auto
+devices: 1
+num_nodes: 1
+strategy: auto
+precision: 32-true
+max_epochs: 5
+max_steps: -1
+max_time: null
+accumulate_grad_batches: 1
+gradient_clip_val: null
+check_val_every_n_epoch: 1
+val_check_interval: null
+limit_train_batches: null
+limit_val_batches: null
+limit_test_batches: null
+num_sanity_val_steps: 2
+log_every_n_steps: 10
+deterministic: null
+fast_dev_run: false
+enable_checkpointing: true
+enable_progress_bar: true
+enable_model_summary: false

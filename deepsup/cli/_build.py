@@ -1,0 +1,56 @@
+"""From a config to data and module."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from hydra.utils import get_object, instantiate
+from omegaconf import DictConfig, OmegaConf
+
+from ..training._batches import as_arguments
+from ..training._module import ModuleMixin
+from ..training._packages import is_a
+
+_PARTS = ("criterion", "model", "optimizer", "scheduler")
+
+
+def build_data(config: DictConfig) -> Any:
+    """The data module. From now on ``${from_data:name}`` reads its attributes."""
+    data = instantiate(config.data, _convert_="all")
+    if not is_a(data, "LightningDataModule"):
+        raise TypeError(
+            f"data must be a LightningDataModule, but is a {type(data).__name__}. Set data._target_."
+        )
+    OmegaConf.register_new_resolver("from_data", lambda name: getattr(data, name), replace=True)
+    return data
+
+
+def build_module(config: DictConfig) -> Any:
+    """The LightningModule: ``model`` itself if that is one, and else ``module`` around it."""
+    own = _is_module(config.model)
+    node = config.model if own else config.module
+    if not _is_module(node):
+        raise TypeError(
+            f"{node.get('_target_')} is no subclass of deepsup.DeepSupervisionModule. Derive it from that."
+        )
+    parameters = inspect.signature(get_object(node._target_)).parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    parts = [part for part in _PARTS if part not in node and not (own and part == "model")]
+    taken = [part for part in parts if part in parameters or open_ended]
+    built = {part: instantiate(config[part], _convert_="all") for part in taken if config.get(part)}
+    module = instantiate(node, _convert_="all", _partial_=True)(**built)
+    module._ignored_groups = [part for part in parts if part not in taken]
+    return module
+
+
+def first_batch(module: Any, data: Any) -> tuple[tuple[Any, ...], Any]:
+    """The arguments of ``forward`` and the targets, of one training batch."""
+    data.prepare_data()
+    data.setup("fit")
+    inputs, targets = module.split_batch(next(iter(data.train_dataloader())))
+    return as_arguments(inputs), targets
+
+
+def _is_module(node: Any) -> bool:
+    target = get_object(node._target_) if isinstance(node, Mapping) and "_target_" in node else None  # type: ignore[attr-defined]
+    return isinstance(target, type) and issubclass(target, ModuleMixin)

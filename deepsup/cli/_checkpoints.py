@@ -1,0 +1,93 @@
+"""Checkpoint files: written whole or not at all, and read with a clear word on what is wrong."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..supervision._errors import listing
+from ..training._record import read_record
+
+
+def write_safely(checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+    """Write beside the target, then rename.
+
+    Lightning writes in the system's temporary folder and moves the file, which across file systems is a copy
+    that a kill or a full disk cuts short.
+    """
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            torch.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch's writer reports a failed write as a RuntimeError
+        raise OSError(
+            f"Could not write {path}: {error.__context__ or error}. Earlier checkpoints are whole. "
+            "Free some space, and go on with ckpt_path=last."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def newest_in(*run_dirs: Path) -> Path | None:
+    """The checkpoint written last in these runs' folders."""
+    files = [file for folder in run_dirs for file in (folder / "checkpoints").glob("[!.]*.ckpt")]
+    newest = max(files, key=lambda file: (file.stat().st_mtime_ns, file.name), default=None)
+    if newest is not None and newest.name != "last.ckpt" and (last := newest.with_name("last.ckpt")).exists():
+        # Copying a folder resets its times, so these two are compared by what they hold.
+        return max(last, newest, key=lambda file: read(file)["global_step"])
+    return newest
+
+
+def read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no checkpoint at {path}. A run keeps them in <run_dir>/checkpoints."
+        )
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError, KeyError, IndexError) as error:
+        if "Unsupported global" in str(error):
+            raise ValueError(
+                f"{path} holds Python objects, so it can't be loaded weights-only. Keep modules, configs and "
+                "paths out of save_hyperparameters()."
+            ) from error
+        raise ValueError(
+            f"{path} is cut short or is no checkpoint. Copy it again, or use another one."
+        ) from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise ValueError(f"{path} is not a Lightning checkpoint. Give one that a training run wrote.")
+    read_record(checkpoint)
+    return checkpoint
+
+
+def check_fit(module: torch.nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
+    """Refuse the checkpoint of another model, in a few lines rather than one for each tensor."""
+    mine, theirs = module.state_dict(), checkpoint["state_dict"]
+    resized = [
+        key
+        for key, value in mine.items()
+        if key in theirs
+        and isinstance(value, torch.Tensor)
+        and not torch.nn.parameter.is_lazy(value)
+        and value.shape != theirs[key].shape
+    ]
+    differences = {
+        "missing": [key for key in mine if key not in theirs],
+        "unknown": [key for key in theirs if key not in mine],
+        "of another shape": resized,
+    }
+    found = [
+        f"{len(keys)} {kind} (such as {listing(keys[:2])})" for kind, keys in differences.items() if keys
+    ]
+    if found:
+        raise ValueError(
+            f"{path} is the checkpoint of another model. Of its tensors, {'; '.join(found)}. "
+            "Leave model and criterion as they were in its run, or choose another checkpoint."
+        )

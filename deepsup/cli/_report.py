@@ -1,0 +1,80 @@
+"""What a run prints: its heads at the start, its scores at the end."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pytorch_lightning as pl
+import rich
+from rich import box
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor
+
+from ..supervision._criterion import Breakdown
+from ..supervision._term import loss_name
+
+
+def say(line: str) -> None:
+    """Print text as it is, above a running progress bar, and unbroken so that paths can be copied."""
+    rich.get_console().print(Text(line), soft_wrap=True)
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for column in columns:
+        table.add_column(Text(column), overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    rich.get_console().print(table)
+
+
+def show_scores(scores: Mapping[str, float]) -> None:
+    """The main head's scores, by split. Those of other heads are in TensorBoard."""
+    splits = [split for split in ("val", "test") if any(tag.startswith(f"{split}/") for tag in scores)]
+    names = dict.fromkeys(tag.partition("/")[2] for tag in scores if tag.partition("/")[0] in splits)
+    if names:
+        show_table(
+            ["score", *splits], ([n, *(number(scores.get(f"{s}/{n}")) for s in splits)] for n in names)
+        )
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
+
+
+class RunReport(pl.Callback):
+    """Prints the table of heads at the first batch, and keeps the scores of each validation by step."""
+
+    def __init__(self) -> None:
+        self.scores: dict[int, dict[str, float]] = {}
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        self._hooks = pl_module.criterion._hooks.after
+        if trainer.is_global_zero:
+            self._hooks.append(self._show_heads)
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self.scores[trainer.global_step] = scores_in(trainer, "val")
+
+    def _show_heads(self, breakdown: Breakdown) -> None:
+        self._hooks.remove(self._show_heads)
+        main, rows = breakdown._selection.main, []
+        for head in breakdown._heads:
+            value, mode = head.node.value, head.fit().mode if head.weight else ""
+            rows.append(
+                [
+                    head.name + (" (main)" if main is not None and main.name == head.node.name else ""),
+                    str(tuple(value.shape)) if isinstance(value, Tensor) else type(value).__name__,
+                    loss_name(head.term.loss),
+                    mode if isinstance(mode, str) else loss_name(mode),
+                    number(float(breakdown.weights[head.name])),
+                ]
+            )
+        show_table(["head", "shape", "loss", "rescale", "weight"], rows)
+
+
+def scores_in(trainer: pl.Trainer, split: str) -> dict[str, float]:
+    return {
+        tag: float(value) for tag, value in trainer.callback_metrics.items() if tag.startswith(f"{split}/")
+    }

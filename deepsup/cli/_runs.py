@@ -1,0 +1,101 @@
+"""A run's folder, and the checkpoint and config that it starts from."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from ..training._record import read_record
+from . import _checkpoints
+from ._config import key_of, lay_over, typed_overrides
+
+_OVERLAYS = ("experiment", "debug", "balance")  # groups that may set any key
+
+
+@dataclass
+class Run:
+    config: DictConfig
+    folder: Path
+    overrides: list[str]
+    resumed: Path | None = None
+    checkpoint: dict[str, Any] | None = None
+
+
+def is_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def open_run(composed: DictConfig, *, leads: bool) -> Run:
+    """Decide where this run lives and what it resumes. Only the rank that ``leads`` makes and guards the folder."""
+    overrides = typed_overrides()
+    chosen = is_sweep() or any(key_of(override) == "run_dir" for override in overrides)
+    folder = (
+        Path(HydraConfig.get().runtime.output_dir if is_sweep() else str(composed.run_dir))
+        .expanduser()
+        .resolve()
+    )
+    run = Run(composed, folder, overrides, _checkpoint_to_resume(composed.ckpt_path, folder, chosen))
+    if run.resumed is not None:
+        run.checkpoint = _checkpoints.read(run.resumed)
+        _take_stored_config(run, read_record(run.checkpoint))
+        home = run.resumed.parent.parent
+        # Going on from an older checkpoint in the same folder would overwrite the newer ones.
+        if not chosen and (home / "config.yaml").exists() and _checkpoints.newest_in(home) == run.resumed:
+            run.folder, chosen = home, True
+    if leads:
+        own = run.resumed is not None and run.resumed.parent.parent == run.folder
+        if chosen and not own and _checkpoints.newest_in(run.folder) is not None:
+            raise FileExistsError(
+                f"{run.folder} holds a run already. Add ckpt_path=last to resume it, or choose another run_dir."
+            )
+        run.folder = run.folder if chosen else _unused(run.folder)
+    run.config.run_dir = str(run.folder).replace("${", "\\${")
+    run.config.ckpt_path = None
+    return run
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.yaml").write_text(OmegaConf.to_yaml(config), encoding="utf-8")
+
+
+def _checkpoint_to_resume(asked: str | None, folder: Path, chosen: bool) -> Path | None:
+    if asked != "last":
+        return None if asked is None else Path(str(asked)).expanduser().resolve()
+    if chosen:  # so one command both starts a job and continues it after a requeue
+        return _checkpoints.newest_in(folder)
+    newest = _checkpoints.newest_in(*(run for run in folder.parent.glob("*") if run.is_dir()))
+    if newest is None:
+        raise FileNotFoundError(
+            f"ckpt_path=last found no checkpoint under {folder.parent}. Name the run with run_dir=."
+        )
+    return newest
+
+
+def _take_stored_config(run: Run, record: dict[str, Any]) -> None:
+    """A resumed run keeps its config, but for what the command line now sets."""
+    if not record.get("config"):
+        return
+    earlier = record.get("overrides", [])
+    fresh = [override for override in run.overrides if override not in earlier or "." in key_of(override)]
+    if not any(key_of(override) in _OVERLAYS for override in fresh):
+        run.config = lay_over(record["config"], run.config, fresh)
+        replaced = {key_of(override) for override in run.overrides}
+        run.overrides = [override for override in earlier if key_of(override) not in replaced] + run.overrides
+
+
+def _unused(folder: Path) -> Path:
+    """A new folder, also when several runs start in the same second."""
+    for candidate in itertools.chain(
+        [folder], (folder.with_name(f"{folder.name}_{i}") for i in itertools.count(2))
+    ):
+        try:
+            candidate.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return candidate
+    raise AssertionError
