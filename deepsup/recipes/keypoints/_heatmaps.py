@@ -20,7 +20,7 @@ def find_peaks(heatmaps: Tensor) -> tuple[Tensor, Tensor]:
     cell and its two neighbours.
     """
     heatmaps = heatmaps.float()
-    height, width = heatmaps.shape[-2:]
+    width = heatmaps.shape[-1]
     heights, index = heatmaps.flatten(-2).max(-1)
     row, column = index // width, index % width
     across = heatmaps.take_along_dim(row[..., None, None], -2).squeeze(-2)

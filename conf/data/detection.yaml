@@ -1,0 +1,10 @@
+_target_: deepsup.recipes.detection.DetectionData
+root: null  # a folder of images with COCO JSON; null draws synthetic scenes
+labels: null  # the JSON file, from root; null looks for it
+val_labels: null  # null holds out every fifth image
+test_labels: null  # null tests on the validation split
+size: 112  # images are stretched to this; the default network makes it a 7×7 grid
+crop: 0.2  # training cuts up to this share off the height and the width
+flip: true  # training mirrors half of the images
+batch_size: 16
+num_workers: 0

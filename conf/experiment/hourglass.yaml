@@ -1,0 +1,30 @@
+# @package _global_
+# Four stacks of five scales, sized for a hundred labelled frames on a CPU.
+defaults:
+  - override /data: keypoints
+  - override /model: hourglass
+  - override /module: keypoints
+  - override /criterion: keypoints
+  - override /optimizer: adamw
+  - override /scheduler: one_cycle
+
+name: hourglass
+# A small project has no test split, and the best of many validation scores would flatter it.
+monitor: null
+monitor_mode: min  # for monitor=val/pixel_error
+
+optimizer:
+  lr: 0.004
+  weight_decay: 0.05
+
+# In steps, since an epoch may be a dozen batches or thousands.
+trainer:
+  max_epochs: -1
+  max_steps: 2700
+  check_val_every_n_epoch: null
+  val_check_interval: 450
+
+callbacks:
+  keypoints:
+    _target_: deepsup.recipes.keypoints.KeypointImages
+    samples: 4

@@ -1,0 +1,146 @@
+"""COCO annotation files."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from deepsup.recipes._files import image_size
+from deepsup.recipes._labels import ImageFinder, read_text
+
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class Category:
+    name: str
+    keypoints: list[str]
+
+
+@dataclass(frozen=True)
+class Annotation:
+    category: int  # an index into Coco.categories
+    box: tuple[float, float, float, float] | None  # x1, y1, x2, y2
+    keypoints: list[tuple[float, float]]  # NaN where unlabelled
+    crowd: bool
+
+
+@dataclass(frozen=True)
+class CocoImage:
+    path: Path
+    height: int
+    width: int
+    annotations: list[Annotation]
+
+
+@dataclass(frozen=True)
+class Coco:
+    categories: list[Category]
+    images: list[CocoImage]
+
+
+def read_coco(file: Path, root: Path) -> Coco:
+    """The categories in the order of their ids, and the images in the order of their paths.
+
+    Images are looked for in ``root``, beside ``file``, in ``images/`` under either, and, as COCO itself
+    keeps them, in ``root/val2017`` for a file called ``instances_val2017.json``.
+    """
+    content = _load(file)
+    split = file.stem.rpartition("_")[2]
+    finder = ImageFinder(file, [root / split, root / "images" / split, *_with_images(file.parent, root)])
+
+    categories: dict[str, Category] = {}
+    for entry in content["categories"]:
+        with _blaming(file, "category", entry):
+            names = [str(name) for name in entry.get("keypoints") or ()]
+            categories[_new_id(entry, categories)] = Category(str(entry["name"]), names)
+    ids = sorted(categories, key=lambda key: (len(key), key))
+    indices = {key: index for index, key in enumerate(ids)}
+
+    images: dict[str, CocoImage] = {}
+    for entry in content["images"]:
+        with _blaming(file, "image", entry):
+            images[_new_id(entry, images)] = _image(entry, finder)
+    for entry in content["annotations"]:
+        with _blaming(file, "annotation", entry):
+            image, category = _look_up(entry, "image_id", images), _look_up(entry, "category_id", indices)
+            image.annotations.append(_annotation(entry, category))
+    return Coco([categories[key] for key in ids], sorted(images.values(), key=lambda image: image.path))
+
+
+def _with_images(*folders: Path) -> list[Path]:
+    return [place for folder in folders for place in (folder, folder / "images")]
+
+
+def _load(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{file} is not valid JSON ({error}). Mend it or export it again.") from None
+    for key in ("images", "annotations", "categories"):
+        if not isinstance(content, dict) or not isinstance(content.get(key), list):
+            raise ValueError(f"{file} has no list of {key!r}. Export the labels in COCO's format.")
+        if not content[key] and key != "annotations":
+            raise ValueError(f"{file} has an empty list of {key!r}. Export the labels again.")
+    return dict(content)
+
+
+@contextmanager
+def _blaming(file: Path, kind: str, entry: Any) -> Iterator[None]:
+    if not isinstance(entry, dict):
+        raise ValueError(f"{file} has {entry!r} where an object describes each {kind}. Remove it.")
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        fault = f"it has no {error}. Add it." if isinstance(error, KeyError) else error
+        raise ValueError(f"{file}, {kind} {entry.get('id', 'without an id')}: {fault}") from None
+
+
+def _id(value: Any) -> str:
+    """Tools write the same id as 7, 7.0 and "7"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _new_id(entry: dict[str, Any], known: dict[str, _Item]) -> str:
+    if (key := _id(entry["id"])) in known:
+        raise ValueError("an earlier one has the same id. Give each its own.")
+    return key
+
+
+def _look_up(entry: dict[str, Any], field: str, known: dict[str, _Item]) -> _Item:
+    if (key := _id(entry[field])) not in known:
+        raise ValueError(f"its {field} {key} is not in the file. Add that entry, or remove the annotation.")
+    return known[key]
+
+
+def _image(entry: dict[str, Any], finder: ImageFinder) -> CocoImage:
+    path = finder.find(str(entry["file_name"]))
+    height, width = image_size(path)
+    stated = float(entry.get("width") or width), float(entry.get("height") or height)
+    if stated != (width, height):
+        raise ValueError(
+            f"it was labelled at {stated[0]:g}×{stated[1]:g}, but {path} is {width}×{height} when upright. "
+            "Use the image as it was labelled, or export the labels again."
+        )
+    return CocoImage(path, height, width, [])
+
+
+def _annotation(entry: dict[str, Any], category: int) -> Annotation:
+    box = None
+    if entry.get("bbox"):
+        numbers = [float(number) for number in entry["bbox"]]
+        if len(numbers) != 4 or not math.isfinite(sum(numbers)) or min(numbers[2:]) < 0:
+            raise ValueError(f"its bbox is {entry['bbox']}. Write x, y, and a width and height of 0 or more.")
+        x, y, width, height = numbers
+        box = x, y, x + width, y + height
+    values = [math.nan if value is None else float(value) for value in entry.get("keypoints") or ()]
+    if len(values) % 3:
+        raise ValueError(f"its keypoints are {len(values)} numbers. Write x, y and visibility for each.")
+    keypoints = [
+        (x, y) if visibility > 0 and math.isfinite(x + y) else (math.nan, math.nan)
+        for x, y, visibility in zip(values[::3], values[1::3], values[2::3], strict=True)
+    ]
+    return Annotation(category, box, keypoints, bool(int(entry.get("iscrowd") or 0)))

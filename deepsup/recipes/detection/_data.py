@@ -1,0 +1,175 @@
+"""Images with a ragged list of boxes: from COCO JSON, or synthetic."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from pytorch_lightning import LightningDataModule
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms.v2.functional import resize
+
+from deepsup.recipes._coco import CocoImage, read_coco
+from deepsup.recipes._files import read_image
+from deepsup.recipes._labels import Labels, choose_file, read_splits
+from deepsup.recipes._scenes import CLASSES, draw_scene
+from deepsup.recipes.detection._grid import Objects
+
+_Sample = tuple[Tensor, Objects]
+_SCENES = {"train": 2048, "val": 128, "test": 512}
+_log = logging.getLogger(__name__)
+
+
+class DetectionData(LightningDataModule):
+    """Batches of ``(B, 3, size, size)`` images, with a list of each image's objects, as ``GridLoss`` takes.
+
+    Args:
+        root: The folder of the images and labels; ``None`` for the synthetic scenes.
+        labels: The COCO JSON file, from ``root``. The default is the only one in it or in ``annotations/``.
+        val_labels: Without it, every fifth image of ``labels`` is for validation.
+        test_labels: Without it, the test split is the validation split.
+        size: Images are stretched to this height and width.
+        crop: Training cuts up to this share off an image's height and width.
+        flip: Whether training mirrors half of the images.
+
+    >>> images, objects = next(iter(DetectionData(batch_size=2).val_dataloader()))
+    >>> images.shape, len(objects), list(objects[0])
+    (torch.Size([2, 3, 112, 112]), 2, ['boxes', 'labels', 'iscrowd'])
+    """
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        labels: str | None = None,
+        val_labels: str | None = None,
+        test_labels: str | None = None,
+        size: int = 112,
+        crop: float = 0.2,
+        flip: bool = True,
+        batch_size: int = 16,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        if root is None and (labels or val_labels or test_labels):
+            raise ValueError("A file of labels is set, but root is not. Set root to the data's folder.")
+        if not 0 <= crop < 1:
+            raise ValueError(
+                f"crop is the share of a side that may be cut off: from 0 to below 1, not {crop}."
+            )
+        self.root = None if root is None else Path(root).expanduser()
+        self.synthetic = root is None
+        self.size, self.crop, self.flip = size, crop, flip
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self._files = labels, val_labels, test_labels
+
+    @property
+    def class_names(self) -> list[str]:
+        """The categories in the order of their ids: a label is an index into this list."""
+        return list(self._splits[0])
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+    def train_dataloader(self) -> DataLoader[_Sample]:
+        return self._loader("train")
+
+    def val_dataloader(self) -> DataLoader[_Sample]:
+        return self._loader("val")
+
+    def test_dataloader(self) -> DataLoader[_Sample]:
+        return self._loader("test")
+
+    @cached_property
+    def _splits(self) -> tuple[Sequence[str], dict[str, list[CocoImage]]]:
+        return (CLASSES, {}) if self.root is None else read_splits(partial(_read, self.root), *self._files)
+
+    def _loader(self, split: str) -> DataLoader[_Sample]:
+        return DataLoader(
+            _Samples(split, self._splits[1].get(split), self.size, self.crop, self.flip),
+            self.batch_size,
+            shuffle=split == "train",
+            num_workers=self.num_workers,
+            collate_fn=_collate,
+        )
+
+
+class _Samples(Dataset[_Sample]):
+    def __init__(
+        self, split: str, images: list[CocoImage] | None, size: int, crop: float, flip: bool
+    ) -> None:
+        self.split, self.images, self.size, self.crop, self.flip = split, images, size, crop, flip
+
+    def __len__(self) -> int:
+        return _SCENES[self.split] if self.images is None else len(self.images)
+
+    def __getitem__(self, index: int) -> _Sample:
+        if self.images is None:
+            scene = draw_scene(index, self.split, self.size)
+            image, crowd = scene.image, torch.zeros_like(scene.classes)
+            objects = {"boxes": scene.boxes, "labels": scene.classes, "iscrowd": crowd}
+        else:
+            image, objects = read_image(self.images[index].path), _objects(self.images[index])
+        if self.split == "train":
+            image, objects = _augment(image, objects, self.crop, self.flip)
+        height, width = image.shape[-2:]
+        boxes = (objects["boxes"] / torch.tensor([width, height, width, height])).clamp(0, 1)
+        return resize(image, [self.size, self.size]), {**objects, "boxes": boxes}
+
+
+def _read(root: Path, name: str | None) -> Labels[CocoImage]:
+    file = choose_file(root, name, "*.json", "annotations/*.json")
+    coco = read_coco(file, root)
+    boxes = [(image, annotation.box) for image in coco.images for annotation in image.annotations]
+    if not boxes:
+        raise ValueError(f"{file} has no annotations. Label at least one object.")
+    for image, box in boxes:
+        if box is None:
+            raise ValueError(
+                f"{file} has an annotation of {image.path} without a bbox. Add it, or remove it."
+            )
+        if box[0] > image.width or box[1] > image.height or min(box[2:]) < 0:
+            raise ValueError(
+                f"{file} has a box at {box[:2]} outside {image.path}, which is {image.width}×{image.height}. "
+                "Mend it, or remove it."
+            )
+    if all(box is not None and max(box) <= 2 for _, box in boxes):
+        raise ValueError(f"The boxes in {file} look like fractions of the image. COCO's are in pixels.")
+    if flat := [image.path for image, box in boxes if box is not None and not _has_area(box)]:
+        _log.warning(f"Leaving out the boxes without area in {file}: {len(flat)}, the first in {flat[0]}.")
+    return Labels([category.name for category in coco.categories], coco.images)
+
+
+def _has_area(box: Sequence[float]) -> bool:
+    return box[2] > box[0] and box[3] > box[1]
+
+
+def _objects(image: CocoImage) -> Objects:
+    kept = [each for each in image.annotations if each.box is not None and _has_area(each.box)]
+    return {
+        "boxes": torch.tensor([each.box for each in kept]).reshape(-1, 4),
+        "labels": torch.tensor([each.category for each in kept], dtype=torch.int64),
+        "iscrowd": torch.tensor([each.crowd for each in kept], dtype=torch.int64),
+    }
+
+
+def _augment(image: Tensor, objects: Objects, crop: float, flip: bool) -> _Sample:
+    """A random part of the image, perhaps mirrored, with the objects whose centres are in it."""
+    whole = torch.tensor([image.shape[2], image.shape[1]])
+    extent = (whole * (1 - crop * torch.rand(2))).ceil().long()
+    corner = (torch.rand(2) * (whole - extent + 1)).long()
+    (left, top), (width, height) = corner.tolist(), extent.tolist()
+    image, boxes = image[:, top : top + height, left : left + width], objects["boxes"] - corner.repeat(2)
+    if flip and torch.rand(()) < 0.5:
+        image = image.flip(-1)
+        boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    kept = ((centres >= 0) & (centres <= extent)).all(-1) | objects["iscrowd"].bool()
+    return image, {key: values[kept] for key, values in {**objects, "boxes": boxes}.items()}
+
+
+def _collate(samples: list[_Sample]) -> tuple[Tensor, list[Objects]]:
+    return torch.stack([image for image, _ in samples]), [objects for _, objects in samples]

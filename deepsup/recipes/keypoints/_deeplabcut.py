@@ -1,0 +1,123 @@
+"""The CSV files of DeepLabCut and Lightning Pose."""
+
+import csv
+import io
+import math
+import re
+from pathlib import Path
+
+import torch
+
+from deepsup.recipes._files import image_size
+from deepsup.recipes._labels import ImageFinder, Labels, read_text
+from deepsup.recipes.keypoints._subject import Subject
+from deepsup.recipes.keypoints._window import Window
+
+_HEADERS = ("scorer", "individuals", "bodyparts", "coords")
+_UNLABELLED = ("", "nan", "na", "n/a", "#n/a", "none", "null", "-")
+_OVERHANG = 0.1  # people do click a little outside the frame
+
+_Row = tuple[int, list[str]]  # a line's number, and its cells
+
+
+def read_deeplabcut(files: list[Path], root: Path) -> Labels[list[Subject]]:
+    """The frames of all ``files``, with the keypoints in the first file's order."""
+    names: list[str] = []
+    subjects: dict[Path, Subject] = {}
+    for file in files:
+        headers, rows = _read_table(file)
+        columns = _columns(file, headers)
+        names = names or list(columns)
+        if odd := sorted(set(names) ^ set(columns)):
+            raise ValueError(f"Only one of {files[0]} and {file} has {odd}. Give both the same body parts.")
+        # A file that lies among its frames may still name them from the project's folder.
+        finder = ImageFinder(file, [root, file.parent, file.parent.parent.parent])
+        name_columns = next(i for i, cell in enumerate(headers["coords"]) if i > 0 and cell)
+        for line, cells in rows:
+            place = f"{file}, line {line}"
+            if any(cells[len(headers["coords"]) :]):
+                raise ValueError(f"{place} has more cells than the header. Quote any cell that has a comma.")
+            cells += [""] * (len(headers["coords"]) - len(cells))
+            if not any(cells[:name_columns]):
+                raise ValueError(f"{place} names no image. Add the image's path, or remove the line.")
+            path = finder.find("/".join(cells[:name_columns]))
+            if path in subjects:
+                raise ValueError(f"{place} labels {path} a second time. Keep one of the two lines.")
+            height, width = image_size(path)
+            points = [
+                _point([cells[i] for i in columns[name]], width, height, f"{place}, {name}") for name in names
+            ]
+            subjects[path] = Subject(path, Window.around(0, 0, width, height), torch.tensor(points))
+    return Labels(names, [[subjects[path]] for path in sorted(subjects)])
+
+
+def _read_table(file: Path) -> tuple[dict[str, list[str]], list[_Row]]:
+    """The header rows by name, and the rows below them."""
+    text = re.sub(r"\r\n?", "\n", read_text(file))
+    coords = re.search(r"""^[ \t"',;]*coords[ "']*([,;\t|])""", text, re.IGNORECASE | re.MULTILINE)
+    if not coords:
+        raise ValueError(
+            f"{file} has no row that starts with 'coords'. Expected DeepLabCut's CSV layout: the rows "
+            "scorer, bodyparts and coords, then a row for each image."
+        )
+    reader = csv.reader(io.StringIO(text), delimiter=coords[1], skipinitialspace=True)
+    headers: dict[str, list[str]] = {}
+    rows: list[_Row] = []
+    margin = 0  # empty columns to the left of the table
+    for raw in reader:
+        cells = [cell.strip() for cell in raw]
+        first = next((cell for cell in cells if cell), "")
+        if first.lower() in _HEADERS:
+            margin = cells.index(first)
+            if (
+                headers.setdefault(first.lower(), cells[margin:]) != cells[margin:]
+                and first.lower() != "scorer"
+            ):
+                raise ValueError(f"{file}, line {reader.line_num} starts another table. Keep one a file.")
+        elif first and "coords" in headers:
+            rows.append((reader.line_num, cells[margin:]))
+    return headers, rows
+
+
+def _columns(file: Path, headers: dict[str, list[str]]) -> dict[str, tuple[int, int]]:
+    """Each keypoint's x and y column. With several individuals, a name is ``individual/body part``."""
+    if not {"bodyparts", "coords"} <= headers.keys():
+        raise ValueError(f"{file} has no 'bodyparts' row above its 'coords' row. Add it.")
+    several = len(set(headers.get("individuals", [])[1:]) - {""}) > 1
+    levels = [dict(enumerate(headers[row])) for row in (["individuals"] * several + ["bodyparts"])]
+    axes: dict[str, list[tuple[str, int]]] = {}
+    parts = [""] * len(levels)
+    for column, axis in enumerate(cell.lower() for cell in headers["coords"]):
+        if axis in ("x", "y"):
+            # Merged cells in a spreadsheet leave a name over its first column only.
+            parts = [level.get(column) or part for level, part in zip(levels, parts, strict=True)]
+            axes.setdefault("/".join(parts), []).append((axis, column))
+    if not axes:
+        raise ValueError(f"{file} has no x and y in its 'coords' row. Add both for each body part.")
+    for name, found in axes.items():
+        if sorted(axis for axis, _ in found) != ["x", "y"]:
+            raise ValueError(
+                f"{file} has the columns {[axis for axis, _ in found]} for {name!r}. "
+                "Give each body part one x and one y."
+            )
+    return {name: (dict(found)["x"], dict(found)["y"]) for name, found in axes.items()}
+
+
+def _point(cells: list[str], width: int, height: int, place: str) -> tuple[float, float]:
+    try:
+        x, y = (
+            math.nan if cell.lower() in _UNLABELLED else float(cell.replace(",", ".").replace("−", "-"))
+            for cell in cells
+        )
+    except ValueError:
+        raise ValueError(
+            f"{place}: {cells} are not two numbers. Write x and y, or leave both empty."
+        ) from None
+    if math.isnan(x) != math.isnan(y):
+        raise ValueError(f"{place}: {cells} is half a point. Write x and y, or leave both empty.")
+    if abs(x / width - 0.5) > 0.5 + _OVERHANG or abs(y / height - 0.5) > 0.5 + _OVERHANG:
+        raise ValueError(
+            f"{place}: ({x:g}, {y:g}) is outside the image, which is {width}×{height}. "
+            "Use the image as it was labelled, or mend the label."
+        )
+    return x, y
