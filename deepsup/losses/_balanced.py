@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from ._kernel import pixel_sums, times
-from ._loss import DenseLoss, divisor, mean_over_counted
+from ._loss import Count, DenseLoss, divisor
 from ._sigmoid import WeightedBCE
 from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 
-class BalancedBCE(DenseLoss[tuple[WeightedBCE, Tensor]]):
+class BalancedBCE(DenseLoss[tuple[WeightedBCE, Count]]):
     """Binary cross-entropy on logits, in which an image's few positives weigh as much as its negatives.
 
     With p = sigmoid(head), and β the share of negatives among an image's counted pixels, it is the mean
@@ -31,7 +31,7 @@ class BalancedBCE(DenseLoss[tuple[WeightedBCE, Tensor]]):
     def __init__(self, ignore_index: int | None = None) -> None:
         super().__init__(ignore_index)
 
-    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> tuple[WeightedBCE, Tensor]:
+    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> tuple[WeightedBCE, Count]:
         dtype = sum_dtype(head)
         target, weight = drop_uncounted(
             fit_target(head, target), fit_mask(head, mask, self._check), self.ignore_index, dtype
@@ -42,8 +42,8 @@ class BalancedBCE(DenseLoss[tuple[WeightedBCE, Tensor]]):
         positive = times(target, weight)
         share = (positive.sum((1, 2)) / divisor(count)).view(-1, 1, 1)
         both = times(torch.lerp(share, 1 - share, target), weight)
-        return WeightedBCE(positive, 1 - share, both), count.sum()
+        return WeightedBCE(positive, 1 - share, both), Count(count.sum())
 
-    def _score(self, head: Tensor, prepared: tuple[WeightedBCE, Tensor]) -> Tensor:
+    def _score(self, head: Tensor, prepared: tuple[WeightedBCE, Count]) -> Tensor:
         kernel, count = prepared
-        return mean_over_counted(head, pixel_sums(kernel, head)[0], count)
+        return count.mean(head, *pixel_sums(kernel, head))

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from ..supervision._errors import SupervisionError, describe
+from ..supervision._ranks import sharing_ranks
 from ._kernel import Kernel, pixel_sums, times
 from ._loss import DenseLoss, divisor, over_ranks
 from ._sigmoid import DenseSigmoid
 from ._softmax import DenseSoftmax, IndexedSoftmax
 from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
-_FEW_CLASSES = 8  # up to here, DenseSoftmax is the quicker kernel for labels
+_FEW_CLASSES = 12  # up to here, DenseSoftmax is the quicker kernel for labels
 
 
 class _Truth(NamedTuple):
@@ -52,21 +53,22 @@ class _Dice(DenseLoss[_Truth]):
         size, pixels = predicted + prepared.volume, prepared.pixels
         if self.batch_dice:
             overlap, size, entropy, pixels = over_ranks(head, overlap.sum(0), size.sum(0), entropy, pixels)
-            dice = self._dice(overlap, size, prepared.class_weight)
+        losses = self._dice_losses(overlap, size, prepared.class_weight)
+        if self.batch_dice or (sharing_ranks(head) == 1 and len(head) > 0):
+            dice = losses.mean()
         else:
-            dice = self._dice(overlap, size, prepared.class_weight).sum()
-            samples = dice.new_full((), len(head))
-            dice, samples, entropy, pixels = over_ranks(head, dice, samples, entropy, pixels)
-            dice = dice / divisor(samples)
-        return self.dice_weight * dice + entropy * (self.ce_weight / divisor(pixels))
+            terms = losses.new_full((), losses.numel())
+            total, terms, entropy, pixels = over_ranks(head, losses.sum(), terms, entropy, pixels)
+            dice = total / divisor(terms)
+        return torch.addcdiv(self.dice_weight * dice, entropy, divisor(pixels), value=self.ce_weight)
 
-    def _dice(self, overlap: Tensor, size: Tensor, class_weight: Tensor | None) -> Tensor:
-        """1 − Dice, averaged over the classes: ``(..., C, 1)`` to ``(...)``."""
+    def _dice_losses(self, overlap: Tensor, size: Tensor, class_weight: Tensor | None) -> Tensor:
+        """1 − Dice of the classes that are scored, from sums ``(..., C, 1)``."""
         losses = torch.sub(size, overlap, alpha=2) / (size + self.smooth if self.smooth else divisor(size))
         first = 0 if self.include_background or losses.shape[-2] == 1 else 1
         if losses.shape[-2] - first > 1:  # as in MONAI, a lone class has no other to be weighed against
             losses = times(losses, class_weight)
-        return (losses[..., first:, :] if first else losses).mean((-2, -1))
+        return losses[..., first:, :] if first else losses
 
     def _class_weight(self, head: Tensor) -> Tensor | None:
         if self.class_weight is None:

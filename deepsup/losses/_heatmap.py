@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._kernel import pixel_sums, tiles, times, times_
-from ._loss import DenseLoss, mean_over_counted
+from ._loss import Count, DenseLoss
 from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 
@@ -20,18 +20,19 @@ class SquaredError(NamedTuple):
         return (times((head - self.target).square(), self.weight).sum(),)
 
     def forward(self, head: Tensor, work: Tensor) -> tuple[Tensor, ...]:
-        total = work.new_zeros(())
+        sums = []
         for tile in tiles(head):
             error = torch.sub(tile.load(head, work), tile(self.target), out=tile(work))
-            total += times_(error.square(), tile(self.weight)).sum()
-        return (total,)
+            sums.append(times_(error * error, tile(self.weight)).sum())
+        return (sums[0] if len(sums) == 1 else sum(sums, work.new_zeros(())),)
 
     def backward(self, work: Tensor, grads: tuple[Tensor, ...]) -> None:
+        factor = grads[0] + grads[0]
         for tile in tiles(work):
-            tile(work).mul_(times(2 * grads[0], tile(self.weight)))
+            tile(work).mul_(times(factor, tile(self.weight)))
 
 
-class HeatmapMSE(DenseLoss[tuple[SquaredError, Tensor]]):
+class HeatmapMSE(DenseLoss[tuple[SquaredError, Count]]):
     """The mean squared error over the counted elements: Σ w·(head − target)² / Σ w, where w is the mask.
 
     Head and target are ``(B, K, *S)``; with one channel, the target may be ``(B, *S)``. A mask of shape
@@ -48,11 +49,11 @@ class HeatmapMSE(DenseLoss[tuple[SquaredError, Tensor]]):
     def __init__(self) -> None:
         super().__init__(ignore_index=None)
 
-    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> tuple[SquaredError, Tensor]:
+    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> tuple[SquaredError, Count]:
         target = fit_target(head, target).to(sum_dtype(head))
         target, weight = drop_uncounted(target, fit_mask(head, mask, self._check), None, target.dtype)
-        return SquaredError(target, weight), counted(target, weight).sum()
+        return SquaredError(target, weight), Count(counted(target, weight).sum())
 
-    def _score(self, head: Tensor, prepared: tuple[SquaredError, Tensor]) -> Tensor:
+    def _score(self, head: Tensor, prepared: tuple[SquaredError, Count]) -> Tensor:
         kernel, count = prepared
-        return mean_over_counted(head, pixel_sums(kernel, head)[0], count)
+        return count.mean(head, *pixel_sums(kernel, head))

@@ -38,7 +38,7 @@ def pixel_sums(kernel: Kernel, head: Tensor) -> tuple[Tensor, ...]:
     """The kernel's sums for a ``(B, C, *S)`` head, in at least float32 and differentiable."""
     if needs_formula(kernel):
         return kernel.formula(flat(head).to(sum_dtype(head)))
-    sums: tuple[Tensor, ...] = _Tuned.apply(flat(head), kernel)
+    sums: tuple[Tensor, ...] = _Tuned.apply(head, kernel)
     return sums
 
 
@@ -53,7 +53,7 @@ class _Tuned(torch.autograd.Function):
     def forward(ctx: Any, head: Tensor, kernel: Kernel) -> tuple[Tensor, ...]:
         ctx.save_for_backward(head, *kernel)
         ctx.kind, ctx.work = type(kernel), _buffer(head)
-        return kernel.forward(head, ctx.work)
+        return kernel.forward(flat(head), flat(ctx.work))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
@@ -63,8 +63,8 @@ class _Tuned(torch.autograd.Function):
             return _by_formula(kernel, head, grads), None
         if work is None:  # an earlier backward through this graph spent it
             work = _buffer(head)
-            kernel.forward(head, work)
-        kernel.backward(work, grads)
+            kernel.forward(flat(head), flat(work))
+        kernel.backward(flat(work), grads)
         return work, None
 
 
@@ -82,7 +82,7 @@ def _by_formula(kernel: Kernel, head: Tensor, grads: tuple[Tensor, ...]) -> Tens
     again = torch.is_grad_enabled()
     with torch.enable_grad():
         head = head.to(sum_dtype(head))
-        sums = kernel.formula(head)
+        sums = kernel.formula(flat(head))
     return torch.autograd.grad(sums, head, grads, create_graph=again)[0]
 
 

@@ -62,10 +62,18 @@ def over_ranks(head: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
     return tuple(total.view_as(part) for total, part in zip(parts, sums, strict=True))
 
 
-def mean_over_counted(head: Tensor, total: Tensor, count: Tensor) -> Tensor:
-    """``total / count``, as one process would find it on the batches of all ranks."""
-    total, count = over_ranks(head, total, count)
-    return total / divisor(count)
+class Count:
+    """The weight of the pixels that count on this rank."""
+
+    def __init__(self, own: Tensor) -> None:
+        self.own, self._divisor = own, divisor(own)
+
+    def mean(self, head: Tensor, total: Tensor) -> Tensor:
+        """``total / count``, as one process would find it on the batches of all ranks."""
+        if sharing_ranks(head) == 1:
+            return total / self._divisor
+        total, count = over_ranks(head, total, self.own)
+        return total / divisor(count)
 
 
 def divisor(count: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class ValueCheck:
 
     def weights(self, mask: Tensor) -> None:
         rule = "It must be boolean, or hold finite weights of 0 or more."
-        self._require(mask, 0, torch.finfo(mask.dtype).max, "mask", rule)
+        self._require(mask, 0, torch.finfo(torch.float32).max, "mask", rule)
 
     def _require(
         self, values: Tensor, low: float, high: float, name: str, rule: str, whole: bool = False
@@ -41,18 +41,17 @@ class ValueCheck:
         if values.numel() == 0 or values.dtype == torch.bool or torch._C._are_functorch_transforms_active():
             return
         values = values.detach()
-        # Widened, or a limit of 300 would wrap around in uint8.
-        least, most = (end.to(torch.promote_types(end.dtype, torch.float32)) for end in values.aminmax())
-        good = (least >= low) & (most <= high)
-        if whole:
-            good = good & (values.frac().amax() == 0)
+        ends = values.aminmax()
+        fraction = values.frac().amax() if whole else 0
         if not self._may_look(values):
+            least, most = torch.stack(ends).float()  # in uint8, a limit of 300 would wrap around
+            good = (least >= low) & (most <= high) & (fraction == 0)
             torch._assert_async(good, f"deepsup: the {name} holds a bad value. {rule}")
-        elif not good:
-            if least >= low and most <= high:
-                values = values[values.frac() != 0]
-            found = values.min() if least < low else values.max()
-            raise SupervisionError(f"The {name} holds the value {found.item():.10g}. {rule}")
+            return
+        bad = [end for end in map(Tensor.item, ends) if not low <= end <= high]
+        if bad or fraction:
+            found = bad[0] if bad else values[values.frac() != 0][0].item()
+            raise SupervisionError(f"The {name} holds the value {found:.10g}. {rule}")
 
     def _may_look(self, values: Tensor) -> bool:
         if torch.compiler.is_compiling() or values.is_meta:

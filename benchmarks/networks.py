@@ -1,0 +1,88 @@
+"""The networks that whole steps are timed on."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    """Two 3×3 convolutions, each with GroupNorm and ReLU."""
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
+        nn.GroupNorm(8, outputs),
+        nn.ReLU(),
+        nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
+        nn.GroupNorm(8, outputs),
+        nn.ReLU(),
+    )
+
+
+class Encoder(nn.Module):
+    """The features after each block. The size halves wherever the width grows."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        later = [block(inputs, outputs, 1 + (outputs > inputs)) for inputs, outputs in pairwise(widths)]
+        self.blocks = nn.ModuleList([block(3, widths[0]), *later])
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [x := stage(x) for stage in self.blocks]
+
+
+class Exits(nn.Module):
+    """A head after each block: class logits, or with ``dense`` a map of them."""
+
+    def __init__(
+        self, widths: Sequence[int] = (32, 64, 128, 256), classes: int = 10, dense: bool = False
+    ) -> None:
+        super().__init__()
+        self.encoder, self.dense = Encoder(widths), dense
+        self.heads = nn.ModuleList(
+            nn.Conv2d(w, classes, 1) if dense else nn.Linear(w, classes) for w in widths
+        )
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        features = [f if self.dense else f.mean((2, 3)) for f in self.encoder(x)]
+        return [head(f) for head, f in zip(self.heads, features, strict=True)]
+
+
+class UNet(nn.Module):
+    """Five levels, with heads on the four of the decoder, finest first."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        widths = [width << level for level in range(5)]
+        self.encoder = Encoder(widths)
+        self.ups = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, 2) for w in widths[-2::-1])
+        self.blocks = nn.ModuleList(block(2 * w, w) for w in widths[-2::-1])
+        self.heads = nn.ModuleList(nn.Conv2d(w, classes, 1) for w in widths[-2::-1])
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        *skips, x = self.encoder(x)
+        outputs = []
+        for up, stage, head in zip(self.ups, self.blocks, self.heads, strict=True):
+            x = stage(torch.cat([up(x), skips.pop()], 1))
+            outputs.append(head(x))
+        return outputs[::-1]
+
+
+class Stacks(nn.Module):
+    """A small net of four stacks with five scales each: 20 heads."""
+
+    def __init__(self, keypoints: int, width: int = 16) -> None:
+        super().__init__()
+        self.stacks = nn.ModuleList(
+            nn.Conv2d(inputs, width, 3, padding=1) for inputs in (3, width, width, width)
+        )
+        self.heads = nn.ModuleList(nn.Conv2d(width, keypoints, 1) for _ in range(20))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        features = []
+        for stack in self.stacks:
+            features.append(x := stack(x).relu())
+            for _ in range(4):
+                features.append(F.avg_pool2d(features[-1], 2))
+        return [head(f) for head, f in zip(self.heads, features, strict=True)]
