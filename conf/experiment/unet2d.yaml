@@ -3,7 +3,6 @@
 defaults:
   - override /data: segmentation
   - override /model: unet
-  - override /module: segmentation
   - override /criterion: segmentation
   - override /optimizer: adamw
   - override /scheduler: one_cycle

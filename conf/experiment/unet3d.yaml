@@ -3,13 +3,12 @@
 defaults:
   - override /data: segmentation
   - override /model: unet
-  - override /module: segmentation
   - override /criterion: segmentation
   - override /optimizer: adamw
   - override /scheduler: one_cycle
 
 name: unet3d
-monitor: val/dice
+monitor: null  # the last checkpoint, so that validation chooses nothing and its score is fair
 monitor_mode: max
 
 data:

@@ -63,7 +63,7 @@ class UNet(nn.Module):
         logits = []
         for level in reversed(range(len(self.decoder))):
             skip, enlarged = skips[level], self.up[level](features)
-            # An odd side comes back one longer. Resizing by whole pixels drops it, with no branch on the size.
+            # An odd side comes back one longer. This drops its last pixel; a slice would not export.
             features = self.decoder[level](skip + F.interpolate(enlarged, skip.shape[2:], mode="nearest"))
             logits.append(self.heads[level](features))
         return logits[::-1]
