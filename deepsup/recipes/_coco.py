@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -128,15 +128,22 @@ def _image(entry: dict[str, Any], finder: ImageFinder) -> CocoImage:
     return CocoImage(path, height, width, [])
 
 
+def _numbers(entry: dict[str, Any], field: str) -> list[float]:
+    values = entry.get(field) or []
+    if isinstance(values, list):
+        with suppress(TypeError, ValueError):
+            return [math.nan if value is None else float(value) for value in values]
+    raise ValueError(f"its {field} is {values!r}. Write a flat list of numbers.")
+
+
 def _annotation(entry: dict[str, Any], category: int) -> Annotation:
     box = None
-    if entry.get("bbox"):
-        numbers = [float(number) for number in entry["bbox"]]
+    if numbers := _numbers(entry, "bbox"):
         if len(numbers) != 4 or not math.isfinite(sum(numbers)) or min(numbers[2:]) < 0:
             raise ValueError(f"its bbox is {entry['bbox']}. Write x, y, and a width and height of 0 or more.")
         x, y, width, height = numbers
         box = x, y, x + width, y + height
-    values = [math.nan if value is None else float(value) for value in entry.get("keypoints") or ()]
+    values = _numbers(entry, "keypoints")
     if len(values) % 3:
         raise ValueError(f"its keypoints are {len(values)} numbers. Write x, y and visibility for each.")
     keypoints = [

@@ -49,9 +49,7 @@ def read_splits(
 def match_files(root: Path, *patterns: str) -> list[Path]:
     """The visible files that the first fruitful pattern matches under ``root``, in any case."""
     if not root.is_dir():
-        raise FileNotFoundError(
-            f"There is no folder {root}. Set root to the folder of the images and labels."
-        )
+        raise FileNotFoundError(f"There is no folder {root}. Set root to the folder of the images and labels.")
     for pattern in patterns:
         any_case = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern.lower())
         if files := sorted(path for path in root.glob(any_case) if path.name[0] != "." and path.is_file()):

@@ -56,9 +56,7 @@ class DetectionData(LightningDataModule):
         if root is None and (labels or val_labels or test_labels):
             raise ValueError("A file of labels is set, but root is not. Set root to the data's folder.")
         if not 0 <= crop < 1:
-            raise ValueError(
-                f"crop is the share of a side that may be cut off: from 0 to below 1, not {crop}."
-            )
+            raise ValueError(f"crop is the share of a side that may be cut off: from 0 to below 1, not {crop}.")
         self.root = None if root is None else Path(root).expanduser()
         self.synthetic = root is None
         self.size, self.crop, self.flip = size, crop, flip
@@ -98,9 +96,7 @@ class DetectionData(LightningDataModule):
 
 
 class _Samples(Dataset[_Sample]):
-    def __init__(
-        self, split: str, images: list[CocoImage] | None, size: int, crop: float, flip: bool
-    ) -> None:
+    def __init__(self, split: str, images: list[CocoImage] | None, size: int, crop: float, flip: bool) -> None:
         self.split, self.images, self.size, self.crop, self.flip = split, images, size, crop, flip
 
     def __len__(self) -> int:
@@ -128,9 +124,7 @@ def _read(root: Path, name: str | None) -> Labels[CocoImage]:
         raise ValueError(f"{file} has no annotations. Label at least one object.")
     for image, box in boxes:
         if box is None:
-            raise ValueError(
-                f"{file} has an annotation of {image.path} without a bbox. Add it, or remove it."
-            )
+            raise ValueError(f"{file} has an annotation of {image.path} without a bbox. Add it, or remove it.")
         if box[0] > image.width or box[1] > image.height or min(box[2:]) < 0:
             raise ValueError(
                 f"{file} has a box at {box[:2]} outside {image.path}, which is {image.width}×{image.height}. "

@@ -64,9 +64,7 @@ class DetectionModule(DeepSupervisionModule):
                 "score": round(score, 3),
                 "bbox": [round(v, 2) for v in box],
             }
-            for label, score, box in zip(
-                found["labels"], found["scores"].tolist(), boxes.tolist(), strict=True
-            )
+            for label, score, box in zip(found["labels"], found["scores"].tolist(), boxes.tolist(), strict=True)
         ]
         path = destination.with_name(destination.name + ".json")
         path.write_text(json.dumps(objects, ensure_ascii=False) + "\n", encoding="utf-8")

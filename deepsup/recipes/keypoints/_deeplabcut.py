@@ -33,6 +33,7 @@ def read_deeplabcut(files: list[Path], root: Path) -> Labels[list[Subject]]:
         # A file that lies among its frames may still name them from the project's folder.
         finder = ImageFinder(file, [root, file.parent, file.parent.parent.parent])
         name_columns = next(i for i, cell in enumerate(headers["coords"]) if i > 0 and cell)
+        _refuse_thousands(file, rows)
         for line, cells in rows:
             place = f"{file}, line {line}"
             if any(cells[len(headers["coords"]) :]):
@@ -44,9 +45,7 @@ def read_deeplabcut(files: list[Path], root: Path) -> Labels[list[Subject]]:
             if path in subjects:
                 raise ValueError(f"{place} labels {path} a second time. Keep one of the two lines.")
             height, width = image_size(path)
-            points = [
-                _point([cells[i] for i in columns[name]], width, height, f"{place}, {name}") for name in names
-            ]
+            points = [_point([cells[i] for i in columns[name]], width, height, f"{place}, {name}") for name in names]
             subjects[path] = Subject(path, Window.around(0, 0, width, height), torch.tensor(points))
     return Labels(names, [[subjects[path]] for path in sorted(subjects)])
 
@@ -69,10 +68,7 @@ def _read_table(file: Path) -> tuple[dict[str, list[str]], list[_Row]]:
         first = next((cell for cell in cells if cell), "")
         if first.lower() in _HEADERS:
             margin = cells.index(first)
-            if (
-                headers.setdefault(first.lower(), cells[margin:]) != cells[margin:]
-                and first.lower() != "scorer"
-            ):
+            if headers.setdefault(first.lower(), cells[margin:]) != cells[margin:] and first.lower() != "scorer":
                 raise ValueError(f"{file}, line {reader.line_num} starts another table. Keep one a file.")
         elif first and "coords" in headers:
             rows.append((reader.line_num, cells[margin:]))
@@ -103,6 +99,18 @@ def _columns(file: Path, headers: dict[str, list[str]]) -> dict[str, tuple[int, 
     return {name: (dict(found)["x"], dict(found)["y"]) for name, found in axes.items()}
 
 
+def _refuse_thousands(file: Path, rows: list[_Row]) -> None:
+    """1,234 is a little over 1 only if another number in the file shows that its mark is decimal."""
+    for mark in ".,":
+        marked = [(line, cell) for line, row in rows for cell in row if re.fullmatch(rf"\d+[{mark}]\d+", cell)]
+        if marked and all(re.fullmatch(r"[1-9].\d{3}", cell) for _, cell in marked):
+            line, cell = marked[0]
+            raise ValueError(
+                f"{file}, line {line}: {cell} may have a decimal mark or a thousands separator. "
+                f"Write {cell.replace(mark, '')} or {cell}0."
+            )
+
+
 def _point(cells: list[str], width: int, height: int, place: str) -> tuple[float, float]:
     try:
         x, y = (
@@ -110,9 +118,7 @@ def _point(cells: list[str], width: int, height: int, place: str) -> tuple[float
             for cell in cells
         )
     except ValueError:
-        raise ValueError(
-            f"{place}: {cells} are not two numbers. Write x and y, or leave both empty."
-        ) from None
+        raise ValueError(f"{place}: {cells} are not two numbers. Write x and y, or leave both empty.") from None
     if math.isnan(x) != math.isnan(y):
         raise ValueError(f"{place}: {cells} is half a point. Write x and y, or leave both empty.")
     if abs(x / width - 0.5) > 0.5 + _OVERHANG or abs(y / height - 0.5) > 0.5 + _OVERHANG:

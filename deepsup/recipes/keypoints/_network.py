@@ -32,8 +32,7 @@ class _Hourglass(nn.Module):
     def __init__(self, num_keypoints: int, widths: Sequence[int]) -> None:
         super().__init__()
         self.down = nn.ModuleList(
-            nn.Sequential(_conv(fine, coarse, stride=2), _Residual(coarse))
-            for fine, coarse in pairwise(widths)
+            nn.Sequential(_conv(fine, coarse, stride=2), _Residual(coarse)) for fine, coarse in pairwise(widths)
         )
         self.waist = _Residual(widths[-1])
         self.narrow = nn.ModuleList(_conv(coarse, fine, 1) for fine, coarse in pairwise(widths))
