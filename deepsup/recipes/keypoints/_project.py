@@ -57,9 +57,9 @@ def _read_coco_keypoints(file: Path, root: Path, crop: bool) -> Labels[list[Subj
                 )
             window = Window.around(0, 0, image.width, image.height)
             if crop:
-                window = Window.around(*(annotation.box or (0, 0, 0, 0)), margin=_BOX_MARGIN)
-                if window.side == 0:
+                if annotation.box is None or annotation.box[:2] == annotation.box[2:]:
                     raise ValueError(f"crop needs a bbox, and {file} lacks one for {image.path}. Add it.")
+                window = Window.around(*annotation.box, margin=_BOX_MARGIN)
             subjects.append(Subject(image.path, window, points))
         if len(subjects) > 1 and not crop:
             raise ValueError(
