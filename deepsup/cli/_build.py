@@ -18,9 +18,7 @@ def build_data(config: DictConfig) -> Any:
     """The data module. From now on ``${from_data:name}`` reads its attributes."""
     data = instantiate(config.data, _convert_="all")
     if not is_a(data, "LightningDataModule"):
-        raise TypeError(
-            f"data must be a LightningDataModule, but is a {type(data).__name__}. Set data._target_."
-        )
+        raise TypeError(f"data must be a LightningDataModule, but is a {type(data).__name__}. Set data._target_.")
     OmegaConf.register_new_resolver("from_data", lambda name: getattr(data, name), replace=True)
     return data
 
@@ -30,9 +28,7 @@ def build_module(config: DictConfig) -> Any:
     own = _is_module(config.model)
     node = config.model if own else config.module
     if not _is_module(node):
-        raise TypeError(
-            f"{node.get('_target_')} is no subclass of deepsup.DeepSupervisionModule. Derive it from that."
-        )
+        raise TypeError(f"{node.get('_target_')} is no subclass of deepsup.DeepSupervisionModule. Derive it from that.")
     parameters = inspect.signature(get_object(node._target_)).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     parts = [part for part in _PARTS if part not in node and not (own and part == "model")]

@@ -47,9 +47,7 @@ def newest_in(*run_dirs: Path) -> Path | None:
 
 def read(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise FileNotFoundError(
-            f"There is no checkpoint at {path}. A run keeps them in <run_dir>/checkpoints."
-        )
+        raise FileNotFoundError(f"There is no checkpoint at {path}. A run keeps them in <run_dir>/checkpoints.")
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError, KeyError, IndexError) as error:
@@ -58,9 +56,7 @@ def read(path: Path) -> dict[str, Any]:
                 f"{path} holds Python objects, so it can't be loaded weights-only. Keep modules, configs and "
                 "paths out of save_hyperparameters()."
             ) from error
-        raise ValueError(
-            f"{path} is cut short or is no checkpoint. Copy it again, or use another one."
-        ) from error
+        raise ValueError(f"{path} is cut short or is no checkpoint. Copy it again, or use another one.") from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(f"{path} is not a Lightning checkpoint. Give one that a training run wrote.")
     read_record(checkpoint)
@@ -83,9 +79,7 @@ def check_fit(module: torch.nn.Module, checkpoint: dict[str, Any], path: Path) -
         "unknown": [key for key in theirs if key not in mine],
         "of another shape": resized,
     }
-    found = [
-        f"{len(keys)} {kind} (such as {listing(keys[:2])})" for kind, keys in differences.items() if keys
-    ]
+    found = [f"{len(keys)} {kind} (such as {listing(keys[:2])})" for kind, keys in differences.items() if keys]
     if found:
         raise ValueError(
             f"{path} is the checkpoint of another model. Of its tensors, {'; '.join(found)}. "

@@ -60,9 +60,7 @@ def _forgiving(arguments: list[str]) -> list[str]:
     result = []
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        meant_for_hydra = (
-            value in ("", "null") or value[0] in "'\"" or "${" in value or (sweeps and "," in value)
-        )
+        meant_for_hydra = value in ("", "null") or value[0] in "'\"" or "${" in value or (sweeps and "," in value)
         if key.lstrip("+") in _TEXT_KEYS and not meant_for_hydra:
             value = quoted(value)
         # The Trainer checks its own arguments, and a checkpoint's config is not known to Hydra.
@@ -99,9 +97,7 @@ def _explain(error: BaseException) -> str:
         error = error.__cause__
     while isinstance(error, ImportError) and isinstance(error.__cause__, ImportError):
         error = error.__cause__
-    message = (
-        str(error).partition("\n    full_key")[0] if isinstance(error, OmegaConfBaseException) else str(error)
-    )
+    message = str(error).partition("\n    full_key")[0] if isinstance(error, OmegaConfBaseException) else str(error)
     if isinstance(error, ModuleNotFoundError) and "pip install" not in message:
         extra = _EXTRAS.get(error.name or "")
         fix = (

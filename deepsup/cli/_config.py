@@ -28,9 +28,7 @@ def as_plain(node: Any) -> Any:
         elif isinstance(raw[key], str) and re.search(r"\$\{[\w.]+:", raw[key]):
             value = node[key]
             raw[key] = (
-                OmegaConf.to_container(value, resolve=True)
-                if isinstance(value, DictConfig | ListConfig)
-                else value
+                OmegaConf.to_container(value, resolve=True) if isinstance(value, DictConfig | ListConfig) else value
             )
     return raw
 
@@ -43,9 +41,7 @@ def lay_over(stored: dict[str, Any], composed: DictConfig, overrides: Sequence[s
         key = key_of(override)
         parent, _, last = key.rpartition(".")
         if parent and key.partition(".")[0] not in config:
-            raise ValueError(
-                f"The checkpoint's config has no key {key!r}. It has: {', '.join(map(str, config))}."
-            )
+            raise ValueError(f"The checkpoint's config has no key {key!r}. It has: {', '.join(map(str, config))}.")
         if override.startswith("~"):
             (OmegaConf.select(config, parent) if parent else config).pop(last, None)
             continue

@@ -33,9 +33,7 @@ def show_scores(scores: Mapping[str, float]) -> None:
     splits = [split for split in ("val", "test") if any(tag.startswith(f"{split}/") for tag in scores)]
     names = dict.fromkeys(tag.partition("/")[2] for tag in scores if tag.partition("/")[0] in splits)
     if names:
-        show_table(
-            ["score", *splits], ([n, *(number(scores.get(f"{s}/{n}")) for s in splits)] for n in names)
-        )
+        show_table(["score", *splits], ([n, *(number(scores.get(f"{s}/{n}")) for s in splits)] for n in names))
 
 
 def number(value: float | None) -> str:
@@ -75,6 +73,4 @@ class RunReport(pl.Callback):
 
 
 def scores_in(trainer: pl.Trainer, split: str) -> dict[str, float]:
-    return {
-        tag: float(value) for tag, value in trainer.callback_metrics.items() if tag.startswith(f"{split}/")
-    }
+    return {tag: float(value) for tag, value in trainer.callback_metrics.items() if tag.startswith(f"{split}/")}

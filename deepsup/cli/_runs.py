@@ -33,11 +33,7 @@ def open_run(composed: DictConfig, *, leads: bool) -> Run:
     """Decide where this run lives and what it resumes. Only the rank that ``leads`` makes and guards the folder."""
     overrides = typed_overrides()
     chosen = is_sweep() or any(key_of(override) == "run_dir" for override in overrides)
-    folder = (
-        Path(HydraConfig.get().runtime.output_dir if is_sweep() else str(composed.run_dir))
-        .expanduser()
-        .resolve()
-    )
+    folder = Path(HydraConfig.get().runtime.output_dir if is_sweep() else str(composed.run_dir)).expanduser().resolve()
     run = Run(composed, folder, overrides, _checkpoint_to_resume(composed.ckpt_path, folder, chosen))
     if run.resumed is not None:
         run.checkpoint = _checkpoints.read(run.resumed)
@@ -90,9 +86,7 @@ def _take_stored_config(run: Run, record: dict[str, Any]) -> None:
 
 def _unused(folder: Path) -> Path:
     """A new folder, also when several runs start in the same second."""
-    for candidate in itertools.chain(
-        [folder], (folder.with_name(f"{folder.name}_{i}") for i in itertools.count(2))
-    ):
+    for candidate in itertools.chain([folder], (folder.with_name(f"{folder.name}_{i}") for i in itertools.count(2))):
         try:
             candidate.mkdir(parents=True)
         except FileExistsError:

@@ -37,8 +37,7 @@ class StopOnSignal(pl.Callback):
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         saved = any(
-            getattr(c, "_last_global_step_saved", None) == trainer.global_step
-            for c in trainer.checkpoint_callbacks
+            getattr(c, "_last_global_step_saved", None) == trainer.global_step for c in trainer.checkpoint_callbacks
         )
         if saved:
             self._stop_if_asked(trainer, save=False)
@@ -58,9 +57,7 @@ class StopOnSignal(pl.Callback):
         self._received = number
 
     def _stop_if_asked(self, trainer: pl.Trainer, *, save: bool) -> None:
-        asked = sum_over_ranks(
-            torch.tensor([int(self._received == number) for number in _SIGNALS], device="cpu")
-        )
+        asked = sum_over_ranks(torch.tensor([int(self._received == number) for number in _SIGNALS], device="cpu"))
         if not asked.any():
             return
         if save and trainer.checkpoint_callbacks:

@@ -37,10 +37,7 @@ def train(composed: DictConfig) -> None:
         run.checkpoint = None
     report = RunReport()
     trainer = build_trainer(config, module, report, StopOnSignal(run.folder))
-    if (
-        trainer.strategy.launcher is not None
-        and not trainer.strategy.cluster_environment.creates_processes_externally
-    ):
+    if trainer.strategy.launcher is not None and not trainer.strategy.cluster_environment.creates_processes_externally:
         # The other ranks replay this command line. It must name this job alone, and this folder.
         sys.argv[1:] = _command_line(run)
         if is_sweep():  # and a process can launch ranks only once
@@ -82,9 +79,7 @@ def _command_line(run: Run) -> list[str]:
     for flag, value in zip(arguments, [*arguments[1:], ""], strict=False):
         if flag.partition("=")[0] in ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"):
             flags += [flag] if "=" in flag else [flag, value]
-    overrides = [
-        override for override in typed_overrides() if key_of(override) not in ("run_dir", "ckpt_path")
-    ]
+    overrides = [override for override in typed_overrides() if key_of(override) not in ("run_dir", "ckpt_path")]
     resumed = "null" if run.resumed is None else _command.quoted(run.resumed)
     return [*flags, *overrides, f"run_dir={_command.quoted(run.folder)}", f"ckpt_path={resumed}"]
 
@@ -103,16 +98,12 @@ def _introduce(run: Run, data: Any, module: Any) -> None:
     if run.resumed is not None:
         say(f"Resuming {run.resumed}")
     if module._ignored_groups:
-        say(
-            f"{type(module).__name__} takes no {listing(module._ignored_groups)}, so those configs are not used."
-        )
+        say(f"{type(module).__name__} takes no {listing(module._ignored_groups)}, so those configs are not used.")
 
 
 def _conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> None:
     """Score the best checkpoint, or the last where none was validated, and say where things are."""
-    saved = [
-        Path(c.best_model_path) for c in trainer.checkpoint_callbacks if getattr(c, "best_model_path", "")
-    ]
+    saved = [Path(c.best_model_path) for c in trainer.checkpoint_callbacks if getattr(c, "best_model_path", "")]
     best = trainer.strategy.broadcast(next((path for path in saved if path.exists()), None))
     step = trainer.global_step if best is None else _checkpoints.read(best)["global_step"]
     options = {"datamodule": data, "ckpt_path": best, "verbose": False, "weights_only": True}

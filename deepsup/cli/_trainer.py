@@ -30,15 +30,11 @@ def build_trainer(config: DictConfig, module: Any, *own_callbacks: Any) -> Any:
         nearest = difflib.get_close_matches(key, known, cutoff=0)
         raise ValueError(f"Lightning's Trainer has no argument {key!r}. The nearest are {listing(nearest)}.")
 
-    callbacks = [callback for callback in build("callbacks").values() if callback] + (
-        options.get("callbacks") or []
-    )
+    callbacks = [callback for callback in build("callbacks").values() if callback] + (options.get("callbacks") or [])
     keeps_best = config.get("monitor") is not None
     callbacks = [c for c in callbacks if keeps_best or getattr(c, "filename", None) != "best"]
     others = [callback for callback in callbacks if not is_a(callback, "Checkpoint")]
-    options["enable_checkpointing"] = (
-        options.get("enable_checkpointing", True) is not False and others != callbacks
-    )
+    options["enable_checkpointing"] = options.get("enable_checkpointing", True) is not False and others != callbacks
     options["callbacks"] = [*(callbacks if options["enable_checkpointing"] else others), *own_callbacks]
     options.setdefault("logger", [logger for logger in build("logger").values() if logger] or False)
     if "suggest_integrations" in known:
@@ -50,9 +46,7 @@ def build_trainer(config: DictConfig, module: Any, *own_callbacks: Any) -> Any:
         strategy._data_parallel_size,
         strategy._tensor_parallel_size,
     ) == ("auto", 1):
-        strategy._data_parallel_size = (
-            trainer.num_nodes * trainer.num_devices
-        )  # Lightning's "auto" counts nodes only
+        strategy._data_parallel_size = trainer.num_nodes * trainer.num_devices  # Lightning's "auto" counts nodes only
     if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         strategy.checkpoint_io.save_checkpoint = write_safely
     return trainer

@@ -24,9 +24,7 @@ class HeadGradients:
         self._products: dict[str, Tensor] = {}
         self._main: list[str] = []
 
-    def add(
-        self, losses: dict[str, Tensor], main: list[str], inputs: Sequence[Any], scale: Tensor | float
-    ) -> None:
+    def add(self, losses: dict[str, Tensor], main: list[str], inputs: Sequence[Any], scale: Tensor | float) -> None:
         """Probe one batch's weighted ``losses``. The gradient of ``main``, a list of their names, is the reference."""
         self._main = from_every_rank(main)[0]
         vectors = {}
@@ -59,24 +57,15 @@ class HeadGradients:
         zero = torch.zeros_like(next(iter(vectors.values())))
         main = sum((vectors[name] for name in self._main if name in vectors), zero)
         main_square = main.square().sum()
-        return {
-            name: torch.stack([v.square().sum(), (v * main).sum(), main_square])
-            for name, v in vectors.items()
-        }
+        return {name: torch.stack([v.square().sum(), (v * main).sum(), main_square]) for name, v in vectors.items()}
 
 
 def _flatten(gradients: Sequence[Tensor | None], inputs: Sequence[Any], like: Tensor) -> Tensor:
     pieces = []
     for gradient, place in zip(gradients, inputs, strict=True):
         if gradient is None:
-            shape = (
-                place.shape
-                if isinstance(place, Tensor)
-                else place.node._input_metadata[place.output_nr].shape
-            )
+            shape = place.shape if isinstance(place, Tensor) else place.node._input_metadata[place.output_nr].shape
             gradient = like.new_zeros(shape)
         gradient = widen(gradient.to_dense())
-        pieces.append(
-            (torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient).flatten()
-        )
+        pieces.append((torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient).flatten())
     return torch.cat(pieces)

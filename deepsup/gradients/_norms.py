@@ -70,21 +70,15 @@ class SampleNorms:
             for call in reversed(calls):
                 if (g := gradients.pop()) is not None:
                     g = widen(g)
-                    squares += call.rule(
-                        call.layer, call.x.to(g.dtype) if call.x.is_floating_point() else call.x, g
-                    )
+                    squares += call.rule(call.layer, call.x.to(g.dtype) if call.x.is_floating_point() else call.x, g)
 
             done = {parameter for call in calls for parameter in call.layer.parameters()}
             reached = set(leaves_of(nodes)) - done
-            slow = {
-                name: parameter for name, parameter in self._model.named_parameters() if parameter in reached
-            }
+            slow = {name: parameter for name, parameter in self._model.named_parameters() if parameter in reached}
             self.slow = list(slow)
             for i, alone in enumerate(seed.diag() if slow else ()):
                 found = [g for g in _backward(losses, list(slow.values()), alone) if g is not None]
-                squares[i] += sum(
-                    widen(g.coalesce().values() if g.is_sparse else g).norm().square() for g in found
-                )
+                squares[i] += sum(widen(g.coalesce().values() if g.is_sparse else g).norm().square() for g in found)
         return squares.sqrt() / seed
 
     def _record(self, layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor | None:
@@ -113,11 +107,7 @@ class SampleNorms:
 
 
 def _backward(losses: Tensor, inputs: list[Any], seed: Tensor) -> list[Any]:
-    return (
-        list(torch.autograd.grad(losses, inputs, seed, retain_graph=True, allow_unused=True))
-        if inputs
-        else []
-    )
+    return list(torch.autograd.grad(losses, inputs, seed, retain_graph=True, allow_unused=True)) if inputs else []
 
 
 def _sole_users(calls: list[_Call], nodes: list[GraphNode], batch: int) -> list[_Call]:

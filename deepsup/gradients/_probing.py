@@ -23,9 +23,7 @@ def probing(model: nn.Module, device: torch.device) -> Iterator[None]:
             yield
     finally:
         for buffer, saved in buffers:
-            buffer.data.copy_(
-                saved
-            )  # through .data: the graph has saved some of them, and checks their version
+            buffer.data.copy_(saved)  # through .data: the graph has saved some of them, and checks their version
 
 
 def allow_second_backward() -> None:

@@ -137,12 +137,7 @@ _RULES: dict[type[nn.Module], tuple[Rule, int]] = {
 def has_rule(layer: nn.Module) -> bool:
     """Whether this is a stock layer whose ``weight`` and ``bias`` are its parameters."""
     names = layer._parameters.keys()
-    return (
-        type(layer) in _RULES
-        and "weight" in names
-        and names <= {"weight", "bias"}
-        and "forward" not in vars(layer)
-    )
+    return type(layer) in _RULES and "weight" in names and names <= {"weight", "bias"} and "forward" not in vars(layer)
 
 
 def rule_for(layer: Any, x: Tensor) -> Rule | None:

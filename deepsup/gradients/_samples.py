@@ -25,17 +25,13 @@ def sample_losses(head: Head) -> tuple[Tensor, Scored]:
         for i, (value, fit) in enumerate(samples):
             pieces = dict(zip(tensors_in(value), tensors_in(head.node.value), strict=True))
             # In float32 until the scaler's factor arrives: in float16 most would underflow.
-            leaves = {
-                piece: widen(piece.detach()).requires_grad_() for piece in pieces if piece.requires_grad
-            }
+            leaves = {piece: widen(piece.detach()).requires_grad_() for piece in pieces if piece.requires_grad}
             loss, parts = head.score_on(map_tensors(lambda piece: leaves.get(piece, piece), value), fit)  # noqa: B023
             scored.append((loss.detach(), parts))
             source_of = {leaf: pieces[piece] for piece, leaf in leaves.items()}
             reached = [loss] if loss in source_of else leaves_of(nodes_below(loss.grad_fn))
             shared = any(leaf not in source_of for leaf in reached)  # then part of the graph may serve again
-            gradients = (
-                torch.autograd.grad(loss, reached, retain_graph=shared, allow_unused=True) if reached else ()
-            )
+            gradients = torch.autograd.grad(loss, reached, retain_graph=shared, allow_unused=True) if reached else ()
             for leaf, gradient in zip(reached, gradients, strict=True):
                 source = source_of.get(leaf, leaf)
                 if gradient is None:
@@ -61,9 +57,7 @@ def sample_losses(head: Head) -> tuple[Tensor, Scored]:
 
 def _row(store: dict[Tensor, Tensor], key: Tensor, gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
     if key not in store:
-        store[key] = (
-            torch.zeros_like(key, dtype=gradient.dtype) if shape == key.shape else gradient.new_zeros(shape)
-        )
+        store[key] = torch.zeros_like(key, dtype=gradient.dtype) if shape == key.shape else gradient.new_zeros(shape)
     return store[key]
 
 

@@ -172,9 +172,7 @@ class DeepSupervisionLoss(nn.Module):
             self._seen = selection.layout()
         return selection, list(heads.values())
 
-    def _agreed_plan(
-        self, nodes: list[Node], targets: Targets, training: bool
-    ) -> tuple[Selection, list[Head]]:
+    def _agreed_plan(self, nodes: list[Node], targets: Targets, training: bool) -> tuple[Selection, list[Head]]:
         """Plan, and raise on every rank unless all will score the same heads: else some would wait for ever."""
         failure = None
         try:
@@ -191,9 +189,7 @@ class DeepSupervisionLoss(nn.Module):
             raise failure
         return plan
 
-    def _add_up(
-        self, selection: Selection, heads: list[Head], scored: dict[str, Scored], like: Tensor
-    ) -> Breakdown:
+    def _add_up(self, selection: Selection, heads: list[Head], scored: dict[str, Scored], like: Tensor) -> Breakdown:
         active = [head for head in heads if head.weight]
         losses = {head.name: scored[head.name][0] for head in active}
         parts = {f"{head.name}/{key}": part for head in active for key, part in scored[head.name][1].items()}

@@ -57,9 +57,7 @@ class Head:
             masks = split_target(fit.mask, len(values), unlisted=unlisted)
         except SupervisionError as error:
             raise self._named(error) from None
-        fits = [
-            fit.of_sample(self.term.loss, target, mask) for target, mask in zip(targets, masks, strict=True)
-        ]
+        fits = [fit.of_sample(self.term.loss, target, mask) for target, mask in zip(targets, masks, strict=True)]
         with this_rank_only():
             yield list(zip(values, fits, strict=True))
 
@@ -96,18 +94,12 @@ class Head:
 
     def anchor(self) -> Tensor:
         """A zero that depends on the head, whatever it holds, so that DDP sees its parameters used."""
-        empty = [
-            tensor[None][:0].sum().real for tensor in tensors_in(self.node.value) if tensor.requires_grad
-        ]
+        empty = [tensor[None][:0].sum().real for tensor in tensors_in(self.node.value) if tensor.requires_grad]
         return torch.stack([widen(zero) for zero in empty]).sum()
 
     def has_gradient(self) -> bool:
         value = self.node.value
-        return (
-            value.requires_grad
-            if isinstance(value, Tensor)
-            else any(t.requires_grad for t in tensors_in(value))
-        )
+        return value.requires_grad if isinstance(value, Tensor) else any(t.requires_grad for t in tensors_in(value))
 
     def _scalar(self, result: Any) -> Tensor:
         if not isinstance(result, Tensor) or result.numel() != 1:

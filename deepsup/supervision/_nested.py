@@ -101,11 +101,7 @@ def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
             return list(target.split(1))
     elif (items := items_of(target)) is None:
         return [target] * count
-    elif (
-        is_listed(target)
-        and len(items) == count
-        and (isinstance(target, list) or not _batched(target, count))
-    ):
+    elif is_listed(target) and len(items) == count and (isinstance(target, list) or not _batched(target, count)):
         return [item if unlisted else [item] for _, item in items]
     elif not is_listed(target) or _batched(target, count):
         columns = [(key, split_target(item, count, unlisted=unlisted)) for key, item in items]
@@ -118,7 +114,6 @@ def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
 
 def _batched(items: Any, count: int) -> bool:
     return len(items) > 0 and all(
-        (isinstance(item, Tensor) and item.shape[:1] == (count,))
-        or (isinstance(item, list) and len(item) == count)
+        (isinstance(item, Tensor) and item.shape[:1] == (count,)) or (isinstance(item, list) and len(item) == count)
         for item in items
     )

@@ -13,9 +13,7 @@ Size = tuple[int, ...]
 MODES = ("nearest", "area", "max", "linear")
 
 
-def rescale(
-    target: Tensor, size: Sequence[int], mode: str = "nearest", ignore_index: int | None = None
-) -> Tensor:
+def rescale(target: Tensor, size: Sequence[int], mode: str = "nearest", ignore_index: int | None = None) -> Tensor:
     """Resize the last ``len(size)`` axes (1 to 3) of ``target``, each by its own ratio.
 
     Args:
@@ -40,15 +38,11 @@ def rescale(
             "positive lengths, for as many of its last axes."
         )
     if 0 in target.shape[-len(size) :]:
-        raise SupervisionError(
-            f"Can't rescale the empty target {describe(target)}. Check how it was cropped."
-        )
+        raise SupervisionError(f"Can't rescale the empty target {describe(target)}. Check how it was cropped.")
     return resize(target, tuple(size), mode, ignore_index)
 
 
-def resize(
-    target: Tensor, size: Size, mode: str, ignore_index: int | None, counted: Tensor | None = None
-) -> Tensor:
+def resize(target: Tensor, size: Size, mode: str, ignore_index: int | None, counted: Tensor | None = None) -> Tensor:
     """:func:`rescale` on checked arguments. Pixels where the boolean ``counted`` is false are ignored too."""
     if mode in ("area", "linear") and not target.is_floating_point():
         target = target.float()
@@ -102,9 +96,7 @@ def _nearest(values: Tensor, size: Size) -> Tensor:
             values = _every(values, axis, old // new // 2, old // new)
         else:  # torch picks the positions, so that ties round as in its nearest-exact; the values stay exact
             positions = torch.arange(old, dtype=torch.float32, device=values.device)[None, None]
-            values = values.index_select(
-                axis, F.interpolate(positions, new, mode="nearest-exact")[0, 0].long()
-            )
+            values = values.index_select(axis, F.interpolate(positions, new, mode="nearest-exact")[0, 0].long())
     return values.contiguous()
 
 
@@ -127,9 +119,7 @@ def _max(values: Tensor, size: Size) -> Tensor:
         # Adaptive pooling's windows, each padded to the widest by repeating its last position.
         edges = torch.arange(new + 1, device=values.device) * old
         first, last = edges[:-1] // new, (edges[1:] - 1) // new
-        windows = torch.minimum(
-            first[:, None] + torch.arange(old // new + 2, device=values.device), last[:, None]
-        )
+        windows = torch.minimum(first[:, None] + torch.arange(old // new + 2, device=values.device), last[:, None])
         values = values.index_select(axis, windows.flatten()).unflatten(axis, windows.shape).amax(axis)
     return values
 

@@ -50,9 +50,7 @@ class Selection:
         self._nodes = nodes
         self._seen = seen
         self.alone = not training and nodes[0].path is BARE and self._is_single(nodes[0].value, looks_single)
-        self.by_term = (
-            self._for_lone_tensor(nodes[0].value) if self.alone else list(map(self._for_term, terms))
-        )
+        self.by_term = self._for_lone_tensor(nodes[0].value) if self.alone else list(map(self._for_term, terms))
         if not any(self.by_term):
             raise (NotYetKnown if self.alone and main and seen.main is None else SupervisionError)(
                 f"No term scores any of the heads that came: {listing(_head_names(self._nodes))}. "
@@ -205,21 +203,15 @@ def _takes_all(term: Term) -> bool:
 
 
 def _part_in_a_list(one: Node, other: Node) -> bool:
-    return next(
-        (mine[2] for mine, theirs in zip(one.path, other.path, strict=False) if mine != theirs), False
-    )
+    return next((mine[2] for mine, theirs in zip(one.path, other.path, strict=False) if mine != theirs), False)
 
 
-def _with_stacks(
-    nodes: list[Node], patterns: Sequence[str], dim: int
-) -> tuple[list[Node], dict[Node, list[Node]]]:
+def _with_stacks(nodes: list[Node], patterns: Sequence[str], dim: int) -> tuple[list[Node], dict[Node, list[Node]]]:
     """The nodes with each tensor that the patterns reach followed by the heads that it stacks."""
     nodes = [node for node in nodes if node.stack is None]
     parents = [pattern.rpartition("/")[0] or "." for pattern in patterns]
     reached = {node for pattern in (*patterns, *parents) for node in find(pattern, nodes)}
-    stacks = {
-        node: unstack(node, dim) for node in nodes if node in reached and isinstance(node.value, Tensor)
-    }
+    stacks = {node: unstack(node, dim) for node in nodes if node in reached and isinstance(node.value, Tensor)}
     return [part for node in nodes for part in (node, *stacks.get(node, ()))], stacks
 
 

@@ -117,7 +117,7 @@ class Targets:
         size = tuple(head.shape[2:])
         if mode == "given":
             return Fit(target, self._resized_mask(mask, size, mode), mode)
-        if not isinstance(target, Tensor) or (target.ndim <= len(size) and term._rescale == "auto"):
+        if not isinstance(target, Tensor) or (target.ndim <= min(len(size), 2) and term._rescale == "auto"):
             return Fit(target, self._resized_mask(mask, size, mode), "none")  # nothing spatial to resize
         _check_axes(head, target)
         if mode == "output":
@@ -167,12 +167,7 @@ class Targets:
                 target = target.unbind(node.stack[0])
             items = {str(name): item for name, item in items_of(target) or ()}
             index = as_index(key)
-            if (
-                listed
-                and index is not None
-                and not isinstance(target, Mapping)
-                and -len(items) <= index < len(items)
-            ):
+            if listed and index is not None and not isinstance(target, Mapping) and -len(items) <= index < len(items):
                 if self._training and len(items) != index - from_end:
                     raise SupervisionError(
                         f"rescale='given' needs one target per head, but {index - from_end} heads came with "

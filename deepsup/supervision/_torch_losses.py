@@ -78,7 +78,5 @@ def any_label_counts(loss: Any, target: Any) -> Tensor | None:
 
 
 def ignore_index_of(loss: Any, default: int | None = None) -> int | None:
-    found: int | None = getattr(loss, "keywords", {}).get(
-        "ignore_index", getattr(loss, "ignore_index", default)
-    )
+    found: int | None = getattr(loss, "keywords", {}).get("ignore_index", getattr(loss, "ignore_index", default))
     return found

@@ -114,9 +114,7 @@ class _Walker:
         if len(self._open) > MAX_DEPTH:
             raise SupervisionError(f"The output is nested over {MAX_DEPTH} deep at {name!r}. Flatten it.")
         if self._containers > MAX_CONTAINERS:
-            raise SupervisionError(
-                f"The output has over {MAX_CONTAINERS:,} containers. Return tensors instead."
-            )
+            raise SupervisionError(f"The output has over {MAX_CONTAINERS:,} containers. Return tensors instead.")
 
     def _add_head(self, node: Node) -> None:
         if node.name in self._names:

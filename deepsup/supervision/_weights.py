@@ -78,9 +78,7 @@ def weight_at(weight: Weight, progress: float) -> float:
 
 
 def _number(weight: Any) -> float:
-    value = (
-        weight.item() if hasattr(weight, "item") and not getattr(weight, "requires_grad", False) else weight
-    )
+    value = weight.item() if hasattr(weight, "item") and not getattr(weight, "requires_grad", False) else weight
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise SupervisionError(
             f"A weight must be a finite number from 0 up, or a callable of progress, but got {weight!r}. "
@@ -155,6 +153,7 @@ class Weights:
         for pattern, weight in self._by_pattern.items():
             # A pattern that stops at a container weighs the heads in it, unless that is a head itself.
             hits = [i for i, node in enumerate(nodes) if node.name == pattern]
+            hits = hits or [i for i, node in enumerate(nodes) if matches(pattern, node.path)]
             below = "**" if pattern == "." else f"{pattern}/**"
             hits = hits or [i for i, node in enumerate(nodes) if matches(below, node.path)]
             if not hits and strict:
@@ -181,9 +180,7 @@ def _takes_heads(spec: Any) -> bool:
 def _flatten(weights: Any, place: tuple[int, ...] = ()) -> dict[tuple[int, ...], Weight]:
     if not _is_list(weights):
         return {place: as_weight(weights)}
-    return {
-        at: weight for i, item in enumerate(weights) for at, weight in _flatten(item, (*place, i)).items()
-    }
+    return {at: weight for i, item in enumerate(weights) for at, weight in _flatten(item, (*place, i)).items()}
 
 
 def _check_layout(places: list[tuple[int, ...]], nodes: Sequence[Node]) -> None:
@@ -213,12 +210,7 @@ def _check_decidable(pattern: str, node: Node) -> None:
     """A bare tensor named '-1' may or may not be head '3': only a training step tells."""
     for level, (text, from_end, _) in zip(pattern.split("/"), node.path, strict=False):
         mine, theirs = as_index(text), as_index(level)
-        if (
-            mine is not None
-            and theirs is not None
-            and (mine < 0) != (theirs < 0)
-            and (mine < 0 or not from_end)
-        ):
+        if mine is not None and theirs is not None and (mine < 0) != (theirs < 0) and (mine < 0 or not from_end):
             raise NotYetKnown(
                 f"Can't tell whether the weight of {pattern!r} applies to the main head {node.name!r}, which came "
                 "alone. Count from the same end in main and in weights."

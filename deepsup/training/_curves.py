@@ -36,9 +36,7 @@ class Curves:
             return
         unread, self._unread = self._unread, []
         numbers = iter(torch.cat([values for *_, values in unread]).tolist())
-        mine = [
-            (step, heads, parts, [next(numbers) for _ in range(len(v))]) for step, heads, parts, v in unread
-        ]
+        mine = [(step, heads, parts, [next(numbers) for _ in range(len(v))]) for step, heads, parts, v in unread]
         for batch in zip(*from_every_rank(mine), strict=True):
             step = batch[0][0]
             if step != self._step:

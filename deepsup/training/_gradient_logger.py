@@ -40,9 +40,7 @@ class GradientLoggerMixin(CriterionCallback):
         if every_n_steps < 1:
             raise ValueError(f"every_n_steps must be 1 or more, but is {every_n_steps}.")
         if at is not None and not per_head:
-            raise ValueError(
-                "at= says where head gradients are taken, but per_head is off. Drop one of them."
-            )
+            raise ValueError("at= says where head gradients are taken, but per_head is off. Drop one of them.")
         self._every_n_steps = every_n_steps
         self._per_head = per_head
         self._at = at
@@ -76,9 +74,7 @@ class GradientLoggerMixin(CriterionCallback):
         if self._at is not None:
             self._layer = _submodule(pl_module, self._at)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
         self._stand_down()
         self._due = (trainer.global_step + 1) % self._every_n_steps == 0
         if self._due and self._at is not None:
@@ -123,9 +119,7 @@ class GradientLoggerMixin(CriterionCallback):
         self._due = False  # LBFGS comes here several times a step
         scaler = scaler_of(trainer)
         # Lightning leaves the unscaling to a fused optimizer's own step.
-        scale = (
-            scaler.get_scale() if scaler and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
-        )
+        scale = scaler.get_scale() if scaler and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
         squares = _squares_by_module(pl_module)
         modules = {name: math.sqrt(square) / scale for name, square in squares.items()}
         heads, cosines = self._heads.results() if self._heads else ({}, {})
@@ -138,15 +132,11 @@ class GradientLoggerMixin(CriterionCallback):
         trainer.callback_metrics["grad/norm"] = torch.tensor(scalars["grad/norm"])
         # A head that branches off before `at` rightly has no gradient there.
         places = {f"head {name!r}": norm for name, norm in heads.items() if norm or self._at is None}
-        self._warn_of_trouble(
-            places | {f"module {name!r}": norm for name, norm in modules.items()}, bool(scaler)
-        )
+        self._warn_of_trouble(places | {f"module {name!r}": norm for name, norm in modules.items()}, bool(scaler))
 
     def _main_entries(self, breakdown: Breakdown) -> list[str]:
         if breakdown._selection.main is None:
-            self._say(
-                "cosine", "GradientLogger logs no cosines, as several heads tie for the main one. Set main=."
-            )
+            self._say("cosine", "GradientLogger logs no cosines, as several heads tie for the main one. Set main=.")
             return []
         main = breakdown._selection.within_main()
         return [head.name for head in breakdown._heads if head.node.name in main]
@@ -162,9 +152,7 @@ class GradientLoggerMixin(CriterionCallback):
         before, self._streaks = self._streaks, Counter()
         for trouble, (places, patience) in troubles.items():
             self._streaks.update({(trouble, place): before[trouble, place] + 1 for place in places})
-            new = [
-                p for p in places if self._streaks[trouble, p] >= patience and trouble + p not in self._said
-            ]
+            new = [p for p in places if self._streaks[trouble, p] >= patience and trouble + p not in self._said]
             if new:
                 self._said.update(trouble + place for place in new[1:])
                 step = self._trainer.global_step
@@ -212,7 +200,5 @@ def _squares_by_module(module: nn.Module) -> dict[str, float]:
 
 
 def _norm(gradient: Tensor) -> Tensor:
-    norm: Any = torch.linalg.vector_norm(
-        widen(gradient.coalesce().values() if gradient.is_sparse else gradient)
-    )
+    norm: Any = torch.linalg.vector_norm(widen(gradient.coalesce().values() if gradient.is_sparse else gradient))
     return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # type: ignore[no-any-return]

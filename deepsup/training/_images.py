@@ -23,9 +23,7 @@ class SideOutputImagesMixin(CriterionCallback):
 
     def __init__(self, every_n_epochs: int = 1, samples: int = 4) -> None:
         if every_n_epochs < 1 or samples < 1:
-            raise ValueError(
-                f"every_n_epochs and samples must be 1 or more, but are {every_n_epochs} and {samples}."
-            )
+            raise ValueError(f"every_n_epochs and samples must be 1 or more, but are {every_n_epochs} and {samples}.")
         self._every_n_epochs = every_n_epochs
         self._samples = samples
         self._drawn = 0
@@ -38,9 +36,7 @@ class SideOutputImagesMixin(CriterionCallback):
         if dataloader_idx == 0 and not trainer.sanity_checking:
             self._offer(trainer, batch, batch_idx)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
         self._batch = None
         if not trainer.enable_validation:
             self._offer(trainer, batch, batch_idx)
@@ -55,16 +51,12 @@ class SideOutputImagesMixin(CriterionCallback):
     @torch.no_grad()
     def _on_breakdown(self, breakdown: Breakdown) -> None:
         batch, self._batch = self._batch, None
-        if batch is None or not (
-            heads := [head for head in breakdown._heads if head.weight and is_drawable(head)]
-        ):
+        if batch is None or not (heads := [head for head in breakdown._heads if head.weight and is_drawable(head)]):
             return
         split: Any = getattr(self._module, "split_batch", None)
         image = as_arguments(split(batch)[0])[0] if split else None
         for sample in range(min(len(heads[0].node.value), self._samples - self._drawn)):
             sheet = contact_sheet(image, heads, sample)
             for writer in tensorboards(self._trainer):
-                writer.add_image(
-                    f"side_outputs/{self._drawn}", sheet, self._trainer.global_step, dataformats="HWC"
-                )
+                writer.add_image(f"side_outputs/{self._drawn}", sheet, self._trainer.global_step, dataformats="HWC")
             self._drawn += 1

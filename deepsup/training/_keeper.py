@@ -30,16 +30,10 @@ class KeeperMixin(CriterionCallback):
     def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         criterion = self._criterion
         self._steps = (
-            total_steps(trainer, "A weight that moves")
-            if criterion._anneals
-            else trainer.estimated_stepping_batches
+            total_steps(trainer, "A weight that moves") if criterion._anneals else trainer.estimated_stepping_batches
         )
-        optimized = {
-            p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]
-        }
-        if left_out := [
-            name for name, p in criterion.named_parameters() if p.requires_grad and p not in optimized
-        ]:
+        optimized = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+        if left_out := [name for name, p in criterion.named_parameters() if p.requires_grad and p not in optimized]:
             warnings.warn(
                 f"The criterion's parameters {listing(left_out)} are in no optimizer, so they will not learn. "
                 "Pass self.parameters() in configure_optimizers, or freeze them.",
@@ -54,9 +48,7 @@ class KeeperMixin(CriterionCallback):
             if trainer.fit_loop.epoch_loop.restarting and trainer.fit_loop._data_fetcher is not None:
                 iter(trainer.fit_loop._data_fetcher)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
         self._step = trainer.global_step
         self._criterion.progress = min(self._step / self._steps, 1.0) if self._steps > 0 else 0.0
 
@@ -122,13 +114,18 @@ class KeeperMixin(CriterionCallback):
             self._trainer.callback_metrics["train/loss"] = torch.tensor(self._curves.loss())
             self._trainer.progress_bar_metrics["train/loss"] = self._curves.loss()
 
-    def _log_scores(self, pl_module: ModuleBase, batches_by_loader: list[Any]) -> None:
+    def _log_scores(self, pl_module: Any, batches_by_loader: list[Any]) -> None:
         for index, scores in sorted(self.scores.items()):
             suffix = f"/dataloader_idx_{index}" if len(batches_by_loader) > 1 else ""
-            for tag, value in scores.results().items():
+            for tag, value in scores.results(pl_module.on_metrics_computed).items():
                 # Already equal on all ranks, so the reduction changes nothing; without it Lightning warns.
                 pl_module.log(
-                    tag + suffix, value, prog_bar=tag == "val/loss", sync_dist=True, reduce_fx="max"
+                    tag + suffix,
+                    value,
+                    prog_bar=tag == "val/loss",
+                    sync_dist=True,
+                    reduce_fx="max",
+                    add_dataloader_idx=False,
                 )
         self.scores = {}
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import MetricCollection
 
 from ..supervision._criterion import DeepSupervisionLoss
 from ..supervision._errors import NotYetKnown, describe
@@ -96,6 +97,9 @@ class ModuleMixin(ModuleBase):
         """The arguments of the metrics' ``update``, given a head and its target as the loss saw them."""
         return head, target
 
+    def on_metrics_computed(self, stage: str, head: str, metrics: MetricCollection) -> None:
+        """Called on every rank once a head's metrics are computed, to draw a curve from them, say."""
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The optimizer's groups. ``"lr_scale"`` multiplies a group's rate. The criterion's are added."""
         learned_weights = set(self.criterion.parameters())
@@ -132,9 +136,7 @@ class ModuleMixin(ModuleBase):
         others = [callback for callback in trainer.callbacks if not isinstance(callback, KeeperMixin)]
         trainer.callbacks = [self._keeper_class(), *others]
         # Not a method: its mere presence would keep FSDPStrategy from wrapping the model.
-        shards_itself = not type(self).configure_model.__module__.startswith(
-            ("pytorch_lightning", "lightning.")
-        )
+        shards_itself = not type(self).configure_model.__module__.startswith(("pytorch_lightning", "lightning."))
         if is_a(trainer.strategy, "ModelParallelStrategy") and not shards_itself:
             self.configure_model = partial(shard, self)  # type: ignore[method-assign]
         return []
@@ -156,9 +158,7 @@ class ModuleMixin(ModuleBase):
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, KeeperMixin):
                 return callback
-        raise RuntimeError(
-            f"{type(self).__name__}.configure_callbacks must call super().configure_callbacks()."
-        )
+        raise RuntimeError(f"{type(self).__name__}.configure_callbacks must call super().configure_callbacks().")
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def _evaluate(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> Tensor | None:

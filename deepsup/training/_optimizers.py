@@ -41,11 +41,7 @@ def make_scheduler(
     given = getattr(factory, "keywords", {})
     extra: dict[str, Any] = {}
     for name in ("total_steps", "T_max"):
-        if (
-            name in parameters
-            and parameters[name].default in (None, inspect.Parameter.empty)
-            and "epochs" not in given
-        ):
+        if name in parameters and parameters[name].default in (None, inspect.Parameter.empty) and "epochs" not in given:
             steps = total_steps(trainer, f"The scheduler's {name}")
             extra[name] = trainer.max_epochs if interval == "epoch" else steps
     fills_run = bool(extra)
@@ -69,7 +65,5 @@ def make_scheduler(
 def total_steps(trainer: Trainer, needed_by: str) -> int:
     steps = trainer.estimated_stepping_batches
     if not 0 <= steps < math.inf:
-        raise ValueError(
-            f"{needed_by} needs the length of the run, which is open. Set the Trainer's max_steps."
-        )
+        raise ValueError(f"{needed_by} needs the length of the run, which is open. Set the Trainer's max_steps.")
     return max(int(steps), 1)

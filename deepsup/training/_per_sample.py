@@ -54,9 +54,7 @@ class PerSampleBackwardMixin(CriterionCallback):
         if is_sharded(trainer):
             raise ValueError("PerSampleBackward does not work on sharded parameters. Use DDP (trainer=ddp).")
         if self._criterion.combine is not None:
-            raise SupervisionError(
-                "combine= has no meaning for one sample. Drop it, or drop PerSampleBackward."
-            )
+            raise SupervisionError("combine= has no meaning for one sample. Drop it, or drop PerSampleBackward.")
         losses = [*(term.loss for term in self._criterion._terms), *self._criterion.modules()]
         # `batch` is MONAI's name for it.
         if any(getattr(loss, "batch_dice", False) or getattr(loss, "batch", None) is True for loss in losses):
@@ -67,9 +65,7 @@ class PerSampleBackwardMixin(CriterionCallback):
             allow_second_backward()
             self._norms = SampleNorms(pl_module)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
         self._step, self._calls = trainer.global_step, 0
         self._criterion._hooks.score = self._score
         if self._norms is not None:
@@ -100,9 +96,7 @@ class PerSampleBackwardMixin(CriterionCallback):
             )
         if len({len(losses) for losses in by_head.values()}) > 1:
             sizes = ", ".join(f"{name!r} has {len(losses)}" for name, losses in by_head.items())
-            raise SupervisionError(
-                f"The heads differ in their number of samples: {sizes}. Put the batch axis first."
-            )
+            raise SupervisionError(f"The heads differ in their number of samples: {sizes}. Put the batch axis first.")
         losses = torch.stack([each * breakdown.weights[name] for name, each in by_head.items()]).sum(0)
         self.losses = losses.detach()
         if self._norms is None:

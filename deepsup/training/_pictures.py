@@ -18,9 +18,7 @@ _SIDE = 224  # of a tile, at most
 _CAPTION = 14
 _COLUMNS = 7
 _IGNORED = (0.2, 0.25, 0.45)
-_PALETTE = torch.tensor(
-    [(0.0, 0.0, 0.0), *(colorsys.hsv_to_rgb(i * 0.618 % 1, 0.7, 1.0) for i in range(255))]
-)
+_PALETTE = torch.tensor([(0.0, 0.0, 0.0), *(colorsys.hsv_to_rgb(i * 0.618 % 1, 0.7, 1.0) for i in range(255))])
 
 
 def is_drawable(head: Head) -> bool:
@@ -76,9 +74,7 @@ def _tiles(head: Tensor, target: Tensor | None, loss: Any) -> list[Tensor]:
     target = target.float().masked_fill(ignored, 0)
     name = getattr(loss, "__name__", type(loss).__name__).lower()
     if len(head) > 1 and len(target) == 1:
-        tiles = [
-            _PALETTE[labels.long() % len(_PALETTE)].permute(2, 0, 1) for labels in (head.argmax(0), target[0])
-        ]
+        tiles = [_PALETTE[labels.long() % len(_PALETTE)].permute(2, 0, 1) for labels in (head.argmax(0), target[0])]
     elif any(word in name for word in ("bce", "logits", "dice", "focal")) and name != "bceloss":
         tiles = [head.sigmoid().amax(0, keepdim=True), target.amax(0, keepdim=True)]
     else:

@@ -25,9 +25,7 @@ def as_collection(metrics: Metrics | None) -> MetricCollection | None:
 
 
 class Scores:
-    def __init__(
-        self, stage: str, metrics: Metrics | None, patterns: tuple[str, ...], device: torch.device
-    ) -> None:
+    def __init__(self, stage: str, metrics: Metrics | None, patterns: tuple[str, ...], device: torch.device) -> None:
         self._stage = stage
         self._template = as_collection(metrics)
         self._patterns = patterns
@@ -38,9 +36,7 @@ class Scores:
         self._main: str | None = None
         self._matched: dict[str, None] = {}
 
-    def add(
-        self, breakdown: Breakdown, samples: int, metric_inputs: Callable[[Any, Any], tuple[Any, ...]]
-    ) -> None:
+    def add(self, breakdown: Breakdown, samples: int, metric_inputs: Callable[[Any, Any], tuple[Any, ...]]) -> None:
         by_head = {**breakdown.losses, **breakdown.parts}
         tags = (f"{self._stage}/loss", *(f"head_loss/{self._stage}/{name}" for name in by_head))
         values = torch.stack([value.detach().float() for value in (breakdown.total, *by_head.values())])
@@ -57,7 +53,7 @@ class Scores:
                     "metric_inputs(head, target, batch) to give them what they take."
                 ) from error
 
-    def results(self) -> dict[str, float]:
+    def results(self, on_computed: Callable[[str, str, MetricCollection], None]) -> dict[str, float]:
         """Each tag's value over all ranks. Every rank calls this, and gets the same tags in the same order."""
         mine = [(tags, sums.tolist(), self._counts[tags]) for tags, sums in self._sums.items()]
         everyone = from_every_rank((mine, self._main, list(self._matched)))
@@ -72,9 +68,7 @@ class Scores:
         mains = sorted({main for _, main, _ in everyone if main is not None})
         matched = list(dict.fromkeys(name for _, _, names in everyone for name in names))
         if len(mains) > 1:
-            raise SupervisionError(
-                f"The ranks disagree on the main head: {listing(mains)}. Name it with main=."
-            )
+            raise SupervisionError(f"The ranks disagree on the main head: {listing(mains)}. Name it with main=.")
         if mains and self._patterns and not matched:
             warnings.warn(
                 f"metric_heads={list(self._patterns)} matches no head that is scored in eval mode.",
@@ -88,15 +82,14 @@ class Scores:
                     results[f"{self._stage}/{metric}"] = value
                 if head in matched:
                     results[f"{self._stage}/{metric}/{head}"] = value
+            on_computed(self._stage, head, self._metrics[head])
         return results
 
     def _pairs(self, breakdown: Breakdown) -> Iterator[tuple[str, tuple[Any, Any]]]:
         """The main head and those that the patterns match, each with the target of its first term."""
         main = breakdown._selection.answer()
         if self._main not in (None, main.name):
-            raise SupervisionError(
-                f"The main head was {self._main!r} and is now {main.name!r}. Name it with main=."
-            )
+            raise SupervisionError(f"The main head was {self._main!r} and is now {main.name!r}. Name it with main=.")
         self._main = main.name
         done = set()
         for head in breakdown._heads:
@@ -126,6 +119,4 @@ def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
         elif isinstance(result, Tensor) and result.ndim == 1:
             yield from ((f"{name}_{i}", value) for i, value in enumerate(result.tolist()))
         else:
-            warnings.warn(
-                f"The metric {name!r} is neither a number nor a vector, so it is not logged.", stacklevel=1
-            )
+            warnings.warn(f"The metric {name!r} is neither a number nor a vector, so it is not logged.", stacklevel=1)

@@ -8,9 +8,7 @@ from ._packages import ModuleBase, Trainer, is_a
 
 
 def is_sharded(trainer: Trainer) -> bool:
-    return is_a(
-        trainer.strategy, "ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy"
-    )
+    return is_a(trainer.strategy, "ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
 
 
 def require_automatic_optimization(module: ModuleBase, who: str) -> None:

@@ -22,9 +22,7 @@ def shard(module: Any) -> None:
         parameter.data = parameter.data.contiguous()  # FSDP refuses channels-last weights
     mesh = module.device_mesh["data_parallel"]
     lists = [part for part in module.modules() if isinstance(part, nn.Sequential | nn.ModuleList)]
-    blocks = [
-        block for part in lists for block in part if not isinstance(block, nn.ModuleList | nn.ModuleDict)
-    ]
+    blocks = [block for part in lists for block in part if not isinstance(block, nn.ModuleList | nn.ModuleDict)]
     for block in reversed(dict.fromkeys(blocks)):
         own = sum(p.numel() for p in block.parameters() if not hasattr(p, "placements"))
         if own >= _SMALLEST_UNIT:
