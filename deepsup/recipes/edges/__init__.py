@@ -2,6 +2,7 @@
 
 from deepsup.recipes.edges._data import EdgeData
 from deepsup.recipes.edges._metric import BoundaryF
+from deepsup.recipes.edges._module import EdgeModule
 from deepsup.recipes.edges._network import HED
 
-__all__ = ["HED", "BoundaryF", "EdgeData"]
+__all__ = ["HED", "BoundaryF", "EdgeData", "EdgeModule"]

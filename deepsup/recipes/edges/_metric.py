@@ -84,9 +84,12 @@ class BoundaryF(Metric):
 
     def curve(self) -> tuple[Tensor, Tensor]:
         """Precision and recall at each threshold, lowest first. Like ``compute``, every rank must call it."""
-        with self.sync_context(should_sync=self.sync_on_compute):
-            precision, recall = _scores.precision_recall(self.counts.cpu().numpy())
+        precision, recall = _scores.precision_recall(self._totals())
         return torch.from_numpy(precision), torch.from_numpy(recall)
+
+    def _totals(self) -> _scores.Counts:
+        with self.sync_context(should_sync=self.sync_on_compute):
+            return self.counts.cpu().numpy()
 
     def _match(self) -> None:
         if not self.levels:

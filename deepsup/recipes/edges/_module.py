@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 from deepsup import DeepSupervisionModule
 from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
 from deepsup.recipes.edges._metric import BoundaryF, RelaxedF
+from deepsup.recipes.edges._picture import draw_curve
 
 
 class EdgeModule(DeepSupervisionModule):
@@ -24,6 +25,13 @@ class EdgeModule(DeepSupervisionModule):
         benchmark: the stages, of ``"val"`` and ``"test"``, that get ``BoundaryF``'s ``ods``, ``ois`` and
             ``ap``. The others get ``relaxed_f``, which drops the one-to-one rule and is far cheaper.
         thresholds: how many thresholds either metric tries.
+
+    >>> from deepsup import DeepSupervisionLoss
+    >>> from deepsup.losses import BalancedBCE
+    >>> from deepsup.recipes.edges import HED
+    >>> module = EdgeModule(DeepSupervisionLoss(BalancedBCE(ignore_index=2), main="fuse"), HED())
+    >>> [group["name"] for group in module.parameter_groups()]
+    ['backbone', 'heads']
     """
 
     input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES
@@ -44,7 +52,7 @@ class EdgeModule(DeepSupervisionModule):
         self.backbone_lr_scale, self.benchmark, self.thresholds = backbone_lr_scale, benchmark, thresholds
 
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
-        return batch["image"], batch["edges"]
+        return batch["image"], batch.get("edges")
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         backbone, heads = [], []
@@ -65,9 +73,14 @@ class EdgeModule(DeepSupervisionModule):
     def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
         return head[:, 0].float().sigmoid(), batch["boundaries"]
 
+    def on_metrics_computed(self, stage: str, head: str, metrics: MetricCollection) -> None:
+        for metric in metrics.values():
+            if isinstance(metric, BoundaryF) and not self.trainer.sanity_checking:
+                draw_curve(self.trainer, f"{stage}/precision_recall/{head}", metric)
+
     def predict_file(self, source: Path, destination: Path) -> Path:
         """Write the probability of an edge at each pixel of ``source`` as a grey PNG, white for 1."""
-        logits: Tensor = self.infer(read_image(source)[None].to(self.device))["fuse"]
+        logits: Tensor = self.predict_step({"image": read_image(source)[None].to(self.device)})
         grey = (logits[0, 0].float().sigmoid() * 255).round().to("cpu", torch.uint8)
         path = destination.with_name(destination.name + ".png")
         Image.fromarray(grey.numpy()).save(path)

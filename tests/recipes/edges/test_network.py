@@ -24,9 +24,7 @@ def centre(plane):
 
 
 @pytest.mark.parametrize("size", [(321, 481), (481, 321), (330, 340)])
-@pytest.mark.parametrize(
-    ("backbone", "options"), [("small", {}), ("resnet18", {"stages": 4, "top_down": 2})]
-)
+@pytest.mark.parametrize(("backbone", "options"), [("small", {}), ("resnet18", {"stages": 4, "top_down": 2})])
 @torch.no_grad()
 def test_every_head_is_aligned_with_the_image(backbone, options, size):
     image = torch.zeros(1, 3, *size)
