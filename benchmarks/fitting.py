@@ -4,12 +4,13 @@ import tempfile
 import warnings
 from collections.abc import Iterable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lightning_fabric.utilities.warnings import PossibleUserWarning
 from pytorch_lightning.loggers import TensorBoardLogger
-from pytorch_lightning.utilities.warnings import PossibleUserWarning
 from torch import Tensor
 
 from .measure import Bench
@@ -50,7 +51,7 @@ def fit(
             enable_model_summary=False,
             enable_progress_bar=False,
         )
-        trainer.fit(module, torch.utils.data.DataLoader([batch] * (steps + 1), batch_size=None))
+        trainer.fit(module, repeat(batch, steps + 1))
     return (watch.stamps[-1] - watch.stamps[0]) / steps
 
 

@@ -60,23 +60,17 @@ def _against_peers(bench: Bench) -> str:
         check_equal({k: v for k, v in gradients.items() if k.startswith("clipping") == clipped}, 1e-3)
     times = bench.in_turns(timers, rounds=5)
     rows = [[name, ms(time), ratio(time, times[PLAIN]), mib(peaks[name])] for name, time in times.items()]
-    return table(
-        "Per-sample gradients, batch 32, four heads", ["work", "ms", "against a plain step", "MiB"], rows
-    )
+    return table("Per-sample gradients, batch 32, four heads", ["work", "ms", "against a plain step", "MiB"], rows)
 
 
 def _by_batch_size(bench: Bench) -> str:
     module, batches = _module(Exits()), [_batch(bench, size) for size in (16, 160)]
     rows = []
     for mode, make in MODES.items():
-        timers = {
-            str(i): partial(fit, bench, module, batch, make(), steps=1) for i, batch in enumerate(batches)
-        }
+        timers = {str(i): partial(fit, bench, module, batch, make(), steps=1) for i, batch in enumerate(batches)}
         small, large = bench.in_turns(timers, rounds=3).values()
         rows.append([mode, ms(small), ms(large), ratio(large, small)])
-    return table(
-        "Per-sample gradients by batch size", ["work", "batch 16, ms", "batch 160, ms", "growth"], rows
-    )
+    return table("Per-sample gradients by batch size", ["work", "batch 16, ms", "batch 160, ms", "growth"], rows)
 
 
 def _affinity(head: Tensor, target: Tensor) -> Tensor:
@@ -93,9 +87,7 @@ def _heavy_loss(bench: Bench) -> str:
     measured = {mode: (bench.peak(run), gradient(module)) for mode, run in fits.items()}
     check_equal({mode: [found] for mode, (_, found) in measured.items()}, 1e-3)
     rows = [[mode, ms(time), mib(measured[mode][0])] for mode, time in bench.in_turns(fits, rounds=3).items()]
-    return table(
-        "A heavy loss (all pairs of pixels), batch 32, four dense heads", ["work", "ms", "MiB"], rows
-    )
+    return table("A heavy loss (all pairs of pixels), batch 32, four dense heads", ["work", "ms", "MiB"], rows)
 
 
 def _logger(bench: Bench) -> str:

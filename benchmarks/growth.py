@@ -12,20 +12,24 @@ from .work import Work, edges, heatmaps, label_map, pyramid
 
 def tables(bench: Bench) -> Iterator[str]:
     rows = []
-    for name, make in {"DiceCE": _dice, "HeatmapMSE": heatmaps, "BalancedBCE": edges}.items():
-        works = {"base": make(bench, 2, (64, 128))}
-        works["pixels"], works["heads"] = make(bench, 2, (320, 256)), make(bench, 20, (64, 128))
-        runs = {
-            key: replace(work, losses={OURS: work.losses[OURS]}).runs()[OURS] for key, work in works.items()
+    for name, make, (height, width) in [
+        ("DiceCE", _dice, (64, 128)),
+        ("HeatmapMSE", heatmaps, (64, 128)),
+        ("BalancedBCE", edges, (320, 480)),
+    ]:
+        works = {
+            "base": make(bench, 2, (height, width)),
+            "pixels": make(bench, 2, (5 * height, 2 * width)),
+            "heads": make(bench, 20, (height, width)),
         }
+        runs = {key: replace(work, losses={OURS: work.losses[OURS]}).runs()[OURS] for key, work in works.items()}
         times, peaks = bench.seconds(runs), {key: bench.peak(run) for key, run in runs.items()}
         row = [
             f"`{name}`: {works['base'].title.partition(', ')[2]}",
             f"{ms(times['base'])} ms, {mib(peaks['base'])} MiB",
         ]
         row += [
-            f"{ratio(times[key], times['base'])}, {ratio(peaks[key], peaks['base'])}"
-            for key in ("pixels", "heads")
+            f"{ratio(times[key], times['base'])}, {ratio(peaks[key], peaks['base'])}" for key in ("pixels", "heads")
         ]
         rows.append(row)
     yield table("Growth", ["work", "time, memory", "at 10× the pixels", "at 10× the heads"], rows)

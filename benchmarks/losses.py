@@ -20,6 +20,4 @@ def tables(bench: Bench) -> Iterator[str]:
 
 def _row(bench: Bench, work: Work, rounds: int = 5) -> list[str]:
     runs = work.runs()
-    return versus(
-        work.title, bench.seconds(runs, rounds), {name: bench.peak(run) for name, run in runs.items()}
-    )
+    return versus(work.title, bench.seconds(runs, rounds), {name: bench.peak(run) for name, run in runs.items()})

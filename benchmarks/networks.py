@@ -35,14 +35,10 @@ class Encoder(nn.Module):
 class Exits(nn.Module):
     """A head after each block: class logits, or with ``dense`` a map of them."""
 
-    def __init__(
-        self, widths: Sequence[int] = (32, 64, 128, 256), classes: int = 10, dense: bool = False
-    ) -> None:
+    def __init__(self, widths: Sequence[int] = (32, 64, 128, 256), classes: int = 10, dense: bool = False) -> None:
         super().__init__()
         self.encoder, self.dense = Encoder(widths), dense
-        self.heads = nn.ModuleList(
-            nn.Conv2d(w, classes, 1) if dense else nn.Linear(w, classes) for w in widths
-        )
+        self.heads = nn.ModuleList(nn.Conv2d(w, classes, 1) if dense else nn.Linear(w, classes) for w in widths)
 
     def forward(self, x: Tensor) -> list[Tensor]:
         features = [f if self.dense else f.mean((2, 3)) for f in self.encoder(x)]
@@ -74,9 +70,7 @@ class Stacks(nn.Module):
 
     def __init__(self, keypoints: int, width: int = 16) -> None:
         super().__init__()
-        self.stacks = nn.ModuleList(
-            nn.Conv2d(inputs, width, 3, padding=1) for inputs in (3, width, width, width)
-        )
+        self.stacks = nn.ModuleList(nn.Conv2d(inputs, width, 3, padding=1) for inputs in (3, width, width, width))
         self.heads = nn.ModuleList(nn.Conv2d(width, keypoints, 1) for _ in range(20))
 
     def forward(self, x: Tensor) -> list[Tensor]:

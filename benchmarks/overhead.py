@@ -12,9 +12,7 @@ from .measure import Bench, check_equal, table
 
 def tables(bench: Bench) -> Iterator[str]:
     columns = ["heads", "by hand, µs", "`DeepSupervisionLoss`, µs", "added for each head, µs"]
-    yield table(
-        "The criterion's overhead, in the forward pass", columns, [_row(bench, n) for n in (1, 4, 20, 200)]
-    )
+    yield table("The criterion's overhead, in the forward pass", columns, [_row(bench, n) for n in (1, 4, 20, 200)])
 
 
 def _row(bench: Bench, count: int) -> list[str]:
@@ -23,7 +21,8 @@ def _row(bench: Bench, count: int) -> list[str]:
     criterion = DeepSupervisionLoss(loss, weights=weights)
 
     def by_hand() -> list[Tensor]:
-        return [sum(weight * loss(head, target) for weight, head in zip(weights, heads, strict=True))]
+        first, *rest = (weight * loss(head, target) for weight, head in zip(weights, heads, strict=True))
+        return [sum(rest, first)]
 
     runs: dict[str, Callable[[], list[Tensor]]] = {
         "hand": by_hand,

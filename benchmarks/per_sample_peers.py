@@ -24,9 +24,7 @@ def sample_losses(outputs: list[Tensor], labels: Tensor) -> Tensor:
 def opacus(model: nn.Module, images: Tensor, labels: Tensor, max_norm: float | None) -> Step:
     wrapped, optimizer = GradSampleModule(model), SGD(model.parameters())
     if max_norm is not None:
-        optimizer = DPOptimizer(
-            optimizer, noise_multiplier=0, max_grad_norm=max_norm, expected_batch_size=len(images)
-        )
+        optimizer = DPOptimizer(optimizer, noise_multiplier=0, max_grad_norm=max_norm, expected_batch_size=len(images))
 
     def step() -> Tensor | None:
         (wrapped if max_norm is None else optimizer).zero_grad(set_to_none=True)
@@ -39,9 +37,7 @@ def opacus(model: nn.Module, images: Tensor, labels: Tensor, max_norm: float | N
 
 def opacus_fast(model: nn.Module, images: Tensor, labels: Tensor, max_norm: float | None) -> Step:
     """Fast gradient clipping, with ghost norms where it has them. Norms alone take only its first pass."""
-    wrapped = GradSampleModuleFastGradientClipping(
-        model, max_grad_norm=max_norm or 1.0, use_ghost_clipping=True
-    )
+    wrapped = GradSampleModuleFastGradientClipping(model, max_grad_norm=max_norm or 1.0, use_ghost_clipping=True)
     optimizer = SGD(model.parameters())
     if max_norm is not None:
         optimizer = DPOptimizerFastGradientClipping(
@@ -51,9 +47,7 @@ def opacus_fast(model: nn.Module, images: Tensor, labels: Tensor, max_norm: floa
     def step() -> Tensor | None:
         optimizer.zero_grad(set_to_none=True)
         losses = sample_losses(wrapped(images), labels)
-        (
-            losses.mean() if max_norm is None else DPTensorFastGradientClipping(wrapped, optimizer, losses)
-        ).backward()
+        (losses.mean() if max_norm is None else DPTensorFastGradientClipping(wrapped, optimizer, losses)).backward()
         optimizer.step()
         norms: Tensor | None = wrapped.get_norm_sample() if max_norm is None else None
         return norms

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +51,7 @@ def dice_losses(labels: Tensor, scales: int = 4, compiled: bool = False) -> dict
     weights, floats = [0.5**scale for scale in range(scales)], labels.float()
     resized = [F.interpolate(floats, scale_factor=weight, mode="nearest-exact").long() for weight in weights]
     options = {"batch_dice": False, "smooth": 1e-5, "do_bg": True, "ddp": False}
-    inner = [
+    inner: list[Any] = [
         DiceCE(),
         monai.DiceCELoss(to_onehot_y=True, softmax=True),
         DC_and_CE_loss(options, {}, dice_class=MemoryEfficientSoftDiceLoss),
@@ -87,9 +88,7 @@ def heatmaps(bench: Bench, stacks: int = 4, size: tuple[int, ...] = (128, 128)) 
 
     losses: dict[str, Loss] = {
         OURS: partial(DeepSupervisionLoss(HeatmapMSE()), targets=target),
-        "`interpolate`": partial(
-            per_head, lambda by: F.interpolate(target, scale_factor=1 / by, mode="area")
-        ),
+        "`interpolate`": partial(per_head, lambda by: F.interpolate(target, scale_factor=1 / by, mode="area")),
         "`avg_pool2d`": partial(per_head, partial(F.avg_pool2d, target)),
     }
     return Work(

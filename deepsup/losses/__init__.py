@@ -2,6 +2,7 @@
 
 from ._balanced import BalancedBCE
 from ._dice import DiceBCE, DiceCE
+from ._external import ExternalLoss
 from ._heatmap import HeatmapMSE
 
-__all__ = ["BalancedBCE", "DiceBCE", "DiceCE", "HeatmapMSE"]
+__all__ = ["BalancedBCE", "DiceBCE", "DiceCE", "ExternalLoss", "HeatmapMSE"]

@@ -121,9 +121,7 @@ class DiceCE(_Dice):
         self._check.labels(target, classes)
         kernel: DenseSoftmax | IndexedSoftmax
         if classes <= _FEW_CLASSES or (weight is not None and weight.shape[1] > 1):
-            kernel = DenseSoftmax(
-                target.to(torch.uint8 if classes <= 256 else torch.int32), weight, class_weight
-            )
+            kernel = DenseSoftmax(target.to(torch.uint8 if classes <= 256 else torch.int32), weight, class_weight)
         else:
             labels = target.long()
             share = weight if class_weight is None else times(class_weight.squeeze(1)[labels], weight)
@@ -167,9 +165,7 @@ class DiceBCE(_Dice):
         self._check.shares(target)
         target = target.to(dtype)
         volume = times(target, weight).sum(2, keepdim=True)
-        return _Truth(
-            DenseSigmoid(target, weight, class_weight), volume, counted(target, weight).sum(), class_weight
-        )
+        return _Truth(DenseSigmoid(target, weight, class_weight), volume, counted(target, weight).sum(), class_weight)
 
 
 def _as_class_weight(values: Sequence[float] | Tensor | None) -> Tensor | None:

@@ -122,13 +122,6 @@ def tiles(head: Tensor) -> list[Tile]:
     ]
 
 
-def exp_(values: Tensor, sign: int = 1) -> Tensor:
-    """``exp(sign × values)`` in place. On a CPU, scaling and ``exp2`` take two thirds of ``exp``'s time."""
-    if sign == 1 and not values.is_cpu:
-        return values.exp_()
-    return values.mul_(sign * math.log2(math.e)).exp2_()
-
-
 def times(values: Tensor, weight: Tensor | None) -> Tensor:
     return values if weight is None else values * weight
 

@@ -22,9 +22,7 @@ class DenseLoss(nn.Module, ABC, Generic[Prepared]):
 
     def __init__(self, ignore_index: int | None) -> None:
         super().__init__()
-        if ignore_index is not None and (
-            isinstance(ignore_index, bool) or not isinstance(ignore_index, Real)
-        ):
+        if ignore_index is not None and (isinstance(ignore_index, bool) or not isinstance(ignore_index, Real)):
             raise SupervisionError(
                 f"ignore_index must be one label or None, but is {ignore_index!r}. For more, pass a mask."
             )

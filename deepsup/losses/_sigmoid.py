@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._kernel import exp_, tiles, times, times_
+from ._kernel import tiles, times, times_
 
 
 class WeightedBCE(NamedTuple):
@@ -79,10 +79,11 @@ def _entropy_formula(logits: Tensor, on: Tensor, both: Tensor | None) -> Tensor:
 
 
 def _entropy_and_sigmoid(logits: Tensor, on: Tensor, both: Tensor | None, out: Tensor) -> Tensor:
-    """The summed cross-entropy, and p in ``out`` (which may be ``logits``), from one exponential."""
+    """The summed cross-entropy, and p in ``out``, which may be ``logits``.
+
+    softplus(x) = relu(x) − log max(p, 1 − p): no second exponential, and no logarithm of a value below ½.
+    """
     # The two large terms cancel first, so that a confident pixel keeps its small loss.
-    scratch = times_(logits.relu(), both).addcmul_(on, logits, value=-1)
-    linear = scratch.sum()
-    decay = exp_(logits.abs(), -1)
-    torch.sign(logits, out=out).clamp_min_(decay).div_(torch.add(decay, 1, out=scratch))
-    return linear + times_(decay.log1p_(), both).sum()
+    losses = times_(logits.relu(), both).addcmul_(on, logits, value=-1)
+    p = torch.sigmoid(logits, out=out)
+    return losses.sub_(times_((1 - p).clamp_min_(p).log_(), both)).sum()

@@ -6,15 +6,16 @@ Both kernels return Σ w·p·t and Σ w·p for each sample and class, ``(B, C, 1
     p·(g − Σ p·g + Σ h) − h,    with g = w·(a·t + b),  h = c·w·k·t,  and sums over the classes.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._kernel import Tile, exp_, needs_formula, tiles, times, times_
+from ._kernel import Tile, needs_formula, tiles, times, times_
 
-_DEPTH = 64
+_DEPTH = 64  # see _class_sums
 
 
 class DenseSoftmax(NamedTuple):
@@ -110,7 +111,7 @@ class IndexedSoftmax(NamedTuple):
             log_p = p.gather(1, labels).clamp_min_(torch.finfo(p.dtype).min)
             log_p -= _normalise_(p)
             entropy -= times(log_p, tile(self.share)).sum()
-            tile(overlap).add_(_class_sums(labels, times_(exp_(log_p), weight), p.shape[1]))
+            tile(overlap).add_(_class_sums(labels, times_(_exp_(log_p), weight), p.shape[1]))
             tile(predicted).add_(times(p, weight).sum(2, keepdim=True))
         return overlap, predicted, entropy
 
@@ -141,9 +142,14 @@ def _class_sums(labels: Tensor, values: Tensor, classes: int) -> Tensor:
 
 def _normalise_(shifted: Tensor) -> Tensor:
     """Turn logits whose maximum is 0 into probabilities, and return the log of the divisor."""
-    total = exp_(shifted).sum(1, keepdim=True)
+    total = _exp_(shifted).sum(1, keepdim=True)
     shifted.div_(total)
     return total.log_()
+
+
+def _exp_(values: Tensor) -> Tensor:
+    """On a CPU, scaling and ``exp2`` together take two thirds of the time of ``exp``."""
+    return values.mul_(math.log2(math.e)).exp2_() if values.is_cpu else values.exp_()
 
 
 def _classes(like: Tensor) -> Tensor:

@@ -41,8 +41,7 @@ def fit_target(head: Tensor, target: Any, *, labels: bool = False, advice: str =
     if tuple(target.shape) not in shapes:
         raise SupervisionError(
             f"A head of shape {describe(head)} needs a target of shape "
-            f"{' or '.join(dict.fromkeys(map(str, shapes)))}, but got {describe(target)}. "
-            + _fix(head, target, advice)
+            f"{' or '.join(dict.fromkeys(map(str, shapes)))}, but got {describe(target)}. " + _fix(head, target, advice)
         )
     _same_device(head, target, "target")
     if target.dtype in _WIDENED:  # as 16-bit label files give; torch can hardly compute with them
@@ -101,9 +100,7 @@ def counted(target: Tensor, weight: Tensor | None) -> Tensor:
 
 def _names_channels(head: Tensor, mask: Tensor) -> bool:
     """Whether a mask is ``(B, C, 1)`` for an image, which would pass for rows when there are C of those."""
-    return (
-        mask.ndim > 2 and mask.shape[1] == head.shape[1] > 1 and mask.shape[2:].numel() == 1 < head.shape[3]
-    )
+    return mask.ndim > 2 and mask.shape[1] == head.shape[1] > 1 and mask.shape[2:].numel() == 1 < head.shape[3]
 
 
 def _can_hold(dtype: torch.dtype, value: int) -> bool:

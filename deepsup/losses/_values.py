@@ -35,9 +35,7 @@ class ValueCheck:
         rule = "It must be boolean, or hold finite weights of 0 or more."
         self._require(mask, 0, torch.finfo(torch.float32).max, "mask", rule)
 
-    def _require(
-        self, values: Tensor, low: float, high: float, name: str, rule: str, whole: bool = False
-    ) -> None:
+    def _require(self, values: Tensor, low: float, high: float, name: str, rule: str, whole: bool = False) -> None:
         if values.numel() == 0 or values.dtype == torch.bool or torch._C._are_functorch_transforms_active():
             return
         values = values.detach()

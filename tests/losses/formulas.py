@@ -33,14 +33,10 @@ def by_formula(loss, head, target, mask=None):
     k = (torch.ones(z.shape[1]) if loss.class_weight is None else loss.class_weight).double()[:, None]
     if isinstance(loss, DiceCE):
         p = z.softmax(1)
-        entropy = _ratio(
-            -(w * k * t * z.log_softmax(1)).sum(), (w * k * t).sum() if labels else w.mean(1).sum()
-        )
+        entropy = _ratio(-(w * k * t * z.log_softmax(1)).sum(), (w * k * t).sum() if labels else w.mean(1).sum())
     else:
         p = z.sigmoid()
-        entropy = _ratio(
-            (w * F.binary_cross_entropy_with_logits(z, t, pos_weight=k, reduction="none")).sum(), w.sum()
-        )
+        entropy = _ratio((w * F.binary_cross_entropy_with_logits(z, t, pos_weight=k, reduction="none")).sum(), w.sum())
     axes = (0, 2) if loss.batch_dice else (2,)
     overlap, size = (w * p * t).sum(axes, keepdim=True), (w * (p + t)).sum(axes, keepdim=True)
     dice = 1 - (2 * overlap + loss.smooth) / (size + loss.smooth)

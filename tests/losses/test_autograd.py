@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from tests.losses.formulas import assert_same, by_formula, every_kind, problem, value_and_gradient
 
@@ -53,9 +54,13 @@ def test_a_target_and_a_mask_that_need_gradients_get_them(kind):
 def test_per_sample_gradients_by_vmap(kind):
     loss, head, target = problem(kind)
     got = torch.vmap(torch.func.grad(loss))(head[:, None], target[:, None])
-    assert_same(
-        got, [value_and_gradient(loss, z[None], t[None])[1] for z, t in zip(head, target, strict=True)]
-    )
+    assert_same(got, [value_and_gradient(loss, z[None], t[None])[1] for z, t in zip(head, target, strict=True)])
+
+
+def test_forward_mode_is_refused():
+    loss, head, target = problem("heatmaps")
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+        loss(forward_ad.make_dual(head, torch.ones_like(head)), target)
 
 
 def test_a_loss_kept_after_backward_holds_no_target():
@@ -72,9 +77,7 @@ def test_compiles_to_one_graph(kind):
     mask = torch.rand(2, 5, 4)
     torch.compiler.reset()
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
-    assert_same(
-        value_and_gradient(compiled, head, target, mask), value_and_gradient(loss, head, target, mask)
-    )
+    assert_same(value_and_gradient(compiled, head, target, mask), value_and_gradient(loss, head, target, mask))
     if kind != "heatmaps":
         with pytest.raises(RuntimeError, match="the target holds a bad value"):
             compiled(head.detach().requires_grad_(), target + 20, mask)

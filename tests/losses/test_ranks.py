@@ -23,10 +23,7 @@ def _problems():
 
 def _train_then_validate_alone():
     own = SHARES[dist.get_rank()]
-    results = [
-        value_and_gradient(loss, head[own], target[own], mask[own])
-        for loss, head, target, mask in _problems()
-    ]
+    results = [value_and_gradient(loss, head[own], target[own], mask[own]) for loss, head, target, mask in _problems()]
     if dist.get_rank() != 0:
         return results, None
     with torch.no_grad():

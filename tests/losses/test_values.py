@@ -32,9 +32,7 @@ def test_any_options_layout_and_mask_equal_the_formula(kind, data):
             "ce_weight": pick(1, 0, 2.5),
             "class_weight": pick(None, torch.rand(channels) + 0.1),
         }
-    loss, head, target = problem(
-        kind, pick(1, 3), pick((7,), (9, 16), (13, 11), (3, 5, 6), (1, 1)), **options
-    )
+    loss, head, target = problem(kind, pick(1, 3), pick((7,), (9, 16), (13, 11), (3, 5, 6), (1, 1)), **options)
     if loss.ignore_index is not None:
         target[torch.rand(target.shape) < 0.3] = loss.ignore_index
     if target.shape[1] == 1:
@@ -80,14 +78,10 @@ def test_equal_to_nnunet_plus_one(batch_dice):
     dice = {"batch_dice": batch_dice, "smooth": 1e-5, "ddp": False}
     lean = nnunet.MemoryEfficientSoftDiceLoss
 
-    loss, head, labels = problem(
-        "many classes", include_background=False, batch_dice=batch_dice, ignore_index=14
-    )
+    loss, head, labels = problem("many classes", include_background=False, batch_dice=batch_dice, ignore_index=14)
     labels[..., 0] = 14
     theirs = nnunet.DC_and_CE_loss(dice | {"do_bg": False}, {}, ignore_label=14, dice_class=lean)
-    assert_same(
-        value_and_gradient(loss, head, labels), value_and_gradient(lambda z: theirs(z, labels) + 1, head)
-    )
+    assert_same(value_and_gradient(loss, head, labels), value_and_gradient(lambda z: theirs(z, labels) + 1, head))
 
     loss, head, _ = problem("regions", batch_dice=batch_dice, ce_weight=3)
     regions = torch.rand(2, 4, 5, 4) > 0.6  # the last channel marks ignored pixels
@@ -146,9 +140,7 @@ def test_float32_sums_stay_exact_where_one_class_fills_the_image(kind):
 def test_logits_of_ten_thousand(kind):
     loss, head, target = problem(kind)
     head = head.sign() * 1e4
-    assert_same(
-        value_and_gradient(loss, head, target), value_and_gradient(partial(by_formula, loss), head, target)
-    )
+    assert_same(value_and_gradient(loss, head, target), value_and_gradient(partial(by_formula, loss), head, target))
 
 
 @pytest.mark.parametrize("kind", ["few classes", "many classes"])
@@ -165,12 +157,11 @@ def test_a_nan_in_the_head_shows_in_the_loss(kind):
     assert loss(head, target).isnan()
 
 
-def test_confident_edges_keep_their_small_loss():
+def test_huge_right_logits_do_not_drown_a_small_loss():
     edges = (torch.rand(1, 1, 8, 8) > 0.8).float()
-    head = 40 * edges - 20
-    assert BalancedBCE()(head, edges).item() == pytest.approx(
-        by_formula(BalancedBCE(), head, edges).item(), rel=1e-4, abs=0
-    )
+    head = 2e4 * edges - 1e4
+    head[0, 0, 0, 0] = 0
+    assert_same([BalancedBCE()(head, edges)], [by_formula(BalancedBCE(), head, edges)])
 
 
 def test_unlabelled_keypoints_are_left_out_of_the_mean():
