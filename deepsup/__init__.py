@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .checking._check import check
+from .checking._report import Report
+from .heads._side_heads import WithSideHeads
 from .supervision._criterion import Breakdown, DeepSupervisionLoss
 from .supervision._errors import SupervisionError
 from .supervision._rescale import rescale
@@ -20,9 +23,12 @@ __all__ = [
     "DeepSupervisionModule",
     "GradientLogger",
     "PerSampleBackward",
+    "Report",
     "SideOutputImages",
     "SupervisionError",
     "Term",
+    "WithSideHeads",
+    "check",
     "gather",
     "rescale",
 ]

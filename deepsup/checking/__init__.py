@@ -1,0 +1,1 @@
+"""Two dry steps that explain what is wrong with a network and its criterion."""

@@ -4,14 +4,35 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import pytorch_lightning as pl
 from hydra.utils import get_object, instantiate
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ..training._batches import as_arguments
 from ..training._module import ModuleMixin
 from ..training._packages import is_a
 
 _PARTS = ("criterion", "model", "optimizer", "scheduler")
+
+
+def build(config: DictConfig) -> tuple[Any, Any]:
+    """The seeded data module and LightningModule."""
+    combine = config.criterion.get("combine") if config.get("criterion") else None
+    if combine and "shape" in combine and combine.shape is None:
+        combine.shape = _count_heads(config)
+    if config.seed is not None:
+        pl.seed_everything(config.seed, workers=True, verbose=False)
+    data = build_data(config)
+    return data, build_module(config)
+
+
+def _count_heads(config: DictConfig) -> int:
+    config = config.copy()
+    with open_dict(config):
+        config.criterion.combine = None
+    data, module = build(config)
+    arguments, targets = first_batch(module, data)
+    return len(module.criterion.breakdown(module(*arguments), targets).weights)
 
 
 def build_data(config: DictConfig) -> Any:

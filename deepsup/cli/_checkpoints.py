@@ -63,8 +63,8 @@ def read(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def check_fit(module: torch.nn.Module, checkpoint: dict[str, Any], path: Path) -> None:
-    """Refuse the checkpoint of another model, in a few lines rather than one for each tensor."""
+def load_into(module: Any, checkpoint: dict[str, Any], path: Path) -> None:
+    """Load the weights. Another model's are refused in a few lines, rather than in one for each tensor."""
     mine, theirs = module.state_dict(), checkpoint["state_dict"]
     resized = [
         key
@@ -85,3 +85,5 @@ def check_fit(module: torch.nn.Module, checkpoint: dict[str, Any], path: Path) -
             f"{path} is the checkpoint of another model. Of its tensors, {'; '.join(found)}. "
             "Leave model and criterion as they were in its run, or choose another checkpoint."
         )
+    module.on_load_checkpoint(checkpoint)
+    module.load_state_dict(theirs)

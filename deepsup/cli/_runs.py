@@ -24,6 +24,12 @@ class Run:
     resumed: Path | None = None
     checkpoint: dict[str, Any] | None = None
 
+    def load_into(self, module: Any) -> None:
+        """Give the module the resumed weights, if any, and let go of them."""
+        if self.checkpoint is not None and self.resumed is not None:
+            _checkpoints.load_into(module, self.checkpoint, self.resumed)
+            self.checkpoint = None
+
 
 def is_sweep() -> bool:
     return HydraConfig.get().mode == RunMode.MULTIRUN

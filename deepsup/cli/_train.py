@@ -6,21 +6,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
-from lightning_utilities.core.overrides import is_overridden
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig
 from pytorch_lightning.utilities import rank_zero_only
 
 from ..supervision._errors import listing
 from ..training._packages import is_a
 from . import _checkpoints, _command
-from ._build import build_data, build_module, first_batch
+from ._build import build
 from ._config import as_plain, key_of, typed_overrides
 from ._report import RunReport, say, scores_in, show_scores
 from ._runs import Run, is_sweep, open_run, write_config
 from ._signals import StopOnSignal
-from ._trainer import build_trainer
+from ._trainer import build_trainer, has_loader
 
 
 def main() -> None:
@@ -31,10 +29,10 @@ def train(composed: DictConfig) -> None:
     leads = getattr(rank_zero_only, "rank", 0) == 0
     run = open_run(composed, leads=leads)
     config = run.config
+    if isinstance(config.data.get("root"), str):  # so that the checkpoint finds its data from any folder
+        config.data.root = str(Path(config.data.root).expanduser().absolute())
     data, module = build(config)
-    if run.checkpoint is not None and run.resumed is not None:
-        _checkpoints.check_fit(module, run.checkpoint, run.resumed)
-        run.checkpoint = None
+    run.load_into(module)
     report = RunReport()
     trainer = build_trainer(config, module, report, StopOnSignal(run.folder))
     if trainer.strategy.launcher is not None and not trainer.strategy.cluster_environment.creates_processes_externally:
@@ -52,26 +50,6 @@ def train(composed: DictConfig) -> None:
         (module if module.model is None else module.model).compile()
     trainer.fit(module, datamodule=data, ckpt_path=run.resumed, weights_only=True)
     _conclude(run, trainer, module, data, report)
-
-
-def build(config: DictConfig) -> tuple[Any, Any]:
-    """The seeded data module and LightningModule."""
-    combine = config.criterion.get("combine") if config.get("criterion") else None
-    if combine and "shape" in combine and combine.shape is None:
-        combine.shape = _count_heads(config)
-    if config.seed is not None:
-        pl.seed_everything(config.seed, workers=True, verbose=False)
-    data = build_data(config)
-    return data, build_module(config)
-
-
-def _count_heads(config: DictConfig) -> int:
-    config = config.copy()
-    with open_dict(config):
-        config.criterion.combine = None
-    data, module = build(config)
-    arguments, targets = first_batch(module, data)
-    return len(module.criterion.breakdown(module(*arguments), targets).weights)
 
 
 def _command_line(run: Run) -> list[str]:
@@ -108,10 +86,10 @@ def _conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport)
     step = trainer.global_step if best is None else _checkpoints.read(best)["global_step"]
     options = {"datamodule": data, "ckpt_path": best, "verbose": False, "weights_only": True}
     scores = report.scores.get(step)
-    if scores is None and trainer.limit_val_batches and _has(data, "val_dataloader"):
+    if scores is None and trainer.limit_val_batches and has_loader(data, "val"):
         trainer.validate(module, **options)
         scores = scores_in(trainer, "val")
-    if run.config.test and trainer.limit_test_batches and _has(data, "test_dataloader"):
+    if run.config.test and trainer.limit_test_batches and has_loader(data, "test"):
         trainer.test(module, **options)
         scores = (scores or {}) | scores_in(trainer, "test")
     if not trainer.is_global_zero:
@@ -123,11 +101,6 @@ def _conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport)
         say(f"{'Last' if best.name == 'last.ckpt' else 'Best'} checkpoint (step {step}): {best}")
     if any(is_a(logger, "TensorBoardLogger") for logger in trainer.loggers):
         say(f"Curves and pictures: tensorboard --logdir {shlex.quote(str(run.folder))}")
-
-
-def _has(data: Any, loader: str) -> bool:
-    base = next(cls for cls in type(data).__mro__ if cls.__name__ == "LightningDataModule")
-    return bool(is_overridden(loader, data, base))
 
 
 if __name__ == "__main__":

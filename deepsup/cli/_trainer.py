@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from hydra.utils import instantiate
+from lightning_utilities.core.overrides import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
 from ..supervision._errors import listing
@@ -50,6 +51,11 @@ def build_trainer(config: DictConfig, module: Any, *own_callbacks: Any) -> Any:
     if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         strategy.checkpoint_io.save_checkpoint = write_safely
     return trainer
+
+
+def has_loader(data: Any, split: str) -> bool:
+    base = next(cls for cls in type(data).__mro__ if cls.__name__ == "LightningDataModule")
+    return bool(is_overridden(f"{split}_dataloader", data, base))
 
 
 def _retarget(node: Any, package: str) -> Any:

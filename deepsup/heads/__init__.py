@@ -1,0 +1,1 @@
+"""Heads put on a network, and taken off again."""

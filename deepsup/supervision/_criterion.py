@@ -115,11 +115,11 @@ class DeepSupervisionLoss(nn.Module):
         return callable(self._side_weight) or any(term._weights.anneals for term in self._terms)
 
     def _breakdown(self, outputs: Any, targets: Any) -> Breakdown:
-        nodes = _walk(outputs)
+        nodes = walk(outputs)
         tensors = [node.value for node in nodes if isinstance(node.value, Tensor)]
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         together = training and world_size() > 1
-        with _without_autocast(tensors[0].device.type):
+        with _without_autocast(tensors[0].device.type if tensors else "cpu"):
             plan = self._agreed_plan if together else self._plan
             selection, heads = plan(nodes, Targets(outputs, targets, training=training), training)
             score = (training and self._hooks.score) or Head.score
@@ -135,7 +135,7 @@ class DeepSupervisionLoss(nn.Module):
         """The heads of an eval-mode output. Without targets, a stack shows by having more axes than the input."""
         ndim = max((tensor.ndim for tensor in tensors_in(inputs)), default=0)
         return Selection(
-            _walk(outputs),
+            walk(outputs),
             self._terms,
             self._main,
             training=False,
@@ -229,16 +229,6 @@ def _as_terms(given: Any, options: dict[str, Any]) -> list[Term]:
     if options:
         raise SupervisionError(f"{listing(options)} can't go beside a list of terms. Move it into each Term.")
     return terms
-
-
-def _walk(outputs: Any) -> list[Node]:
-    nodes = walk(outputs)
-    if not nodes:
-        raise SupervisionError(
-            f"The network's output, {describe(outputs)}, has no head. "
-            "Return floating-point tensors, alone or in lists, tuples, dicts or dataclasses."
-        )
-    return nodes
 
 
 def _without_autocast(device: str) -> AbstractContextManager[Any]:

@@ -44,6 +44,11 @@ class Selection:
         seen: Layout,
         looks_single: Callable[[Term, Tensor], bool],
     ) -> None:
+        if not nodes:
+            raise SupervisionError(
+                "The network's output has no head. "
+                "Return floating-point tensors, alone or in lists, tuples, dicts or dataclasses."
+            )
         self.terms = terms
         self.training = training
         self._main = main
@@ -62,9 +67,9 @@ class Selection:
         """The model's answer; ``None`` where heads of a list tie for it."""
         if self.alone:
             return self._nodes[0]
-        scored = {node.name: node for nodes in reversed(self.by_term) for node in nodes}
         if self._main is not None:
-            return self._named_main(self._main, scored)
+            return self.one("main", self._main)
+        scored = self._scored
         if "main" in scored:
             return scored["main"]
         order = {node.name: i for i, node in enumerate(self._nodes)}
@@ -72,6 +77,22 @@ class Selection:
         finest = max(map(resolution, nodes))
         first, *tied = (node for node in nodes if resolution(node) == finest)
         return None if any(_part_in_a_list(first, node) for node in tied) else first
+
+    @cached_property
+    def _scored(self) -> dict[str, Node]:
+        return {node.name: node for nodes in reversed(self.by_term) for node in nodes}
+
+    def one(self, argument: str, pattern: str) -> Node:
+        """The one head or container that ``pattern`` matches, preferring those that are scored."""
+        hits = find(pattern, self._nodes)
+        hits = [node for node in hits if node.name in self._scored] or hits
+        if not hits:
+            raise no_match(argument, pattern, _head_names(self._nodes))
+        if len(hits) > 1:
+            raise SupervisionError(
+                f"{argument}={pattern!r} must match one head, but matches {listing(n.name for n in hits)}. Narrow it."
+            )
+        return self._scored.get(hits[0].name, hits[0])
 
     def answer(self) -> Node:
         """The main head, for uses that can't do without."""
@@ -85,10 +106,9 @@ class Selection:
     def within_main(self) -> set[str]:
         """The names of the scored heads that make up the main head."""
         main = self.answer()
-        scored = [node for nodes in self.by_term for node in nodes]
-        if any(node.name == main.name for node in scored):
+        if main.name in self._scored:
             return {main.name}
-        return {node.name for node in scored if node.lies_in(main) or main.lies_in(node)}
+        return {node.name for node in self._scored.values() if node.lies_in(main) or main.lies_in(node)}
 
     def layout(self) -> Layout:
         main = self.main if self._main is not None else None
@@ -171,17 +191,6 @@ class Selection:
                 raise no_match(argument, pattern, _head_names([node for node in nodes if node not in stacks]))
             found.update(part for node in hits for part in stacks.get(node, (node,)))
         return found
-
-    def _named_main(self, pattern: str, scored: dict[str, Node]) -> Node:
-        hits = find(pattern, self._nodes)
-        hits = [node for node in hits if node.name in scored] or hits
-        if not hits:
-            raise no_match("main", pattern, _head_names(self._nodes))
-        if len(hits) > 1:
-            raise SupervisionError(
-                f"main={pattern!r} must match one head, but matches {listing(n.name for n in hits)}. Narrow it."
-            )
-        return scored.get(hits[0].name, hits[0])
 
 
 def _head_names(nodes: Sequence[Node]) -> list[str]:

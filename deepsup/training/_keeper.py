@@ -24,10 +24,12 @@ class KeeperMixin(CriterionCallback):
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self.scores: dict[int, Scores] = {}
+        self.by_head: list[dict[str, dict[str, float]]] = []  # the last scores of each loader
         self._curves = Curves()
         self._random: list[dict[str, Any]] = []
 
-    def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        pl_module._stretch_schedule()
         criterion = self._criterion
         self._steps = (
             total_steps(trainer, "A weight that moves") if criterion._anneals else trainer.estimated_stepping_batches
@@ -127,7 +129,7 @@ class KeeperMixin(CriterionCallback):
                     reduce_fx="max",
                     add_dataloader_idx=False,
                 )
-        self.scores = {}
+        self.by_head, self.scores = [scores.by_head for scores in self.scores.values()], {}
 
 
 def _reads_for_free(loss: torch.Tensor) -> bool:

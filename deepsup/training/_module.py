@@ -13,7 +13,7 @@ from ..supervision._errors import NotYetKnown, describe
 from ..supervision._patterns import Patterns, as_patterns
 from . import _batches, _record
 from ._keeper import KeeperMixin
-from ._optimizers import make_optimizer, make_scheduler
+from ._optimizers import make_optimizer, make_scheduler, stretch
 from ._packages import ModuleBase, is_a
 from ._scores import Metrics, Scores, as_collection
 from ._sharding import shard
@@ -65,6 +65,7 @@ class ModuleMixin(ModuleBase):
         self._make_optimizer = optimizer or partial(torch.optim.Adam, lr=1e-3)
         self._make_scheduler = scheduler
         self._scheduler_interval = scheduler_interval
+        self._scheduler: Any = None
         self._metrics = (as_collection(metrics),)  # in a tuple, to stay out of the state dict
         self._metric_heads = as_patterns(() if metric_heads is None else metric_heads, "metric_heads")
         self._inputs: list[dict[str, Any]] | None = None
@@ -110,6 +111,7 @@ class ModuleMixin(ModuleBase):
         if self._make_scheduler is None:
             return optimizer
         scheduler = make_scheduler(self._make_scheduler, self._scheduler_interval, optimizer, self.trainer)
+        self._scheduler = scheduler["scheduler"]
         return {"optimizer": optimizer, "lr_scheduler": scheduler}
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -153,6 +155,12 @@ class ModuleMixin(ModuleBase):
 
     def on_fit_start(self) -> None:
         self._keeper()
+
+    def _stretch_schedule(self) -> None:
+        made, self._scheduler = self._scheduler, None
+        for config in self.trainer.lr_scheduler_configs:
+            if config.scheduler is made and self._make_scheduler is not None:
+                stretch(config, self._make_scheduler, self._scheduler_interval, self.trainer)
 
     def _keeper(self) -> KeeperMixin:
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,13 +38,8 @@ def make_scheduler(
     factory: Callable[..., Any], interval: str | None, optimizer: Optimizer, trainer: Trainer
 ) -> dict[str, Any]:
     """Lightning's scheduler config. A schedule whose length is left open spans the run, step by step."""
-    parameters = inspect.signature(factory).parameters
     given = getattr(factory, "keywords", {})
-    extra: dict[str, Any] = {}
-    for name in ("total_steps", "T_max"):
-        if name in parameters and parameters[name].default in (None, inspect.Parameter.empty) and "epochs" not in given:
-            steps = total_steps(trainer, f"The scheduler's {name}")
-            extra[name] = trainer.max_epochs if interval == "epoch" else steps
+    extra: dict[str, Any] = _open_lengths(factory, interval, trainer)
     fills_run = bool(extra)
     for name in ("base_lr", "max_lr"):  # these replace the groups' rates, so they take the groups' scales
         if isinstance(given.get(name), int | float):
@@ -60,6 +56,35 @@ def make_scheduler(
         config["frequency"] = (validates and trainer.check_val_every_n_epoch) or 1
         config["strict"] = False  # a run may stop before its first validation
     return config
+
+
+def stretch(config: Any, factory: Callable[..., Any], interval: str | None, trainer: Trainer) -> None:
+    """After a resume, lay a schedule that spans the run over the run's present length."""
+    old, optimizer = config.scheduler, config.scheduler.optimizer
+    lengths = _open_lengths(factory, interval, trainer)
+    if all(getattr(old, name, length) == length for name, length in lengths.items()):
+        return
+    for group in optimizer.param_groups:
+        group["lr"] = group.pop("initial_lr")
+    config.scheduler = make_scheduler(factory, interval, optimizer, trainer)["scheduler"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of stepping without the optimizer
+        for _ in range(min(old.last_epoch, *lengths.values())):
+            config.scheduler.step()
+
+
+def _open_lengths(factory: Callable[..., Any], interval: str | None, trainer: Trainer) -> dict[str, int]:
+    """The arguments for a schedule's length that the factory leaves open, set to that of the run."""
+    parameters = inspect.signature(factory).parameters
+    return {
+        name: trainer.max_epochs
+        if interval == "epoch" and trainer.max_epochs
+        else total_steps(trainer, f"The scheduler's {name}")
+        for name in ("total_steps", "T_max")
+        if name in parameters
+        and parameters[name].default in (None, inspect.Parameter.empty)
+        and "epochs" not in getattr(factory, "keywords", {})
+    }
 
 
 def total_steps(trainer: Trainer, needed_by: str) -> int:

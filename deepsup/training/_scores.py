@@ -35,6 +35,7 @@ class Scores:
         self._metrics: dict[str, MetricCollection] = {}
         self._main: str | None = None
         self._matched: dict[str, None] = {}
+        self.by_head: dict[str, dict[str, float]] = defaultdict(dict)  # the results again, as a table
 
     def add(self, breakdown: Breakdown, samples: int, metric_inputs: Callable[[Any, Any], tuple[Any, ...]]) -> None:
         by_head = {**breakdown.losses, **breakdown.parts}
@@ -64,6 +65,9 @@ class Scores:
                 sums[tag] += value
                 counts[tag] += count
         results = {tag: sums[tag] / counts[tag] for tag in sums}
+        for tag, value in results.items():
+            if tag.startswith("head_loss/"):
+                self.by_head[tag.split("/", 2)[2]]["loss"] = value
 
         mains = sorted({main for _, main, _ in everyone if main is not None})
         matched = list(dict.fromkeys(name for _, _, names in everyone for name in names))
@@ -78,6 +82,7 @@ class Scores:
             for metric, value in _scalars(self._metrics_of(head).compute()):
                 if metric == "loss":
                     raise SupervisionError(f"A metric named 'loss' would hide {self._stage}/loss. Rename it.")
+                self.by_head[head][metric] = value
                 if head in mains:
                     results[f"{self._stage}/{metric}"] = value
                 if head in matched:

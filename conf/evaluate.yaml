@@ -1,0 +1,21 @@
+defaults:
+  - _self_
+  - command
+  - data: null  # the checkpoint's own
+  - trainer: default
+
+ckpt_path: null
+split: null  # val or test; null is test where there is one
+heads: "**"  # the heads to score
+run_dir: .
+
+hydra:
+  help:
+    template: |
+      deepsup-evaluate prints the scores of each head of a checkpoint.
+
+        ckpt_path=FILE       required
+        split=val            or test, the default
+        heads=PATTERN        fewer heads than all
+        data.root=FOLDER     or any other key of the checkpoint's config
+        trainer.devices=2    or any other argument of Lightning's Trainer

@@ -1,0 +1,20 @@
+defaults:
+  - _self_
+  - command
+
+ckpt_path: null
+head: null
+output: null
+input_shape: null
+dynamic: true
+
+hydra:
+  help:
+    template: |
+      deepsup-export writes one head of a checkpoint for deployment, and checks it against the original.
+
+        ckpt_path=FILE             required
+        head=NAME                  a side head, as an early exit; default: the main head
+        output=FILE.onnx           or FILE.pt2; default: both, beside the checkpoint
+        input_shape=[1,3,224,224]  default: that of training
+        dynamic=false              fix the batch and image size

@@ -1,0 +1,192 @@
+"""``check``: two dry steps, and everything that they show to be wrong."""
+
+import traceback
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..gradients._graph import GraphNode, leaves_of, nodes_below
+from ..gradients._probing import allow_second_backward
+from ..supervision._criterion import DeepSupervisionLoss
+from ..supervision._errors import SupervisionError, describe, listing
+from ..supervision._head import Head
+from ..supervision._nested import map_tensors, tensors_in
+from ..supervision._ranks import this_rank_only
+from ..supervision._targets import Targets, widen
+from ..supervision._term import loss_name
+from ..supervision._tree import walk
+from . import _functions, _heads
+from ._report import Report, Row, first_line
+from ._state import preserved
+
+
+def check(
+    model: nn.Module, criterion: DeepSupervisionLoss, inputs: Any, targets: Any, *, surrogate: Iterable[Any] = ()
+) -> Report:
+    """Run two training steps without an optimizer, and report all that is wrong with them.
+
+    Weights, gradients, buffers, modes and the random state are afterwards as they were.
+
+    Args:
+        model: The network. One in eval mode is put into training mode for the check.
+        criterion: What scores its outputs.
+        inputs: One batch. A tuple is unpacked into ``forward``.
+        targets: That batch's targets.
+        surrogate: Autograd Functions, or functions of an ``ExternalLoss``, or their names, whose gradient differs
+            from the true one on purpose. Only the comparison with finite differences is skipped.
+
+    >>> report = check(nn.Linear(3, 1), DeepSupervisionLoss(nn.MSELoss()), torch.ones(2, 3), torch.zeros(2, 1))
+    >>> report.problems
+    []
+    """
+    if not isinstance(criterion, DeepSupervisionLoss):
+        raise TypeError(f"criterion is {describe(criterion)}. Wrap it: DeepSupervisionLoss(your_loss).")
+    named = [surrogate] if isinstance(surrogate, str) or callable(surrogate) else surrogate
+    surrogates = {item if isinstance(item, str) else loss_name(getattr(item, "fn", item)) for item in named}
+    allow_second_backward()
+    with preserved(model, criterion), this_rank_only(), torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Head .* is supervised")  # the report says so
+        with torch.compiler.set_stance("force_eager"):
+            return _DrySteps(model, criterion, inputs, targets, surrogates).run()
+
+
+class _DrySteps:
+    def __init__(
+        self, model: nn.Module, criterion: DeepSupervisionLoss, inputs: Any, targets: Any, surrogates: set[str]
+    ):
+        self._model, self._criterion = model, criterion
+        self._batch = (inputs if isinstance(inputs, tuple) else (inputs,), targets)
+        self._surrogates = surrogates
+        self._report = Report()
+        owners = {**dict(criterion.named_modules(prefix="criterion")), **dict(model.named_modules())}
+        self._modules = {module: name for name, module in owners.items()}
+        self._parameters = {
+            parameter: f"{name}.{key}".lstrip(".")
+            for module, name in self._modules.items()
+            for key, parameter in module.named_parameters(recurse=False)
+            if parameter.requires_grad
+        }
+
+    def run(self) -> Report:
+        report = self._report
+        if not self._model.training:
+            self._model.train()
+        with _functions.recording(self._model) as calls:
+            step = self._first_step()
+        before = len(report.problems)
+        _functions.examine(calls, self._surrogates, report)
+        if step is not None:
+            total, weighted, complete = step
+            graph = nodes_below(total.grad_fn)
+            reached = self._backward(weighted, explained=len(report.problems) > before)
+            if complete:
+                self._find_unreached(reached | set(leaves_of(graph)))
+                self._find_kept(graph)
+        return report
+
+    def _forward(self) -> tuple[Any, Any]:
+        arguments, targets = map_tensors(lambda tensor: tensor.detach().clone(), self._batch)
+        return self._model(*arguments), targets
+
+    def _first_step(self) -> tuple[Tensor, list[tuple[Row, Tensor]], bool] | None:
+        """The total, each head's weighted loss, and whether every head could be scored."""
+        report = self._report
+        try:
+            outputs, targets = self._forward()
+        except Exception as error:
+            frames = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename]
+            where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames[-1:])
+            report._add("Forward", f"it raises {first_line(error)}{where}.", "Check the input's shape and dtype.")
+            return None
+        try:
+            selection, heads = self._criterion._plan(walk(outputs), Targets(outputs, targets, training=True), True)
+            rows, scores = zip(*(_heads.examine(head, self._surrogates, report) for head in heads), strict=True)
+            report._rows += rows
+            scored = {head.name: score for head, score in zip(heads, scores, strict=True) if score is not None}
+            usable = [
+                head if head.name in scored else Head(head.name, head.node, head.term, 0.0, head.targets)
+                for head in heads
+            ]
+            result = self._criterion._add_up(selection, usable, scored, tensors_in(outputs)[0])
+        except SupervisionError as error:
+            what, _, fix = str(error).rpartition(". ")
+            report._add("Criterion", f"{what or fix.rstrip('.')}.", fix if what else "See the message.")
+            return None
+        weighted = [(row, result.losses[row.head] * result.weights[row.head]) for row in rows if row.head in scored]
+        return result.total, weighted, all(head.name in scored for head in heads if head.weight)
+
+    def _backward(self, weighted: list[tuple[Row, Tensor]], *, explained: bool) -> set[Tensor]:
+        """Fill in each head's gradient norm. Returns the parameters that got a gradient."""
+        reached: set[Tensor] = set()
+        for row, loss in weighted:
+            place = f"Head {row.head!r}"
+            if not loss.requires_grad:
+                continue
+            try:
+                loss.backward(retain_graph=True)  # not autograd.grad, which reentrant checkpointing refuses
+            except Exception as error:
+                if not explained:
+                    self._report._add(place, f"its backward raises {first_line(error)}.", _advice(error))
+                continue
+            finally:
+                gradients = {parameter: parameter.grad for parameter in self._parameters if parameter.grad is not None}
+                for parameter in gradients:
+                    parameter.grad = None
+            reached |= gradients.keys()
+            norms = {p: float(widen(gradient.to_dense()).norm()) for p, gradient in gradients.items()}
+            norm = sum(value * value for value in norms.values()) ** 0.5
+            row.grad_norm = f"{norm:.4g}"
+            if norm == 0 and loss.item() != 0:
+                fix = "Look for dead activations, a factor of 0, or rounding between its layers and the loss."
+                self._report._add(place, "its gradient is exactly zero.", fix)
+            elif not norm < torch.inf and loss.isfinite() and not explained:
+                broken = [self._parameters[p] for p, value in norms.items() if not value < torch.inf]
+                fix = "Look for sqrt, log, norm or division at 0 behind it; debug=anomaly names the operation."
+                self._report._add(place, f"its gradient is not finite for {listing(broken[-3:])}.", fix)
+        return reached
+
+    def _find_unreached(self, reached: set[Tensor]) -> None:
+        by_module: dict[str, list[str]] = {}
+        for parameter, name in self._parameters.items():
+            if parameter not in reached:
+                by_module.setdefault(name.rpartition(".")[0], []).append(name)
+        for module, names in by_module.items():
+            self._report._add(
+                f"Module {module or type(self._model).__name__!r}",
+                f"no head reaches {listing(names)}, which DDP would reject at the second step.",
+                "Remove or freeze it, or supervise the head that it feeds (weight 0 will do).",
+            )
+
+    def _find_kept(self, first: list[GraphNode]) -> None:
+        """A second step whose graph runs into that of the first."""
+        holders = [
+            (f"{name}.{key}".lstrip("."), tensor.grad_fn)
+            for module, name in self._modules.items()
+            for key, value in (*vars(module).items(), *module._buffers.items())
+            for tensor in (tensors_in(value) if key not in ("_buffers", "_parameters") else ())
+        ]
+        try:
+            outputs, targets = self._forward()
+            _, heads = self._criterion._plan(walk(outputs), Targets(outputs, targets, training=True), True)
+            second = {node for head in heads if head.weight for node in nodes_below(head.score()[0].grad_fn)}
+        except Exception as error:
+            self._report._add("Second step", f"it raises {first_line(error)}.", "Look for state that forward keeps.")
+            return
+        if shared := {node for node in first if node in second and not hasattr(node, "variable")}:
+            names = [name for name, node in holders if node in shared]
+            self._report._add(
+                f"Attribute {listing(names)}" if names else "A tensor outside the model's attributes",
+                "it is kept from one step, and the next step's backward reaches its graph, which is freed by then.",
+                "Store tensor.detach(), or compute it anew in each forward.",
+            )
+
+
+def _advice(error: Exception) -> str:
+    if "modified by an inplace operation" in str(error):
+        return "Replace the in-place operation on that output (x += y, inplace=True) with one that makes a new tensor."
+    if "a second time" in str(error):
+        return "A tensor from before this step is in the graph. Store tensor.detach(), or compute it anew in forward."
+    return "torch.autograd.set_detect_anomaly(True) shows the line of forward that it belongs to."

@@ -1,0 +1,193 @@
+"""Custom ``autograd.Function`` calls: recorded in a forward pass, then each examined by itself."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+
+from ..supervision._nested import tensors_in
+from ._differences import Unrepeatable, disagreement
+from ._report import Report, first_line
+from ._state import RandomState
+
+_CALLS_EXAMINED = 8  # of each Function
+
+
+@dataclass
+class Call:
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    random: RandomState
+    module: str
+
+    @property
+    def place(self) -> str:
+        return f"Function {self.function.__name__}" + (f" in module {self.module!r}" if self.module else "")
+
+    def replay(self, arguments: list[Any]) -> tuple[Any, ...]:
+        """The outputs on copies of ``arguments``, with the random numbers of the recorded call."""
+        self.random.restore()
+        outputs = self.function.apply(*(a.clone() if isinstance(a, Tensor) else a for a in arguments), **self.keywords)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+@contextmanager
+def recording(model: nn.Module) -> Iterator[list[Call]]:
+    """Collects the calls of Functions that are neither torch's nor ours."""
+    calls: list[Call] = []
+    names, running = {module: name for name, module in model.named_modules()}, [""]
+
+    def spy_on(function: Any) -> Any:
+        forward, count = function.forward, itertools.count()
+
+        @functools.wraps(forward)
+        def spy(*given: Any, **keywords: Any) -> Any:
+            arguments = given[1:] if given and isinstance(given[0], FunctionCtx) else given
+            if any(map(_trained, arguments)) and next(count) < _CALLS_EXAMINED:
+                calls.append(Call(function, tuple(map(_copy, arguments)), keywords, RandomState.now(), running[-1]))
+            return forward(*given, **keywords)
+
+        return staticmethod(spy)
+
+    def enter(module: nn.Module, _: Any) -> None:
+        running.append(names.get(module, running[-1]))
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    # On forward, not on apply, to also catch aliases such as `maxout = Maxout.apply`.
+    spies = {function: spy_on(function) for function in _foreign_subclasses(torch.autograd.Function)}
+    with ExitStack() as stack:
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
+        stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
+        for function, spy in spies.items():
+            stack.enter_context(mock.patch.object(function, "forward", spy))
+        yield calls
+
+
+def _foreign_subclasses(base: type) -> Iterator[type]:
+    for function in base.__subclasses__():
+        if function.__module__.partition(".")[0] not in ("torch", "deepsup"):
+            yield function
+        yield from _foreign_subclasses(function)
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+
+
+def examine(calls: list[Call], surrogates: set[str], report: Report) -> None:
+    """Report each Function's faults once, at the first call that shows them."""
+    faulty = set()
+    for call in calls:
+        if call.function not in faulty:
+            before = len(report.problems)
+            if _backward_runs(call, report) and call.function.__name__ not in surrogates:
+                _compare(call, report)
+            if len(report.problems) > before:
+                faulty.add(call.function)
+
+
+def _trained(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _backward_runs(call: Call, report: Report) -> bool:
+    try:
+        outputs = call.replay(list(call.arguments))
+    except Exception:
+        return False  # the forward pass has reported this
+    inputs, trained = list(filter(_trained, call.arguments)), list(filter(_trained, outputs))
+    if not trained:
+        return False
+    context: Any = trained[0].grad_fn
+    seeds = [torch.randn_like(output) for output in trained]
+    try:
+        saved = [*tensors_in(context.saved_tensors), *tensors_in(vars(context))]
+        before = [tensor.detach().clone() for tensor in (*saved, *seeds)]
+        gradients = torch.autograd.grad(trained, inputs, seeds, retain_graph=True, allow_unused=True)
+    except Exception as error:
+        report._add(call.place, *_explain(error, len(call.arguments) + len(call.keywords), len(outputs)))
+        return False
+    changed = [not torch.allclose(now, then, 0, 0, True) for now, then in zip((*saved, *seeds), before, strict=True)]
+    if any(changed[: len(saved)]):
+        what = "backward changes a saved tensor in place, which other operations or a second backward still need."
+        report._add(call.place, what, "Work on a copy, or use the out-of-place operation (mul for mul_).")
+    if any(changed[len(saved) :]):
+        what = "backward changes the incoming gradient in place, which other branches of the graph may share."
+        report._add(call.place, what, "Return a new tensor: grad * mask, not grad.mul_(mask) or grad[...] = 0.")
+    finite = all(tensor.isfinite().all() for tensor in (*inputs, *trained))
+    if finite and not all(g.to_dense().isfinite().all() for g in gradients if g is not None):
+        report._add(call.place, "backward returns a gradient that is not finite.", "Guard its divisions and logs.")
+    for index, output in enumerate(outputs if len(trained) > 1 else ()):
+        if _trained(output) and torch.equal(output, output.round()) and _is_ignored(call, index):
+            what = f"output {index} holds whole numbers and backward ignores its gradient, yet it claims to have one."
+            report._add(call.place, what, "Call ctx.mark_non_differentiable on it in forward.")
+    return True
+
+
+def _is_ignored(call: Call, index: int) -> bool:
+    output, inputs = call.replay(list(call.arguments))[index], list(filter(_trained, call.arguments))
+    with suppress(Exception):
+        gradients = torch.autograd.grad(output, inputs, torch.randn_like(output), allow_unused=True)
+        return not any(gradient.any() for gradient in gradients if gradient is not None)
+    return False
+
+
+def _explain(error: Exception, inputs: int, outputs: int) -> tuple[str, str]:
+    text = first_line(error)
+    if isinstance(error, TypeError) and "backward()" in text and "positional argument" in text:
+        return (
+            f"backward takes the wrong number of gradients: forward has {outputs} output{'s' * (outputs > 1)} ({text}).",
+            f"Give it ctx and {outputs} more: one for each output, the non-differentiable ones too.",
+        )
+    if "incorrect number of gradients" in text:
+        return (
+            f"backward returns the wrong number of gradients: forward has {inputs} input{'s' * (inputs > 1)} ({text}).",
+            f"Return {inputs}: one for each input, with None for those that need none.",
+        )
+    return f"backward raises {text}.", "Call it on a small input, as torch.autograd.gradcheck does, and mend that."
+
+
+def _compare(call: Call, report: Report) -> None:
+    for index, argument in enumerate(call.arguments):
+        if not (_trained(argument) and argument.is_floating_point() and argument.numel()):
+            continue
+        try:
+            found = _disagreement(call, index)
+        except Unrepeatable:
+            report._notes.append(f"{call.place} draws from a generator of its own, so its gradient was not compared.")
+            return
+        if found:
+            report._add(
+                call.place,
+                f"its gradient for input {index} is wrong: {found}.",
+                f"Correct backward (tied maxima share one gradient), or if it differs on purpose, pass "
+                f"surrogate=[{call.function.__name__}].",
+            )
+
+
+def _disagreement(call: Call, index: int) -> str | None:
+    """In float64 if the Function takes it, and else in its own precision."""
+
+    def in_precision(double: bool) -> str | None:
+        floats = [isinstance(a, Tensor) and a.is_floating_point() for a in call.arguments]
+        arguments = [a.double() if double and f else a for a, f in zip(call.arguments, floats, strict=True)]
+
+        def function(x: Tensor) -> list[Tensor]:
+            return list(filter(_trained, call.replay([*arguments[:index], x, *arguments[index + 1 :]])))
+
+        return disagreement(function, arguments[index].detach())
+
+    for double in (True, False):
+        with suppress(RuntimeError, TypeError, ValueError, AssertionError):
+            return in_precision(double)
+    return None

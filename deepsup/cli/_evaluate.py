@@ -1,0 +1,38 @@
+"""``deepsup-evaluate``."""
+
+from omegaconf import DictConfig
+
+from ..supervision._errors import listing
+from ..supervision._patterns import as_patterns
+from . import _command
+from ._build import build_data
+from ._report import number, say, show_table
+from ._restore import restore
+from ._trainer import build_trainer, has_loader
+
+
+def main() -> None:
+    _command.run(evaluate, "evaluate")
+
+
+def evaluate(composed: DictConfig) -> None:
+    module, config = restore(composed)
+    data = build_data(config)
+    split = composed.split or ("test" if has_loader(data, "test") else "val")
+    if split not in ("val", "test") or not has_loader(data, split):
+        splits = [name for name in ("val", "test") if has_loader(data, name)]
+        raise ValueError(f"{type(data).__name__} has no split {split!r}. It has: {listing(splits)}.")
+    module._metric_heads = as_patterns(composed.heads, "heads")
+    trainer = build_trainer(composed, module)
+    results = (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
+    if not trainer.is_global_zero:
+        return
+    if not any(results):
+        raise ValueError(f"The {split} split is empty. Check data.root, or choose the other split.")
+    tables = module._keeper().by_head
+    for table in tables:
+        columns = list(dict.fromkeys(name for scores in table.values() for name in scores))
+        rows = ([head, *(number(scores.get(name)) for name in columns)] for head, scores in table.items())
+        show_table(["head", *columns], rows)
+    source = ", which is synthetic" if getattr(data, "synthetic", False) else ""
+    say(f"Scored on the {split} split{source}.")

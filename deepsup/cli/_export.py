@@ -1,0 +1,161 @@
+"""``deepsup-export``."""
+
+import importlib.util
+import logging
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from torch import Tensor
+
+from .._extras import require
+from ..heads._export import OneHead, export_pruned
+from ..supervision._errors import SupervisionError
+from ..supervision._nested import tensors_in
+from . import _command
+from ._report import say
+from ._restore import restore
+
+Runner = Callable[..., list[Tensor]]
+
+_TOLERANCE = 1e-4  # of the output's largest value, or absolute below 1
+
+
+def main() -> None:
+    _command.run(export, "export")
+
+
+def export(composed: DictConfig) -> None:
+    module, _ = restore(composed)
+    pattern = None if composed.head is None else str(composed.head)
+    paths = _paths(composed, pattern)
+    examples = _examples(module, composed)
+    example = examples[0]
+
+    def pick(outputs: Any) -> Any:
+        selection = module.criterion._select(outputs, example)
+        return (selection.answer() if pattern is None else selection.one("head", pattern)).value
+
+    model = OneHead(module, pick).eval()
+    with torch.no_grad():
+        model(*example)  # a wrong head name is best reported before tracing
+    for name in ("torch.onnx", "torch.export", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the exporters' remarks on their own insides; the results are checked below
+        program = export_pruned(model, example, dynamic=composed.dynamic)
+        kept = sum(parameter.numel() for parameter in program.parameters())
+        say(f"The head needs {kept:,} of {sum(p.numel() for p in module.parameters()):,} parameters.")
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # only a checked file gets the name
+                runner = _WRITERS[path.suffix](program, Path(folder, path.name))
+                verdicts = list(_compare(model, runner, examples if composed.dynamic else examples[:1]))
+                for file in Path(folder).iterdir():
+                    file.replace(path.with_name(file.name))
+            say(f"Wrote {path}")
+            for verdict in verdicts:
+                say(f"  {verdict}")
+
+
+def _paths(composed: DictConfig, pattern: str | None) -> list[Path]:
+    checkpoint = Path(composed.ckpt_path).expanduser()
+    name = checkpoint.stem + (
+        "" if pattern is None else "-" + re.sub(r"[^\w-]", lambda m: f"%{ord(m[0]):02X}", pattern)
+    )
+    output = checkpoint.with_name(name) if composed.output is None else Path(composed.output).expanduser()
+    if output.suffix.lower() in _WRITERS:
+        return [output.with_suffix(output.suffix.lower())]
+    output = output / name if output.is_dir() else output
+    suffixes = list(_WRITERS)
+    if importlib.util.find_spec("onnxruntime") is None:
+        say("No ONNX file is written. For that, in the deepsup checkout, run: pip install '.[export]'")
+        suffixes.remove(".onnx")
+    return [output.with_name(output.name + suffix) for suffix in suffixes]
+
+
+def _examples(module: Any, composed: DictConfig) -> list[tuple[Tensor, ...]]:
+    """Random inputs: the one to trace, another batch size, another image size, and an odd one."""
+    specs = module._inputs
+    if composed.input_shape is not None:
+        specs = [{"shape": list(composed.input_shape), "dtype": specs[0]["dtype"] if specs else "float32"}]
+    if not specs:
+        raise ValueError("The checkpoint does not say what goes into the network. Give input_shape=[1,3,224,224].")
+    generator = torch.Generator().manual_seed(0)
+
+    def make(batch: int | None, growth: tuple[int, ...]) -> tuple[Tensor, ...]:
+        inputs = []
+        for spec in specs:
+            shape = [batch or spec["shape"][0], *spec["shape"][1:]][: len(spec["shape"])]
+            shape[2:] = [n + growth[i % len(growth)] for i, n in enumerate(shape[2:])]
+            inputs.append(torch.rand(shape, generator=generator).to(getattr(torch, spec["dtype"])))
+        return tuple(inputs)
+
+    # A traced axis of length 1 would be fixed at 1.
+    return [make(2 if composed.dynamic else None, (0,)), make(3, (0,)), make(1, (32, 64)), make(1, (5, 3))]
+
+
+def _compare(model: OneHead, runner: Runner, examples: list[tuple[Tensor, ...]]) -> Iterator[str]:
+    for i, inputs in enumerate(examples):
+        shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
+        try:
+            with torch.no_grad():
+                expected = tensors_in(model(*inputs))
+        except (RuntimeError, ValueError, AssertionError):
+            yield f"{shapes}: the network itself does not take this size"
+            continue
+        try:
+            found = runner(*inputs)
+        except Exception as error:
+            if i == 0:
+                raise
+            yield f"{shapes}: refused by the exported model ({str(error).splitlines()[0][:120]})"
+            continue
+        for got, wanted in zip(found, expected, strict=True):
+            difference = float((got - wanted).abs().max()) if got.shape == wanted.shape else torch.inf
+            if not difference <= _TOLERANCE * max(1.0, float(wanted.abs().max())):
+                raise SupervisionError(
+                    f"On {shapes} the exported model differs from the original by {difference:.3g}, so it was not "
+                    "written. Its forward may depend on sizes or on chance: try dynamic=false with input_shape=[...]."
+                )
+        yield f"{shapes}: agrees with the original"
+
+
+def _write_program(program: Any, path: Path) -> Runner:
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+    with path.open("rb") as file:
+        loaded = torch.export.load(file).module()
+    return lambda *inputs: [tensor.detach() for tensor in tensors_in(loaded(*inputs))]
+
+
+def _write_onnx(program: Any, path: Path) -> Runner:
+    runtime = require("onnxruntime", "export")
+    require("onnxscript", "export")
+    inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
+    names = {"input_names": _names("input", len(inputs)), "output_names": _names("output", len(outputs))}
+    converted: Any = torch.onnx.export(program, dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
+    converted.save(path)
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # a refused size is reported by the caller
+    session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+    def run(*values: Tensor) -> list[Tensor]:
+        feed = {name: value.numpy() for name, value in zip(names["input_names"], values, strict=True)}
+        return list(
+            map(torch.from_numpy, session.run(None, {spec.name: feed[spec.name] for spec in session.get_inputs()}))
+        )
+
+    return run
+
+
+def _names(kind: str, count: int) -> list[str]:
+    return [kind] if count == 1 else [f"{kind}_{i}" for i in range(count)]
+
+
+_WRITERS = {".pt2": _write_program, ".onnx": _write_onnx}

@@ -1,0 +1,87 @@
+"""``deepsup-predict``."""
+
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from rich.progress import track
+from torch import Tensor
+
+from ..recipes._files import IMAGE_SUFFIXES, list_files, read_image
+from ..supervision._rescale import resize
+from ..supervision._tree import gather
+from . import _command
+from ._report import say
+from ._restore import restore
+
+
+def main() -> None:
+    _command.run(predict, "predict")
+
+
+def predict(composed: DictConfig) -> None:
+    if composed.input is None:
+        raise ValueError("Name a file or a folder to predict on: input=<path>")
+    module, _ = restore(composed)
+    module.to(composed.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    source, output = Path(composed.input).expanduser(), Path(composed.output).expanduser()
+    suffixes = getattr(module, "input_suffixes", (*IMAGE_SUFFIXES, ".npy"))
+    if not source.exists():
+        raise FileNotFoundError(f"There is no file or folder at {source}. Check input=.")
+    files = list_files(source, suffixes) if source.is_dir() else [source]
+    if output.resolve() == files[0].parent.resolve():
+        raise ValueError(f"Results in {output} could overwrite the inputs. Choose another folder with output=.")
+    output.mkdir(parents=True, exist_ok=True)
+    predict_file = getattr(module, "predict_file", None)
+    if predict_file is None:
+        predict_file = partial(_predict_array, module)
+        say("Pictures go in as floats from 0 to 1, arrays as they are. For other preprocessing, write predict_file.")
+
+    stems = {file: _stem(file, suffixes) for file in files}
+    taken, failures = Counter(stem.casefold() for stem in stems.values()), 0
+    for file in track(files, "Predicting", transient=True):
+        try:
+            with torch.no_grad():
+                predict_file(file, output / (stems[file] if taken[stems[file].casefold()] == 1 else file.name))
+        except (ValueError, OSError) as error:  # one bad file need not cost the others
+            failures += 1
+            print(error if file.name in str(error) else f"{file}: {error}", file=sys.stderr)
+    say(f"Wrote results for {len(files) - failures} of {len(files)} files to {output}")
+    if failures:
+        sys.exit(1)
+
+
+def _stem(file: Path, suffixes: tuple[str, ...]) -> str:
+    suffix = max((suffix for suffix in suffixes if file.name.lower().endswith(suffix)), key=len, default=file.suffix)
+    return file.name[: len(file.name) - len(suffix)]
+
+
+def _predict_array(module: Any, source: Path, destination: Path) -> Path:
+    """The main head as it is, enlarged to the input's size if it is a map, in a NumPy file."""
+    is_array = source.suffix.lower() == ".npy"
+    x = torch.from_numpy(np.load(source)) if is_array else read_image(source)
+    if module._inputs:
+        (_, channels, *axes), dtype = module._inputs[0]["shape"], module._inputs[0]["dtype"]
+        if not is_array and channels == 1:
+            x = x.mean(0, keepdim=True)
+        if len(module._inputs) > 1 or x.ndim != 1 + len(axes) or (axes and len(x) != channels):
+            shapes = " and ".join(str(tuple(each["shape"][1:])) for each in module._inputs)
+            raise ValueError(f"it has shape {tuple(x.shape)}, but the network was trained on samples like {shapes}.")
+        x = x.to(getattr(torch, dtype))
+    x = x[None].to(module.device)
+    head = module.criterion._select(module.infer(x), x).answer().value
+    if not isinstance(head, Tensor):
+        path = destination.with_name(f"{destination.name}.npz")
+        arrays: dict[str, Any] = {name: part[0].float().cpu().numpy() for name, part in gather(head).items()}
+        np.savez(path, **arrays)
+        return path
+    if head.ndim == x.ndim >= 4:
+        head = resize(head, tuple(x.shape[2:]), "linear", None)
+    path = destination.with_name(f"{destination.name}.npy")
+    np.save(path, head[0].float().cpu().numpy())
+    return path

@@ -1,0 +1,45 @@
+"""A trained module from its checkpoint alone."""
+
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from ..heads._side_heads import WithSideHeads
+from ..training._record import read_record
+from . import _checkpoints
+from ._build import build_module
+from ._config import key_of, lay_over, typed_overrides
+
+
+def restore(composed: DictConfig) -> tuple[Any, DictConfig]:
+    """The module in eval mode with all its heads on, and its run's config under the command line's overrides."""
+    if composed.ckpt_path is None:
+        raise ValueError("Name the checkpoint: ckpt_path=<run_dir>/checkpoints/best.ckpt")
+    path = Path(composed.ckpt_path).expanduser()
+    checkpoint = _checkpoints.read(path)
+    stored = read_record(checkpoint).get("config")
+    if not stored:
+        raise ValueError(
+            f"{path} carries no config, as it was not written by deepsup-train. Load it in Python with "
+            "YourModule.load_from_checkpoint."
+        )
+    own = set(composed) - {"data"}
+    overrides = [override for override in typed_overrides() if key_of(override).partition(".")[0] not in own]
+    config = lay_over(_not_pretrained(stored), composed, overrides)
+    module = build_module(config)
+    _checkpoints.load_into(module, checkpoint, path)
+    for part in module.modules():
+        if isinstance(part, WithSideHeads):
+            part.eval_heads = True
+    OmegaConf.set_struct(config, False)
+    return module.eval(), config
+
+
+def _not_pretrained(node: Any) -> Any:
+    """The checkpoint has all the weights, so nothing needs downloading."""
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: False if (key, value) == ("pretrained", True) else _not_pretrained(value) for key, value in node.items()
+    }

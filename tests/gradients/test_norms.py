@@ -1,0 +1,191 @@
+"""Per-sample norms against one sample at a time."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from deepsup.gradients._norms import SampleNorms
+from tests.toys import gradient_of
+
+
+def losses_of(output):
+    flat = output.flatten(1)
+    return (flat * torch.linspace(-1, 2, flat.shape[1], dtype=flat.dtype)).sin().sum(1)
+
+
+def norms_of(model, x, norms=None):
+    norms = norms or SampleNorms(model)
+    norms.watch()
+    losses = losses_of(model(x))
+    return norms.of(losses), norms.slow, losses
+
+
+def assert_fast_and_exact(model, x):
+    model, x = model.double(), x.double() if x.is_floating_point() else x
+    found, slow, _ = norms_of(model, x)
+    expected = [gradient_of(losses_of(model(sample[None])), model.parameters()).norm() for sample in x]
+    assert_close(found, torch.stack(expected))
+    assert slow == []
+
+
+@given(
+    st.integers(1, 3),
+    st.booleans(),
+    st.data(),
+    st.sampled_from([(2, 4, 1), (4, 4, 2), (4, 8, 4), (16, 16, 1)]),
+    st.sampled_from(["zeros", "reflect", "replicate", "circular"]),
+    st.booleans(),
+)
+def test_convolutions(dims, transposed, data, channels, padding_mode, bias):
+    def each(low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * dims))
+
+    options = {"kernel_size": each(1, 3), "stride": each(1, 2), "dilation": each(1, 2), "padding": each(0, 2)}
+    if transposed:
+        options["output_padding"] = tuple(data.draw(st.integers(0, stride - 1)) for stride in options["stride"])
+    else:
+        options["padding_mode"] = padding_mode
+        if data.draw(st.booleans()):
+            options |= {"padding": "same", "stride": 1}
+    layer = getattr(nn, f"Conv{'Transpose' * transposed}{dims}d")(
+        *channels[:2], groups=channels[2], bias=bias, **options
+    )
+    x = torch.randn(3, channels[0], *each(3, 6))
+    try:
+        assume(layer(x).numel())
+    except RuntimeError:
+        assume(False)
+    assert_fast_and_exact(nn.Sequential(layer, nn.LeakyReLU(0.2, inplace=True)), x)
+
+
+def trained(layer, shape):
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    layer(torch.randn(shape) * 2 + 1)
+    return layer
+
+
+def frozen(layer, name):
+    getattr(layer, name).requires_grad_(False)
+    return layer
+
+
+LAYERS = {
+    "linear": lambda: (nn.Linear(5, 4), (5,)),
+    "linear on few tokens": lambda: (nn.Linear(16, 16), (2, 16)),
+    "linear on many tokens": lambda: (nn.Linear(3, 2, bias=False), (4, 5, 3)),
+    "frozen weight": lambda: (frozen(nn.Conv1d(2, 3, 2), "weight"), (2, 5)),
+    "frozen bias": lambda: (frozen(nn.Linear(2, 3), "bias"), (2,)),
+    "channels last": lambda: (nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last), (3, 5, 5)),
+    "group norm": lambda: (trained(nn.GroupNorm(2, 4), (3, 4, 3, 3)), (4, 3, 3)),
+    "group norm of vectors": lambda: (nn.GroupNorm(2, 8), (8,)),
+    "instance norm 1d": lambda: (nn.InstanceNorm1d(3, affine=True), (3, 6)),
+    "instance norm 3d": lambda: (nn.InstanceNorm3d(2, affine=True), (2, 2, 3, 2)),
+    "instance norm, running": lambda: (
+        trained(nn.InstanceNorm2d(2, affine=True, track_running_stats=True), (3, 2, 3, 3)).eval(),
+        (2, 3, 3),
+    ),
+    "layer norm": lambda: (nn.LayerNorm(5), (3, 5)),
+    "layer norm, two axes": lambda: (nn.LayerNorm((3, 5), bias=False), (3, 5)),
+    "batch norm 1d, eval": lambda: (trained(nn.BatchNorm1d(3), (4, 3)).eval(), (3,)),
+    "batch norm 2d, eval": lambda: (trained(nn.BatchNorm2d(3), (4, 3, 2, 2)).eval(), (3, 2, 2)),
+    "batch norm 3d, eval": lambda: (trained(nn.BatchNorm3d(2), (4, 2, 2, 2, 2)).eval(), (2, 2, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("batch", [1, 5])
+def test_other_layers(name, batch):
+    layer, shape = LAYERS[name]()
+    assert_fast_and_exact(nn.Sequential(layer, nn.LeakyReLU(0.2, inplace=True)), torch.randn(batch, *shape))
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 1}, {"sparse": True}])
+@pytest.mark.parametrize("shape", [(), (9,), (2, 4)])
+def test_embeddings(options, shape):
+    assert_fast_and_exact(nn.Embedding(4, 3, **options), torch.randint(0, 4, (5, *shape)))
+
+
+class Odd(nn.Module):
+    """``first``, then something that may defeat its rule, then ``last``."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.last, self.between = nn.Linear(4, 4), nn.Linear(4, 2), between
+        self.gain, self.gate = nn.Parameter(torch.ones(4)), 0.0
+        self.norm, self.attention = nn.BatchNorm1d(4), nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.last(self.between(self, x))
+
+
+ODD = {
+    "bare parameter": (lambda m, x: m.first(x) * m.gain, {"gain"}),
+    "called twice": (lambda m, x: m.first(m.first(x).tanh()), {"first"}),
+    "weight used outside": (lambda m, x: m.first(x).tanh() @ m.first.weight, {"first"}),
+    "weight used before": (lambda m, x: m.first(x @ m.first.weight), {"first"}),
+    "train-mode batch norm": (lambda m, x: m.norm(m.first(x)), {"first", "norm"}),
+    "attention": (lambda m, x: m.attention(*[m.first(x)] * 3)[0], {"attention"}),
+    "batch mean": (lambda m, x: (y := m.first(x)) - y.mean(0), {"first"}),
+    "one pair mixed": (lambda m, x: (y := m.first(x)) + torch.cat([y[2:3], torch.zeros_like(y[1:])]), {"first"}),
+    "batch on another axis": (lambda m, x: m.first(x.transpose(0, 1)).transpose(0, 1), {"first"}),
+    "batch folded": (lambda m, x: m.first(x.flatten(0, 1)).view_as(x), {"first"}),
+    "keyword call": (lambda m, x: m.first(input=x), {"first"}),
+    "checkpointed": (lambda m, x: checkpoint(lambda z: m.first(z).tanh(), x, use_reentrant=False), set()),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_what_no_rule_covers_is_slow_and_still_exact(name):
+    between, expected_slow = ODD[name]
+    model = Odd(between).double()
+    found, slow, losses = norms_of(model, torch.randn(4, 4, 4).double())
+    assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+    assert {name.partition(".")[0] for name in slow} == expected_slow
+
+
+def test_mixing_is_found_behind_a_gate_that_starts_closed():
+    model = Odd(lambda m, x: (y := m.first(x)) + m.gate * y.mean(0))
+    norms = SampleNorms(model)
+    for model.gate in (0.0, 1.0):
+        found, _, losses = norms_of(model, torch.randn(4, 4), norms)
+        assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+
+
+def test_mixing_that_depends_on_the_data_is_found_when_it_starts():
+    model = Odd(lambda m, x: m.first(x)[m.order])
+    norms = SampleNorms(model)
+    for model.order in (torch.arange(4), torch.tensor([1, 0, 3, 2])):
+        found, _, losses = norms_of(model, torch.randn(4, 4), norms)
+        assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+
+
+def test_a_weight_shared_through_autocasts_cache():
+    model = Odd(lambda m, x: nn.functional.linear(m.first(x).tanh(), m.first.weight))
+    with torch.autocast("cpu"):
+        _, slow, _ = norms_of(model, torch.randn(4, 4))
+    assert slow == ["first.weight", "first.bias"]
+
+
+def test_reentrant_checkpointing_is_refused():
+    model = Odd(lambda m, x: checkpoint(m.first, x * m.gain, use_reentrant=True))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        norms_of(model, torch.randn(4, 4))
+
+
+def test_equals_opacus():
+    opacus = pytest.importorskip("opacus")
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, 2, 1), nn.GroupNorm(2, 8), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=2, dilation=2),
+        nn.InstanceNorm2d(8, affine=True), nn.Flatten(2), nn.LayerNorm(16), nn.Linear(16, 3),
+    )  # fmt: skip
+    x, wrapped = torch.randn(6, 3, 16, 16), opacus.GradSampleModule(copy.deepcopy(model), loss_reduction="sum")
+    losses_of(wrapped(x)).sum().backward()
+    expected = torch.cat([p.grad_sample.flatten(1) for p in wrapped.parameters()], 1).norm(dim=1)
+    assert_close(norms_of(model, x)[0], expected, rtol=1e-4, atol=0)

@@ -1,0 +1,133 @@
+import copy
+import pickle
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule, SupervisionError, WithSideHeads, gather
+from tests.toys import gradient_of, trainer
+
+
+def smp_unet():
+    smp = pytest.importorskip("segmentation_models_pytorch")
+    return smp.Unet("resnet18", encoder_weights=None, encoder_depth=3, decoder_channels=(16, 8, 4), classes=3)
+
+
+def monai_net():
+    return pytest.importorskip("monai.networks.nets").BasicUNet(3, 1, 3, features=(4, 4, 4, 4, 4, 4))
+
+
+NETWORKS = {
+    "resnet": (partial(torchvision.models.resnet18, num_classes=3), (3, 32, 32), {"layer2": (3,), "layer3.1": (3,)}),
+    "vit": (
+        partial(torchvision.models.VisionTransformer, 16, 8, 2, 2, 8, 16, num_classes=3),
+        (3, 16, 16),
+        {"encoder.layers.encoder_layer_0": (3,)},
+    ),
+    "smp": (smp_unet, (3, 32, 32), {"decoder.blocks.0": (3, 8, 8), "decoder.blocks.1": (3, 16, 16)}),
+    "monai": (monai_net, (1, 32, 32, 32), {"upcat_2": (3, 16, 16, 16)}),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_add_train_and_strip(name):
+    build, shape, taps = NETWORKS[name]
+    network, x = build(), torch.randn(2, *shape)
+    before = copy.deepcopy(network.state_dict())
+    model = WithSideHeads(network, list(taps), 3, x)
+    assert_close(network.state_dict(), before, rtol=0, atol=0)
+    assert all(module.training for module in network.modules())
+    outputs = model(x)
+    assert {tap: head.shape[1:] for tap, head in outputs.items() if tap != "main"} == taps
+
+    labels, heads = torch.randint(0, 3, (2, *outputs["main"].shape[2:])), copy.deepcopy(model.heads)
+    data = DataLoader(list(zip(x, labels, strict=True)), batch_size=2)
+    trainer().fit(DeepSupervisionModule(DeepSupervisionLoss(nn.CrossEntropyLoss()), model), data, data)
+    assert not any(map(torch.equal, heads.parameters(), model.heads.parameters()))
+
+    plain, calls = build().eval(), []
+    plain.load_state_dict(model.strip().state_dict(), strict=True)
+    for head in model.heads:
+        head.register_forward_hook(lambda *call: calls.append(call))
+    assert torch.equal(model.eval()(x), plain(x))
+    assert calls == []
+    assert not any(module._forward_hooks for module in network.modules())
+    model.eval_heads = True
+    assert list(model(x)) == ["main", *taps]
+
+
+class Small(nn.Module):
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.block = nn.Sequential(nn.Conv1d(2, 4, 1), nn.ReLU(inplace=True), nn.Conv1d(4, 4, 1))
+        self.act, self.out, self.unused, self.reentrant = nn.Tanh(), nn.Conv1d(4, 2, 1), nn.ModuleList(), reentrant
+
+    def forward(self, x):
+        x = self.block(x) if self.reentrant is None else checkpoint(self.block, x, use_reentrant=self.reentrant)
+        return self.out(self.act(self.act(x)))
+
+
+def small(reentrant=None, **options):
+    torch.manual_seed(0)
+    return WithSideHeads(Small(reentrant), ["block.0"], 2, [1, 2, 4], **options)
+
+
+def gradient(model, x):
+    return gradient_of(sum(head.square().sum() for head in gather(model(x)).values()), model.parameters())
+
+
+def test_a_later_in_place_operation_does_not_reach_the_head():
+    model, x = small(head=lambda *_: nn.Identity()), torch.randn(3, 2, 4)
+    assert torch.equal(model(x)["block.0"], model.model.block[0](x))
+
+
+def test_it_survives_copies_checkpointing_and_compilation():
+    model, x = small(), torch.randn(3, 2, 4)
+    expected, counter = gradient(model, x), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(small(), backend=counter, fullgraph=True)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), small(reentrant=False), compiled, compiled):
+        assert_close(gradient(twin, x), expected)
+    assert counter.frame_count == 1
+    with pytest.raises(SupervisionError, match="use_reentrant=False"):
+        small(reentrant=True)
+
+
+def test_no_activation_is_kept():
+    model, seen = small(), []
+    model.heads[0].register_forward_pre_hook(lambda _, inputs: seen.append(weakref.ref(inputs[0])))
+    model(torch.randn(3, 2, 4))
+    assert seen[0]() is None
+
+
+@pytest.mark.parametrize(
+    ("taps", "message"),
+    [
+        ("blok.0", "nearest are 'block.0'"),
+        ("act", "ran 2 times"),
+        ("unused", "ran 0 times"),
+        (["out", "out"], "distinct"),
+    ],
+)
+def test_bad_taps(taps, message):
+    with pytest.raises(SupervisionError, match=message):
+        WithSideHeads(Small(), taps, 2, [1, 2, 4])
+
+
+def test_a_tap_that_returns_a_tuple_is_refused():
+    with pytest.raises(SupervisionError, match="'0' returns 2 tensors"):
+        WithSideHeads(nn.Sequential(nn.GRU(2, 2, batch_first=True)), "0", 2, [1, 3, 2])
+
+
+def test_tokens_are_told_from_a_1d_map_of_the_same_shape():
+    x = torch.randn(2, 4, 4)
+    for layer, pooled in ((nn.Linear(4, 4), 1), (nn.Conv1d(4, 4, 1), 2)):
+        model = WithSideHeads(nn.Sequential(layer, nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)), "1", 3, x)
+        assert_close(model(x)["1"], model.heads[0][-1](layer(x).relu().mean(pooled)))

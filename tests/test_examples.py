@@ -1,0 +1,38 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from deepsup import DeepSupervisionLoss, check
+from deepsup.losses import BalancedBCE
+from deepsup.recipes.edges import HED
+from tests.toys import gradient_of
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda name: runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
+
+
+def test_numpy_hed_trains_and_equals_balanced_bce(example):
+    names = example("numpy_hed.py")
+    assert names["trainer"].global_step == 16
+    model, images, edges = HED("small", pretrained=False), torch.rand(2, 3, 24, 24), torch.rand(2, 1, 24, 24) > 0.9
+    outputs = model(images)
+    ours, numpy = DeepSupervisionLoss(BalancedBCE())(outputs, edges), names["criterion"](outputs, edges)
+    assert_close(numpy, ours)
+    assert_close(gradient_of(numpy, model.parameters()), gradient_of(ours, model.parameters()))
+    assert check(model, names["criterion"], images, edges).problems == []
+
+
+def test_custom_functions_pass_the_check_and_learn(example, capsys):
+    names = example("custom_functions.py")
+    assert "No problems found." in capsys.readouterr().out
+    outputs = names["module"].eval()(names["points"])
+    assert (outputs["out"].argmax(1) == names["labels"]).float().mean() > 0.9
+    assert outputs["diagnostics"]["index"].dtype == torch.int64
+    (problem,) = check(names["module"], names["criterion"], names["points"], names["labels"]).problems
+    assert "surrogate=[Sample]" in problem.fix

@@ -1,0 +1,98 @@
+import random
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, Dataset
+
+from deepsup import Anneal
+from tests.ranks import on_ranks
+from tests.toys import Pyramid, loader, pixels, regressor, trainer, weights_of
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        x, y = pixels(8)
+        return x[index] + torch.randn(()) + np.random.rand() + random.random(), y[index]
+
+
+class Dropping(Pyramid):
+    def forward(self, x):
+        return super().forward(torch.nn.functional.dropout(x, 0.2, self.training))
+
+
+def broken_and_unbroken(folder, combine=None, workers=0, **options):
+    """The final weights and the weight curves of four epochs in one go, and of two after a resume."""
+
+    def run(name, seed, resume=None):
+        scalarizers = pytest.importorskip("torchjd.scalarization") if combine else None
+        module = regressor(
+            Dropping,
+            weights=[1, Anneal(1, 0), 1],
+            combine=combine and getattr(scalarizers, combine[0])(combine[1]),
+            optimizer=partial(torch.optim.Adam, lr=0.01),
+            module={"scheduler": torch.optim.lr_scheduler.CosineAnnealingLR},
+        )
+        pl.seed_everything(seed, workers=True, verbose=False)
+        saver = pl.callbacks.ModelCheckpoint(Path(folder, name), filename="{epoch}", save_top_k=-1)
+        fit = trainer(max_epochs=4, callbacks=[saver], enable_checkpointing=True, **options)
+        fit.fit(
+            module,
+            DataLoader(Augmented(), 2, shuffle=True, num_workers=workers),
+            loader(4),
+            ckpt_path=resume,
+            weights_only=True,
+        )
+        return weights_of(module), fit.logger.curves["head_weight/1"]
+
+    return run("unbroken", 0), run("resumed", 0, Path(folder, "unbroken", "epoch=1.ckpt"))
+
+
+def assert_same(unbroken, resumed):
+    assert_close(resumed[0], unbroken[0], rtol=0, atol=0)
+    assert resumed[1].items() <= unbroken[1].items()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"workers": 1},
+        {"combine": ("UW", 3)},
+        {"combine": ("DWA", 0.1)},
+        {"combine": ("DWA", 0.1), "check_val_every_n_epoch": 2},
+    ],
+    ids=str,
+)
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, options):
+    assert_same(*broken_and_unbroken(tmp_path, **options))
+
+
+def on_each_rank():
+    return [broken_and_unbroken(name, (name, argument)) for name, argument in (("UW", 3), ("DWA", 0.1))]
+
+
+def test_on_two_ranks_too():
+    pytest.importorskip("torchjd")
+    for results in on_ranks(2, on_each_rank):
+        for runs in results:
+            assert_same(*runs)
+
+
+def test_a_schedule_stretches_over_a_run_that_is_made_longer(tmp_path):
+    def run(epochs, resume=None):
+        fit = trainer(max_epochs=epochs, callbacks=[pl.callbacks.LearningRateMonitor("step")])
+        scheduler = partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.1)
+        fit.fit(regressor(module={"scheduler": scheduler}), loader(), ckpt_path=resume)
+        return fit
+
+    run(1).save_checkpoint(tmp_path / "short.ckpt")
+    longer, whole = run(3, tmp_path / "short.ckpt").logger.curves["lr-SGD"], run(3).logger.curves["lr-SGD"]
+    assert longer == pytest.approx({step: rate for step, rate in whole.items() if step >= 4})
