@@ -71,9 +71,7 @@ class Backbone(nn.Module):
         """Some timm families keep stages that were not asked for, whose gradients DDP would wait for."""
         if features[-1].requires_grad:
             trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-            gradients = torch.autograd.grad(
-                [feature.sum() for feature in features], trained, allow_unused=True
-            )
+            gradients = torch.autograd.grad([feature.sum() for feature in features], trained, allow_unused=True)
             for parameter, gradient in zip(trained, gradients, strict=True):
                 parameter.requires_grad_(gradient is not None)
 

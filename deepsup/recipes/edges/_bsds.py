@@ -66,8 +66,7 @@ def read_boundaries(path: Path) -> Tensor:
         return torch.from_numpy(np.stack([person["Boundaries"].item() != 0 for person in people]))
     except Exception as error:  # SciPy has a dozen ways to refuse a damaged file
         raise ValueError(
-            f"{path} is not a MATLAB file with groundTruth{{i}}.Boundaries ({error!r}). "
-            "Restore it from the archive."
+            f"{path} is not a MATLAB file with groundTruth{{i}}.Boundaries ({error!r}). Restore it from the archive."
         ) from error
 
 

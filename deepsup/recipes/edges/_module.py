@@ -46,20 +46,17 @@ class EdgeModule(DeepSupervisionModule):
     ) -> None:
         super().__init__(*args, **kwargs)
         if not set(benchmark) <= {"val", "test"}:
-            raise ValueError(
-                f"benchmark is a list of stages, such as [test] or [val, test]; got {benchmark!r}."
-            )
+            raise ValueError(f"benchmark is a list of stages, such as [test] or [val, test]; got {benchmark!r}.")
         self.backbone_lr_scale, self.benchmark, self.thresholds = backbone_lr_scale, benchmark, thresholds
 
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
         return batch["image"], batch.get("edges")
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        backbone, heads = [], []
-        for name, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                (backbone if name.startswith("model.backbone.") else heads).append(parameter)
-        groups = [
+        trained = [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
+        backbone = [parameter for name, parameter in trained if name.startswith("model.backbone.")]
+        heads = [parameter for name, parameter in trained if not name.startswith("model.backbone.")]
+        groups: list[dict[str, Any]] = [
             {"name": "backbone", "params": backbone, "lr_scale": self.backbone_lr_scale},
             {"name": "heads", "params": heads},
         ]

@@ -54,9 +54,7 @@ class HED(nn.Module):
         padded = F.pad(images, (0, right, 0, below), mode="replicate")
         sides = [
             _enlarge(side(feature), stride, padded.shape[-2:], (height, width))
-            for side, feature, stride in zip(
-                self.sides, self.top_down(self.backbone(padded)), strides, strict=True
-            )
+            for side, feature, stride in zip(self.sides, self.top_down(self.backbone(padded)), strides, strict=True)
         ]
         heads = {f"side{number}": side for number, side in enumerate(sides, 1)}
         return {**heads, "fuse": self.fuse(torch.cat(sides, dim=1))}
