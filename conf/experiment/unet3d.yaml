@@ -31,5 +31,5 @@ optimizer:
   weight_decay: 0.05
 
 trainer:
-  max_epochs: 40
-  check_val_every_n_epoch: 10
+  max_epochs: 36
+  check_val_every_n_epoch: 12
