@@ -17,7 +17,7 @@ def balanced_bce(logits: np.ndarray, edges: np.ndarray) -> tuple[float, np.ndarr
     return (weight * (softplus - logits * edges)).sum(), weight * (probability - edges)
 
 
-criterion = DeepSupervisionLoss(ExternalLoss(balanced_bce), rescale="max", main="fuse")
+criterion = DeepSupervisionLoss(ExternalLoss(balanced_bce), target="edges", rescale="max", main="fuse")
 
 if __name__ == "__main__":
     module = DeepSupervisionModule(criterion, HED("small", pretrained=False))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..gradients._graph import GraphNode, leaves_of, nodes_below
-from ..gradients._probing import allow_second_backward
+from ..gradients._probing import allow_second_backward, norm_of
 from ..supervision._criterion import DeepSupervisionLoss
 from ..supervision._errors import SupervisionError, describe, listing
 from ..supervision._head import Head
 from ..supervision._nested import map_tensors, tensors_in
 from ..supervision._ranks import this_rank_only
-from ..supervision._targets import Targets, widen
+from ..supervision._targets import Targets
 from ..supervision._term import loss_name
 from ..supervision._tree import walk
 from . import _functions, _heads
@@ -136,7 +136,7 @@ class _DrySteps:
                 for parameter in gradients:
                     parameter.grad = None
             reached |= gradients.keys()
-            norms = {p: float(widen(gradient.to_dense()).norm()) for p, gradient in gradients.items()}
+            norms = {p: float(norm_of(gradient)) for p, gradient in gradients.items()}
             norm = sum(value * value for value in norms.values()) ** 0.5
             row.grad_norm = f"{norm:.4g}"
             if norm == 0 and loss.item() != 0:

@@ -1,6 +1,7 @@
 """Custom ``autograd.Function`` calls: recorded in a forward pass, then each examined by itself."""
 
 import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -115,7 +116,9 @@ def _backward_runs(call: Call, report: Report) -> bool:
         before = [tensor.detach().clone() for tensor in (*saved, *seeds)]
         gradients = torch.autograd.grad(trained, inputs, seeds, retain_graph=True, allow_unused=True)
     except Exception as error:
-        report._add(call.place, *_explain(error, len(call.arguments) + len(call.keywords), len(outputs)))
+        report._add(
+            call.place, *_explain(error, call.function.backward, len(call.arguments) + len(call.keywords), len(outputs))
+        )
         return False
     changed = [not torch.allclose(now, then, 0, 0, True) for now, then in zip((*saved, *seeds), before, strict=True)]
     if any(changed[: len(saved)]):
@@ -142,9 +145,17 @@ def _is_ignored(call: Call, index: int) -> bool:
     return False
 
 
-def _explain(error: Exception, inputs: int, outputs: int) -> tuple[str, str]:
+def _fits(backward: Any, outputs: int) -> bool:
+    try:
+        inspect.signature(backward).bind(*range(1 + outputs))
+    except TypeError:
+        return False
+    return True
+
+
+def _explain(error: Exception, backward: Any, inputs: int, outputs: int) -> tuple[str, str]:
     text = first_line(error)
-    if isinstance(error, TypeError) and "backward()" in text and "positional argument" in text:
+    if isinstance(error, TypeError) and "positional argument" in text and not _fits(backward, outputs):
         return (
             f"backward takes the wrong number of gradients: forward has {outputs} output{'s' * (outputs > 1)} ({text}).",
             f"Give it ctx and {outputs} more: one for each output, the non-differentiable ones too.",

@@ -92,8 +92,7 @@ def _compare_external(head: Head, name: str, report: Report) -> None:
     value: Any = head.node.value
     fit: Fit = head.fit()
     if head.term._per_sample:
-        with head.samples() as samples:
-            value, fit = samples[0]
+        value, fit = head.samples()[0]
     value, state = map_tensors(lambda t: t.double() if t.is_floating_point() else t, value), RandomState.now()
     for tensor in (tensor for tensor in tensors_in(value) if tensor.requires_grad):
 

@@ -1,7 +1,9 @@
 """Exact per-sample gradient norms: by a rule for each layer where one is proven to apply, else sample by sample."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..supervision._targets import widen
 from ._graph import GraphNode, consumers_of, leaves_of, nodes_below, refuse_reentrant
-from ._probing import probing
+from ._probing import norm_of, probing
 from ._rules import Rule, has_rule, rule_for
 
 # Which samples these operations join can depend on the data, so a graph with one is examined at every step.
@@ -26,6 +28,12 @@ class _Call:
     version: int
     entry: GraphNode
     output: GradientEdge
+
+    def squares(self, gradient: Tensor | None) -> Tensor | float:
+        if gradient is None:
+            return 0.0
+        gradient = widen(gradient)
+        return self.rule(self.layer, self.x.to(gradient.dtype) if self.x.is_floating_point() else self.x, gradient)
 
 
 class SampleNorms:
@@ -54,32 +62,57 @@ class SampleNorms:
         self._handles, self._calls = [], []
 
     def of(self, losses: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-        """The norm for each of ``losses``, shape ``(B,)``. The graph stays usable.
+        """The norm for each of ``losses``, shape ``(B,)``, by a backward pass of its own. The graph stays usable.
 
         ``scale`` multiplies the gradients on their way, as a GradScaler does to keep float16 from underflowing.
         """
+        seed = _seed(losses, scale)
+        calls, squares = self._divide(losses, seed)
+        with probing(self._model, losses.device), torch.no_grad():
+            gradients = _backward(losses, [call.output for call in calls], seed)
+            for call in reversed(calls):
+                squares += call.squares(gradients.pop()) / seed.square()
+        return squares.sqrt()
+
+    def on_the_way(self, losses: Tensor, scale: Tensor | float = 1.0) -> Callable[[], Tensor]:
+        """Like :meth:`of`, but from the step's own backward, which must start from ``losses`` alone.
+
+        Returns what gives the norms once that has run.
+        """
+        calls, squares = self._divide(losses, _seed(losses, scale))
+        seeds: list[Tensor] = []
+
+        def add(call: _Call, gradients: tuple[Tensor | None, ...]) -> None:
+            if seeds:  # else this is someone's probe, which does not pass through `losses`
+                with torch.autocast(squares.device.type, enabled=False):
+                    squares.add_(call.squares(gradients[call.output.output_nr]) / seeds[-1].square())
+
+        handles = [call.output.node.register_prehook(partial(add, call)) for call in calls]
+        handles.append(losses.register_hook(seeds.append))
+
+        def finish() -> Tensor:
+            for handle in handles:
+                handle.remove()
+            return squares.sqrt()
+
+        return finish
+
+    def _divide(self, losses: Tensor, seed: Tensor) -> tuple[list[_Call], Tensor]:
+        """The calls that rules cover, and the squared norms over all other parameters."""
         calls = self._calls
         self.forget()
         nodes = nodes_below(losses.grad_fn)
         refuse_reentrant(nodes, "PerSampleBackward(norms=True)")
-        squares = torch.zeros_like(losses)
-        seed = torch.ones_like(losses) * scale / len(losses)  # the size of the step's own gradient
+        squares = torch.zeros_like(seed)
         with probing(self._model, losses.device), torch.no_grad():
             calls = self._separate(losses, nodes, _sole_users(calls, nodes, len(losses)))
-            gradients = _backward(losses, [call.output for call in calls], seed)
-            for call in reversed(calls):
-                if (g := gradients.pop()) is not None:
-                    g = widen(g)
-                    squares += call.rule(call.layer, call.x.to(g.dtype) if call.x.is_floating_point() else call.x, g)
-
-            done = {parameter for call in calls for parameter in call.layer.parameters()}
-            reached = set(leaves_of(nodes)) - done
+            reached = set(leaves_of(nodes)) - {parameter for call in calls for parameter in call.layer.parameters()}
             slow = {name: parameter for name, parameter in self._model.named_parameters() if parameter in reached}
             self.slow = list(slow)
             for i, alone in enumerate(seed.diag() if slow else ()):
                 found = [g for g in _backward(losses, list(slow.values()), alone) if g is not None]
-                squares[i] += sum(widen(g.coalesce().values() if g.is_sparse else g).norm().square() for g in found)
-        return squares.sqrt() / seed
+                squares[i] = sum(norm_of(gradient).square() for gradient in found)
+        return calls, squares / seed.square()
 
     def _record(self, layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor | None:
         if torch.compiler.is_compiling() or not inputs or not output.requires_grad:
@@ -104,6 +137,11 @@ class SampleNorms:
                 self._examined.clear()
             self._examined[key] = _keep_samples_apart(losses, [call.output for call in calls])
         return [call for call, apart in zip(calls, self._examined[key], strict=True) if apart]
+
+
+def _seed(losses: Tensor, scale: Tensor | float) -> Tensor:
+    """The gradient that the step's own backward starts with, so that a probe overflows when that would."""
+    return torch.ones_like(losses) * scale / len(losses)
 
 
 def _backward(losses: Tensor, inputs: list[Any], seed: Tensor) -> list[Any]:

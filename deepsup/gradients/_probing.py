@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from ..supervision._targets import widen
 
 
 @contextmanager
@@ -24,6 +27,12 @@ def probing(model: nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for buffer, saved in buffers:
             buffer.data.copy_(saved)  # through .data: the graph has saved some of them, and checks their version
+
+
+def norm_of(gradient: Tensor) -> Tensor:
+    """The norm in at least float32, of a sparse gradient too, and of a sharded one over all its shards."""
+    norm = torch.linalg.vector_norm(widen(gradient.coalesce().values() if gradient.is_sparse else gradient))
+    return cast(Tensor, norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
 
 
 def allow_second_backward() -> None:

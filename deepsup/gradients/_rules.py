@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 Rule = Callable[[Any, Tensor, Tensor], Tensor]
 
-_PATCH_BUDGET = 1 << 21  # elements of unfolded input at a time, to stay near the cache
+_PATCH_BUDGET = 1 << 18  # elements of unfolded input at a time, to stay near the cache
 
 
 def _trained(parameter: Tensor | None) -> bool:
@@ -30,34 +30,33 @@ def _per_channel(values: Tensor) -> Tensor:
 
 
 def _outer_products(a: Tensor, b: Tensor) -> Tensor:
-    """‖Σₜ aₜ bₜᵀ‖² for ``a`` of ``(B, G, m, T)`` and ``b`` of ``(B, G, n, T)``, summed over the groups G."""
-    (m, positions), n = a.shape[-2:], b.shape[-2]
-    if positions * (m + n) < m * n:  # Σₜₛ (aₜ·aₛ)(bₜ·bₛ): two small Gram matrices, not the gradient itself
-        return ((a.mT @ a) * (b.mT @ b)).sum((1, 2, 3)).clamp_min(0)
-    return _squares(a @ b.mT)
+    """‖Σₜ aₜ bₜᵀ‖² for ``a`` of ``(B, G, T, m)`` and ``b`` of ``(B, G, T, n)``, summed over the groups G."""
+    (positions, m), n = a.shape[-2:], b.shape[-1]
+    if positions * (m + n) < m * n:  # Σₜₛ (aₜ·aₛ)(bₜ·bₛ), with no gradient formed
+        return ((a @ a.mT) * (b @ b.mT)).sum((1, 2, 3)).clamp_min(0)
+    return _squares(b.mT @ a)
 
 
 def _linear(layer: nn.Linear, x: Tensor, g: Tensor) -> Tensor:
-    x, g = (values.reshape(len(g), 1, -1, values.shape[-1]).mT for values in (x, g))
+    x, g = (values.reshape(len(g), 1, -1, values.shape[-1]) for values in (x, g))
     total = _outer_products(x, g) if _trained(layer.weight) else g.new_zeros(len(g))
-    return total + _squares(g.sum(-1)) if _trained(layer.bias) else total
+    return total + _squares(g.sum(2)) if _trained(layer.bias) else total
 
 
 def _windows(layer: Any, padded: Tensor, other: Tensor) -> Tensor:
     """The kernel's gradient pairs each position of ``other`` with one window of ``padded``."""
-    spatial = other.shape[2:]
-    windows = padded
-    for axis, (kernel, stride, dilation) in enumerate(
-        zip(layer.kernel_size, layer.stride, layer.dilation, strict=True), 2
-    ):
-        windows = windows.unfold(axis, (kernel - 1) * dilation + 1, stride)[..., ::dilation]
-        windows = windows.narrow(axis, 0, spatial[axis - 2])
-    positions, axes = spatial.numel(), range(2, 2 + len(spatial))
-    windows = windows.permute(0, 1, *(axis + len(spatial) for axis in axes), *axes)
+    spatial, dims = other.shape[2:], other.ndim - 2
+    # (B, G, *S, C/G): with the channels last, unfolding copies long runs.
+    windows, other = (x.unflatten(1, (layer.groups, -1)).movedim(2, -1) for x in (padded, other))
+    windows = windows.contiguous()
+    for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+        windows = windows.unfold(axis + 2, (size - 1) * dilation + 1, stride)[..., ::dilation]
+        windows = windows.narrow(axis + 2, 0, spatial[axis])
+    windows = windows.movedim(2 + dims, -1)
     chunk = max(1, _PATCH_BUDGET // math.prod(windows.shape[1:]))
     return torch.cat(
         [
-            _outer_products(*(part.reshape(len(part), layer.groups, -1, positions) for part in parts))
+            _outer_products(*(part.reshape(len(part), layer.groups, spatial.numel(), -1) for part in parts))
             for parts in zip(windows.split(chunk), other.split(chunk), strict=True)
         ]
     )

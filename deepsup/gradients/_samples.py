@@ -1,64 +1,101 @@
 """Backward one sample at a time, as far as the heads."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..supervision._errors import SupervisionError
 from ..supervision._head import Head, Scored, mean_of
 from ..supervision._nested import map_tensors, tensors_in
+from ..supervision._ranks import this_rank_only
 from ..supervision._targets import widen
 from ._graph import leaves_of, nodes_below
 
 
-def sample_losses(head: Head) -> tuple[Tensor, Scored]:
-    """The head's loss for each sample, shape ``(B,)``, and its mean with the mean of each part.
+def sample_losses(heads: Sequence[Head]) -> dict[str, tuple[Tensor, Scored]]:
+    """Each head's loss for each sample, shape ``(B,)``, and its mean with the mean of each part.
 
-    Each sample's loss is computed and sent backward to the head before the next, so only one such graph is
-    alive at a time. The result holds the gradients, and hands them to the network in its one backward.
+    A sample's losses are computed and sent backward to the heads before the next sample's, so only one such
+    graph is alive at a time. The results hold the gradients, and hand them to the network in its one backward.
     """
-    sources = [tensor for tensor in dict.fromkeys(tensors_in(head.node.value)) if tensor.requires_grad]
-    scored: list[Scored] = []
-    rows: dict[Tensor, Tensor] = {}
-    others: dict[Tensor, Tensor] = {}  # parameters that the loss itself uses
-    with head.samples() as samples:
-        for i, (value, fit) in enumerate(samples):
-            pieces = dict(zip(tensors_in(value), tensors_in(head.node.value), strict=True))
-            # In float32 until the scaler's factor arrives: in float16 most would underflow.
-            leaves = {piece: widen(piece.detach()).requires_grad_() for piece in pieces if piece.requires_grad}
-            loss, parts = head.score_on(map_tensors(lambda piece: leaves.get(piece, piece), value), fit)  # noqa: B023
-            scored.append((loss.detach(), parts))
-            source_of = {leaf: pieces[piece] for piece, leaf in leaves.items()}
-            reached = [loss] if loss in source_of else leaves_of(nodes_below(loss.grad_fn))
-            shared = any(leaf not in source_of for leaf in reached)  # then part of the graph may serve again
-            gradients = torch.autograd.grad(loss, reached, retain_graph=shared, allow_unused=True) if reached else ()
+    ledgers = [_Ledger(head) for head in heads]
+    if len({len(ledger.samples) for ledger in ledgers}) > 1:
+        sizes = ", ".join(f"{ledger.head.name!r} has {len(ledger.samples)}" for ledger in ledgers)
+        raise SupervisionError(f"The heads differ in their number of samples: {sizes}. Put the batch axis first.")
+    with this_rank_only():
+        for i in range(len(ledgers[0].samples) if ledgers else 0):
+            _send_back(ledgers, i)
+    return {ledger.head.name: ledger.result() for ledger in ledgers}
+
+
+def _send_back(ledgers: list["_Ledger"], i: int) -> None:
+    losses, places = [], []
+    for ledger in ledgers:
+        loss, sources = ledger.score(i)
+        reached = [loss] if loss in sources else leaves_of(nodes_below(loss.grad_fn))
+        if any(leaf not in sources for leaf in reached):
+            # The loss uses parameters, which other heads and samples may use too: it goes back by itself.
+            gradients = torch.autograd.grad(loss, reached, retain_graph=True, allow_unused=True)
             for leaf, gradient in zip(reached, gradients, strict=True):
-                source = source_of.get(leaf, leaf)
-                if gradient is None:
-                    continue
-                if source.shape[:1] == (len(samples),) and leaf in source_of:
-                    _row(rows, source, gradient, source.shape)[i : i + 1] = gradient
-                else:
-                    _row(others, source, gradient, (len(samples), *source.shape))[i] = gradient
-            del loss
-
-    values = torch.stack([loss for loss, _ in scored])
-    # A source that no sample's loss reached gets zeros, so that DDP finds its parameters used.
-    rows |= {
-        source: widen(torch.zeros_like(source))
-        for source in sources
-        if source not in rows and source not in others and source.ndim
-    }
-    losses: Tensor = _ToHeads.apply(values, list(rows.values()), *rows)
-    if others:  # a node of its own: asking for these gradients then costs no pass over the heads
-        losses = losses + _ToShared.apply(values, list(others.values()), *others)
-    return losses, (losses.mean(), mean_of(scored)[1])
+                ledger.enter(i, sources.get(leaf, leaf), gradient, is_head=leaf in sources)
+        elif reached:
+            losses.append(loss)
+            places += [(ledger, leaf, sources[leaf]) for leaf in reached]
+    if losses:
+        gradients = torch.autograd.grad(losses, [leaf for _, leaf, _ in places], allow_unused=True)
+        for (ledger, _, source), gradient in zip(places, gradients, strict=True):
+            ledger.enter(i, source, gradient, is_head=True)
 
 
-def _row(store: dict[Tensor, Tensor], key: Tensor, gradient: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if key not in store:
-        store[key] = torch.zeros_like(key, dtype=gradient.dtype) if shape == key.shape else gradient.new_zeros(shape)
-    return store[key]
+class _Ledger:
+    """One head's losses and gradients, sample by sample."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.samples = head.samples()
+        self._sources = tensors_in(head.node.value)
+        self._scored: list[Scored] = []
+        batch = (len(self.samples),)
+        # In float32 until the scaler's factor arrives: in float16 most would underflow. Rows that no loss reaches
+        # stay 0, so that DDP still finds their parameters used.
+        self._rows = {t: widen(torch.zeros_like(t)) for t in self._sources if t.requires_grad and t.shape[:1] == batch}
+        self._shared: dict[Tensor, dict[int, Tensor]] = defaultdict(dict)
+
+    def score(self, i: int) -> tuple[Tensor, dict[Tensor, Tensor]]:
+        """The loss on a detached copy of sample ``i``, and the head's tensor behind each leaf of that copy."""
+        value, fit = self.samples[i]
+        originals, sources = iter(self._sources), {}
+
+        def cut(piece: Tensor) -> Tensor:
+            source = next(originals)
+            if source.requires_grad:
+                piece = widen(piece.detach()).requires_grad_()
+                sources[piece] = source
+            return piece
+
+        loss, parts = self.head.score_on(map_tensors(cut, value), fit)
+        self._scored.append((loss.detach(), parts))
+        return loss, sources
+
+    def enter(self, i: int, source: Tensor, gradient: Tensor | None, *, is_head: bool) -> None:
+        if gradient is not None and is_head and source in self._rows:
+            self._rows[source][i : i + 1].add_(gradient)
+        elif gradient is not None:
+            self._shared[source][i] = gradient.to_dense() + self._shared[source].get(i, 0)
+
+    def result(self) -> tuple[Tensor, Scored]:
+        values = torch.stack([loss for loss, _ in self._scored])
+        losses: Tensor = _ToHeads.apply(values, list(self._rows.values()), *self._rows)
+        if self._shared:  # a node of its own: asking for these gradients then costs no pass over the heads
+            stacks = [
+                torch.stack([each[i] if i in each else widen(torch.zeros_like(source)) for i in range(len(values))])
+                for source, each in self._shared.items()
+            ]
+            losses = losses + _ToShared.apply(values, stacks, *self._shared)
+        return losses, (losses.mean(), mean_of(self._scored)[1])
 
 
 class _ToHeads(torch.autograd.Function):
@@ -70,8 +107,9 @@ class _ToHeads(torch.autograd.Function):
         return values.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, factors: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("Losses under PerSampleBackward have no second derivative. Drop the callback.")
         return None, None, *(rows * factors.view(-1, *[1] * (rows.ndim - 1)) for rows in ctx.saved_tensors)
 
 
@@ -84,6 +122,5 @@ class _ToShared(torch.autograd.Function):
         return torch.zeros_like(values)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, factors: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *(torch.tensordot(factors.to(each.dtype), each, 1) for each in ctx.saved_tensors)

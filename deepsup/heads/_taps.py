@@ -1,6 +1,7 @@
 """Reading the outputs of named submodules during a forward pass."""
 
 import difflib
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -32,13 +33,14 @@ def run_tapped(model: nn.Module, taps: Sequence[str], *inputs: Any, **named: Any
     """The model's output and a copy of each tap's. The hooks last for this call only, so the model stays plain."""
     seen: list[list[Any]] = [[] for _ in taps]
     modules = [model.get_submodule(tap) for tap in taps]
+    own_hooks = [module._forward_hooks for module in modules]
     for module, tap, outputs in zip(modules, taps, seen, strict=True):
-        module._forward_hooks[_HOOK_KEY] = partial(_keep, tap, outputs)
+        module._forward_hooks = OrderedDict({**module._forward_hooks, _HOOK_KEY: partial(_keep, tap, outputs)})
     try:
         output = model(*inputs, **named)
     finally:
-        for module in modules:
-            module._forward_hooks.pop(_HOOK_KEY, None)
+        for module, hooks in zip(modules, own_hooks, strict=True):
+            module._forward_hooks = hooks
     for tap, outputs in zip(taps, seen, strict=True):
         if len(outputs) != 1:
             raise SupervisionError(

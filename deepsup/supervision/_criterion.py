@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ._combine import Combiner
 from ._errors import NotYetKnown, SupervisionError, describe, listing
-from ._head import Head, Scored
+from ._head import Head, Scored, score_all
 from ._nested import tensors_in
 from ._patterns import as_patterns
 from ._ranks import from_every_rank, ranks_agree, world_size
@@ -45,7 +45,7 @@ class Breakdown:
 class Hooks:
     """Where callbacks join a step, however the criterion is called. Copies start without them."""
 
-    score: Callable[[Head], Scored] | None = None  # in training, in place of Head.score
+    score: Callable[[list[Head]], dict[str, Scored]] | None = None  # in training, in place of score_all
     after: list[Callable[[Breakdown], None]] = field(default_factory=list)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,10 +122,10 @@ class DeepSupervisionLoss(nn.Module):
         with _without_autocast(tensors[0].device.type if tensors else "cpu"):
             plan = self._agreed_plan if together else self._plan
             selection, heads = plan(nodes, Targets(outputs, targets, training=training), training)
-            score = (training and self._hooks.score) or Head.score
+            score = (training and self._hooks.score) or score_all
             # Losses may sum over ranks, so all take the heads in one order, whatever their dicts' orders.
             queue = sorted(heads, key=lambda head: head.name) if together else heads
-            scored = {head.name: score(head) for head in queue if head.weight}
+            scored = score([head for head in queue if head.weight])
             result = self._add_up(selection, heads, scored, tensors[0])
             for hook in tuple(self._hooks.after):
                 hook(result)

@@ -1,7 +1,6 @@
 """One term on one head: its target, and its loss."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +43,11 @@ class Head:
     def score(self) -> Scored:
         if not self.term._per_sample:
             return self.score_on(self.node.value, self.fit())
-        with self.samples() as samples:
-            return mean_of([self.score_on(value, fit) for value, fit in samples])
+        with this_rank_only():  # the ranks may have different numbers of samples
+            return mean_of([self.score_on(value, fit) for value, fit in self.samples()])
 
-    @contextmanager
-    def samples(self) -> Iterator[list[tuple[Any, Fit]]]:
-        """Each sample of the head with its own target. While they are scored, no loss speaks to other ranks."""
+    def samples(self) -> list[tuple[Any, Fit]]:
+        """Each sample of the head with its own target."""
         fit, unlisted = self.fit(), self.term._per_sample
         try:
             values = split_head(self.node.value)
@@ -58,8 +56,7 @@ class Head:
         except SupervisionError as error:
             raise self._named(error) from None
         fits = [fit.of_sample(self.term.loss, target, mask) for target, mask in zip(targets, masks, strict=True)]
-        with this_rank_only():
-            yield list(zip(values, fits, strict=True))
+        return list(zip(values, fits, strict=True))
 
     def score_on(self, value: Any, fit: Fit) -> Scored:
         """The loss on the head or on one of its samples."""
@@ -111,6 +108,10 @@ class Head:
 
     def _named(self, error: SupervisionError) -> SupervisionError:
         return SupervisionError(f"Head {self.name!r}: {error}")
+
+
+def score_all(heads: Sequence[Head]) -> dict[str, Scored]:
+    return {head.name: head.score() for head in heads}
 
 
 def mean_of(samples: list[Scored]) -> Scored:

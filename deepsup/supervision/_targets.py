@@ -30,7 +30,7 @@ class Fit:
     prepared: Any = None
 
     def of_sample(self, loss: Any, target: Any, mask: Any) -> "Fit":
-        counted = None if self.any_counted is None else any_label_counts(loss, target)
+        counted = any_label_counts(loss, target)
         return Fit(target, mask, self.mode, self.enlarge_to, counted, self.takes_half)
 
 

@@ -1,5 +1,6 @@
 """Shape checks for torch's own losses, which broadcast where they should refuse."""
 
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -8,27 +9,33 @@ from torch import Tensor, nn
 from ._errors import SupervisionError, describe
 from ._term import loss_name
 
-_ELEMENTWISE = {
-    nn.MSELoss: F.mse_loss,
-    nn.L1Loss: F.l1_loss,
-    nn.SmoothL1Loss: F.smooth_l1_loss,
-    nn.HuberLoss: F.huber_loss,
-    nn.BCELoss: F.binary_cross_entropy,
-    nn.BCEWithLogitsLoss: F.binary_cross_entropy_with_logits,
-    nn.KLDivLoss: F.kl_div,
-    nn.PoissonNLLLoss: F.poisson_nll_loss,
-    nn.SoftMarginLoss: F.soft_margin_loss,
-    nn.HingeEmbeddingLoss: F.hinge_embedding_loss,
-    nn.MultiLabelSoftMarginLoss: F.multilabel_soft_margin_loss,
-}
-_CLASSIFYING = {nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss}
+
+def _family(twins: dict[Any, Any]) -> set[int]:
+    return {id(function) for module, twin in twins.items() for function in (module.forward, twin)}
 
 
-def _is_one_of(loss: Any, family: dict[Any, Any]) -> bool:
+_ELEMENTWISE = _family(
+    {
+        nn.MSELoss: F.mse_loss,
+        nn.L1Loss: F.l1_loss,
+        nn.SmoothL1Loss: F.smooth_l1_loss,
+        nn.HuberLoss: F.huber_loss,
+        nn.BCELoss: F.binary_cross_entropy,
+        nn.BCEWithLogitsLoss: F.binary_cross_entropy_with_logits,
+        nn.KLDivLoss: F.kl_div,
+        nn.PoissonNLLLoss: F.poisson_nll_loss,
+        nn.SoftMarginLoss: F.soft_margin_loss,
+        nn.HingeEmbeddingLoss: F.hinge_embedding_loss,
+        nn.MultiLabelSoftMarginLoss: F.multilabel_soft_margin_loss,
+    }
+)
+_CLASSIFYING = _family({nn.CrossEntropyLoss: F.cross_entropy, nn.NLLLoss: F.nll_loss})
+
+
+def _is_one_of(loss: Any, family: set[int]) -> bool:
     """A subclass counts only while it keeps torch's ``forward``: others reshape their targets as they like."""
-    forward = getattr(type(loss), "forward", None)
-    function = getattr(loss, "func", loss)  # through a functools.partial
-    return any(forward is module.forward or function is twin for module, twin in family.items())
+    function = loss.func if isinstance(loss, partial) else getattr(type(loss), "forward", loss)
+    return id(function) in family
 
 
 def check_shapes(loss: Any, shape: tuple[int, ...], target: Any) -> None:
@@ -70,13 +77,14 @@ def _fix(expected: tuple[int, ...], found: tuple[int, ...]) -> str:
 
 
 def any_label_counts(loss: Any, target: Any) -> Tensor | None:
-    """For torch's cross-entropy, which is 0/0 when all is ignored (as at a coarse scale): whether any isn't."""
+    """Whether any label counts, where that may not be so: torch's cross-entropy is 0/0 when all are ignored."""
     if not _is_one_of(loss, _CLASSIFYING) or target.is_floating_point():
         return None
-    counted: Tensor = target != ignore_index_of(loss, default=-100)
-    return counted.any()
+    counted: Tensor = (target != ignore_index_of(loss, default=-100)).any()
+    return None if counted.is_cpu and counted else counted  # on a GPU, looking would cost more than the guard
 
 
 def ignore_index_of(loss: Any, default: int | None = None) -> int | None:
-    found: int | None = getattr(loss, "keywords", {}).get("ignore_index", getattr(loss, "ignore_index", default))
-    return found
+    if isinstance(loss, partial):
+        return loss.keywords.get("ignore_index", default)  # type: ignore[no-any-return]
+    return getattr(loss, "ignore_index", default)

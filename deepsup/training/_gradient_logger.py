@@ -12,11 +12,10 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..gradients._graph import nodes_below, refuse_reentrant
 from ..gradients._heads import HeadGradients
-from ..gradients._probing import allow_second_backward, probing
+from ..gradients._probing import allow_second_backward, norm_of, probing
 from ..supervision._criterion import Breakdown
 from ..supervision._errors import listing
 from ..supervision._nested import map_tensors, tensors_in
-from ..supervision._targets import widen
 from ._packages import CriterionCallback, ModuleBase, Trainer, is_a
 from ._setups import is_sharded, loss_scale, require_automatic_optimization, scaler_of
 
@@ -189,7 +188,7 @@ def _submodule(module: nn.Module, name: str) -> nn.Module:
 def _squares_by_module(module: nn.Module) -> dict[str, float]:
     """The squared gradient norm of each module two levels down, such as ``model.encoder``."""
     trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-    norms = {name: _norm(p.grad) for name, p in trained.items() if p.grad is not None}
+    norms = {name: norm_of(p.grad) for name, p in trained.items() if p.grad is not None}
     values = dict(zip(norms, torch.stack(list(norms.values())).tolist(), strict=True)) if norms else {}
     squares: dict[str, float] = defaultdict(float)
     for name in trained:
@@ -197,8 +196,3 @@ def _squares_by_module(module: nn.Module) -> dict[str, float]:
         norm = values.get(name, 0.0)
         squares[".".join(levels[:-1][:2] or levels)] += norm * norm
     return squares
-
-
-def _norm(gradient: Tensor) -> Tensor:
-    norm: Any = torch.linalg.vector_norm(widen(gradient.coalesce().values() if gradient.is_sparse else gradient))
-    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # type: ignore[no-any-return]

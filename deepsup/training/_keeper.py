@@ -41,16 +41,21 @@ class KeeperMixin(CriterionCallback):
                 "Pass self.parameters() in configure_optimizers, or freeze them.",
                 stacklevel=1,
             )
+        self._restore_randomness()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        states, self._random = self._random, []
-        if len(states) == trainer.world_size:
-            set_random_state(states[trainer.global_rank], pl_module.device)
-            # On a resume, Lightning starts the loader before the epoch and the random state are back.
-            if trainer.fit_loop.epoch_loop.restarting and trainer.fit_loop._data_fetcher is not None:
-                iter(trainer.fit_loop._data_fetcher)
+        loop = trainer.fit_loop
+        # On a resume, Lightning starts the loader before the epoch's number and the random state are back.
+        if self._restore_randomness() and loop._data_fetcher and (loop.is_resuming or loop.epoch_loop.restarting):
+            iter(loop._data_fetcher)
+
+    def _restore_randomness(self) -> bool:
+        if resumed := len(self._random) == self._trainer.world_size:
+            set_random_state(self._random[self._trainer.global_rank], self._module.device)
+        return resumed
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
+        self._random = []
         self._step = trainer.global_step
         self._criterion.progress = min(self._step / self._steps, 1.0) if self._steps > 0 else 0.0
 

@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..gradients._graph import is_multiple_of
 from ..gradients._norms import SampleNorms
 from ..gradients._probing import allow_second_backward
 from ..gradients._samples import sample_losses
@@ -43,7 +45,8 @@ class PerSampleBackwardMixin(CriterionCallback):
         self._norms: SampleNorms | None = None
         self._by_head: dict[str, Tensor] = {}
         self._window: list[Tensor] = []
-        self._calls = 0
+        self._step_losses: tuple[Tensor, Tensor] | None = None
+        self._finish: Callable[[], Tensor] | None = None
         self._said = False
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
@@ -66,7 +69,7 @@ class PerSampleBackwardMixin(CriterionCallback):
             self._norms = SampleNorms(pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
-        self._step, self._calls = trainer.global_step, 0
+        self._step = trainer.global_step
         self._criterion._hooks.score = self._score
         if self._norms is not None:
             self._norms.watch()
@@ -81,33 +84,48 @@ class PerSampleBackwardMixin(CriterionCallback):
             if window and every and done % every == 0:
                 self._log(torch.cat(from_every_rank(torch.cat(window).cpu())))
 
-    def _score(self, head: Head) -> Scored:
-        self._by_head[head.name], scored = sample_losses(head)
-        return scored
+    def _score(self, heads: list[Head]) -> dict[str, Scored]:
+        results = sample_losses(heads)
+        self._by_head = {name: losses for name, (losses, _) in results.items()}
+        return {name: scored for name, (_, scored) in results.items()}
 
     def _on_breakdown(self, breakdown: Breakdown) -> None:
         by_head, self._by_head = self._by_head, {}
         if not by_head:
             return
-        self._calls += 1
-        if self._calls > 1 and self._norms is not None:
+        losses = torch.stack([each * breakdown.weights[name] for name, each in by_head.items()]).sum(0)
+        self.losses = losses.detach()
+        if self._norms is None or not losses.requires_grad:
+            return
+        if self._step_losses is not None:
             raise SupervisionError(
                 "Per-sample norms need the whole loss in one call of the criterion a batch. Use several Terms."
             )
-        if len({len(losses) for losses in by_head.values()}) > 1:
-            sizes = ", ".join(f"{name!r} has {len(losses)}" for name, losses in by_head.items())
-            raise SupervisionError(f"The heads differ in their number of samples: {sizes}. Put the batch axis first.")
-        losses = torch.stack([each * breakdown.weights[name] for name, each in by_head.items()]).sum(0)
-        self.losses = losses.detach()
-        if self._norms is None:
+        # The same total, through a vector on which each sample's share of the gradient can be read and changed.
+        idle = [head.anchor() for head in breakdown._heads if not head.weight and head.has_gradient()]
+        breakdown.total = sum(idle, losses.mean())
+        self._step_losses = (losses, breakdown.total)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
+        if self._norms is None or self._step_losses is None:
             return
-        self.grad_norms = norms = self._norms.of(losses, loss_scale(self._trainer, losses))
-        self._window.append(norms)
+        (losses, total), self._step_losses = self._step_losses, None
+        scale = loss_scale(trainer, losses)
+        if self._max_norm is None and is_multiple_of(loss, total):
+            self._finish = self._norms.on_the_way(losses, scale)
+        else:
+            norms = self._norms.of(losses, scale)
+            self._finish = lambda: norms
+            if self._max_norm is not None:
+                # An overflow must reach the GradScaler: a factor of 0 would hide it, and 1 would skip the clipping.
+                factors = torch.where(norms.isfinite(), (self._max_norm / norms).clamp(max=1), torch.nan)
+                losses.register_hook(lambda gradient: gradient * factors)
         self._say_what_is_slow(self._norms.slow)
-        if self._max_norm is not None:
-            # An overflow must reach the GradScaler: a factor of 0 would hide it, and 1 would skip the clipping.
-            factors = torch.where(norms.isfinite(), (self._max_norm / norms).clamp(max=1), torch.nan)
-            breakdown.total = _clipped(breakdown, losses, factors)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        if self._finish is not None:
+            self.grad_norms, self._finish = self._finish(), None
+            self._window.append(self.grad_norms)
 
     def _say_what_is_slow(self, names: list[str]) -> None:
         names = [name for name in names if not name.startswith("criterion.")]
@@ -131,7 +149,7 @@ class PerSampleBackwardMixin(CriterionCallback):
 
     def _stand_down(self) -> None:
         self._criterion._hooks.score = None
-        self._by_head = {}
+        self._by_head, self._step_losses, self._finish = {}, None, None
         if self._norms is not None:
             self._norms.forget()
 
@@ -139,12 +157,3 @@ class PerSampleBackwardMixin(CriterionCallback):
         super()._detach()
         if hasattr(self, "_criterion"):
             self._stand_down()
-
-
-def _clipped(breakdown: Breakdown, losses: Tensor, factors: Tensor) -> Tensor:
-    """A total of the same value whose gradient weighs each sample by its factor."""
-    reweighed = losses.clone()
-    if reweighed.requires_grad:
-        reweighed.register_hook(lambda gradient: gradient * factors)
-    idle = [head.anchor() for head in breakdown._heads if not head.weight and head.has_gradient()]
-    return sum(idle, reweighed.mean())

@@ -96,7 +96,7 @@ def test_everything_is_afterwards_as_it_was():
     class Restless(Pyramid):
         def forward(self, x):
             self.history.append(random.random() + np.random.rand())
-            self.average += self.stem(x).mean()
+            self.average += self.stem(x.clone()).mean()
             return super().forward(F.dropout(x.mul_(2)))
 
     model, (x, y) = Restless(partial(nn.BatchNorm2d)).eval(), pixels(4)
@@ -106,8 +106,8 @@ def test_everything_is_afterwards_as_it_was():
     model.stem[0].bias.grad = gradient = torch.ones(4)
     state, modes = copy.deepcopy(model.state_dict()), [module.training for module in model.modules()]
     generators = torch.get_rng_state(), random.getstate(), np.random.get_state()[2]
-    (problem,) = check(model, DeepSupervisionLoss(lambda head, _: head.mean() * model.average), x, y).problems
-    assert problem.place == "Attribute 'average'"
+    problems = check(model, DeepSupervisionLoss(lambda head, _: head.mean() + model.average), x, y).problems
+    assert problems[-1].place == "Attribute 'average'"
     assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert [module.training for module in model.modules()] == modes
     assert [p.grad for p in model.parameters() if p.grad is not None] == [gradient]

@@ -31,13 +31,13 @@ def one_at_a_time(module, x, y):
 
 
 @pytest.mark.parametrize("options", [{}, {"weights": [1, 0, 2]}, {"rescale": "output"}])
-@pytest.mark.parametrize("max_norm", [None, 1.5])
-def test_a_step_equals_one_sample_at_a_time(options, max_norm):
-    module, callback = regressor(loss=Tempered(), **options), PerSampleBackward(True, max_norm)
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_step_equals_one_sample_at_a_time(options, clip):
+    module = regressor(loss=Tempered(), **options)
     losses, gradients = one_at_a_time(module, *pixels(8))
     norms = gradients.norm(dim=1)
-    if max_norm:
-        max_norm = callback._max_norm = norms.sort().values[3:5].mean().item()
+    max_norm = norms.sort().values[3:5].mean().item() if clip else None
+    callback = PerSampleBackward(True, max_norm)
     factors = (max_norm / norms).clamp(max=1) if max_norm else torch.ones(8)
     expected = weights_of(module) - 0.1 * (factors[:, None] * gradients).mean(0)
     run = trainer(callbacks=[callback])
@@ -65,6 +65,17 @@ def test_a_loss_may_use_the_networks_own_parameters():
         trainer(callbacks=[callback]).fit(module, loader(4))
     assert_close(callback.grad_norms, gradients.norm(dim=1))
     assert_close(weights_of(module), expected)
+
+
+def test_norms_leave_out_what_a_training_step_adds_to_the_criterion():
+    class Penalised(DeepSupervisionModule):
+        def training_step(self, batch, batch_idx):
+            outputs = self(batch[0])
+            return self.criterion(outputs, batch[1]) + outputs[0].square().sum()
+
+    callback = PerSampleBackward(norms=True)
+    trainer(callbacks=[callback]).fit(regressor(module_class=Penalised), loader(4))
+    assert_close(callback.grad_norms, one_at_a_time(regressor(), *pixels(4))[1].norm(dim=1))
 
 
 def test_ragged_targets_and_one_loss_graph_at_a_time():

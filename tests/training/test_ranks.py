@@ -77,7 +77,7 @@ SETUPS = {
     "case 17": lambda: ({"model": Shuffled, "loss": DiceCE(batch_dice=True, ignore_index=255), "rescale": "auto"}, {"callbacks": [GradientLogger(1)]}, sparse_labels()),
     "external": lambda: ({"loss": ExternalLoss(numpy_mse)}, {"callbacks": both(norms=True), "accumulate_grad_batches": 2}, ()),
     "uncertainty": lambda: ({"combine": scalarizer("UW", 3)}, {"callbacks": [GradientLogger(1)]}, ()),
-    "dwa": lambda: ({"combine": scalarizer("DWA", 0.01)}, {"max_epochs": 3}, ()),
+    "dwa": lambda: ({"combine": scalarizer("DWA", 0.1)}, {"max_epochs": 3}, ()),
     "static graph": lambda: ({}, {"callbacks": both(max_norm=1.0)}, ()),
     "compiled": lambda: ({}, {"callbacks": both(max_norm=1.0)}, ()),
     "fsdp": lambda: ({}, {"callbacks": [GradientLogger(1, at="stem")], "accumulate_grad_batches": 2}, ()),
