@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 # Children fork from a server that has imported the libraries once, which saves seconds a process.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "pytorch_lightning", "pytest", "hypothesis"])
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "pytorch_lightning", "torch.utils.tensorboard", "hydra", "pytest"]
+)
 
 
 def free_port():
@@ -30,8 +32,7 @@ def on_ranks(world, function, *args, timeout=120):
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
         children = [
-            _context.Process(target=_rank, args=(rank, world, port, folder, function, args))
-            for rank in range(world)
+            context.Process(target=_rank, args=(rank, world, port, folder, function, args)) for rank in range(world)
         ]
         for child in children:
             child.start()
@@ -62,9 +63,7 @@ def _rank(rank, world, port, folder, function, args):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
-        dist.init_process_group(
-            "gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=world
-        )
+        dist.init_process_group("gloo", init_method=Path(folder, "store").as_uri(), rank=rank, world_size=world)
         torch.save(function(*args), Path(folder, f"{rank}.pt"))
         dist.barrier()
     except BaseException:

@@ -1,0 +1,3 @@
+_target_: discs.DiscData
+batch_size: 8
+count: 64

@@ -1,0 +1,2 @@
+_target_: discs.DiscNet
+width: 8
