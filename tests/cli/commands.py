@@ -50,6 +50,11 @@ def command(folder, name, *arguments, **options):
     return Running(folder, name, *arguments, **options).finish()
 
 
+def succeed(folder, name, *arguments):
+    """What the command printed."""
+    return command(folder, name, *arguments).ok
+
+
 def _main(folder, logs, name, arguments, prepare):
     os.chdir(folder)
     os.environ.pop("HYDRA_FULL_ERROR", None)

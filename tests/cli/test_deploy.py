@@ -10,7 +10,7 @@ from hydra.utils import instantiate
 from PIL import Image
 from torch.testing import assert_close
 
-from tests.cli.commands import DISCS, ROOT, command, load
+from tests.cli.commands import DISCS, ROOT, command, load, succeed
 
 SIDE_HEADS = """
 _target_: deepsup.WithSideHeads
@@ -35,7 +35,7 @@ def network_of(path):
 
 def trained(folder, *arguments):
     """A checkpoint that has left its run's folder."""
-    command(folder, "train", *arguments, "debug=quick", "test=false", "run_dir=run").ok
+    succeed(folder, "train", *arguments, "debug=quick", "test=false", "run_dir=run")
     shutil.move(folder / "run/checkpoints/last.ckpt", folder / "my model.ckpt")
     shutil.rmtree(folder / "run")
     return "ckpt_path=my model.ckpt"
@@ -45,7 +45,7 @@ def test_case_28_onnx_has_one_output_and_no_side_heads(tmp_path):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     checkpoint = trained(tmp_path)
     network = network_of(tmp_path / "my model.ckpt")
-    command(tmp_path, "export", checkpoint, "output=hed.onnx").ok
+    succeed(tmp_path, "export", checkpoint, "output=hed.onnx")
     session = runtime.InferenceSession(tmp_path / "hed.onnx")
     for shape in [(1, 3, 40, 56), (3, 3, 81, 33)]:
         x = torch.rand(shape)
@@ -56,8 +56,8 @@ def test_case_28_onnx_has_one_output_and_no_side_heads(tmp_path):
     (tmp_path / "conf/model/tapped.yaml").write_text(SIDE_HEADS)
     shutil.copytree(ROOT / "examples/own_project", tmp_path, dirs_exist_ok=True)
     checkpoint = trained(tmp_path, "--config-dir", "conf", "experiment=discs", "model=tapped")
-    assert re.search(r"main +[\d.]+ +[\d.]+ *\n +1 +[\d.]+ +[\d.]+", command(tmp_path, "evaluate", checkpoint).ok)
-    command(tmp_path, "export", checkpoint).ok
+    assert re.search(r"main +[\d.]+ +[\d.]+ *\n +1 +[\d.]+ +[\d.]+", succeed(tmp_path, "evaluate", checkpoint))
+    succeed(tmp_path, "export", checkpoint)
     graph = onnx.load(tmp_path / "my model.onnx").graph
     assert [output.name for output in graph.output] == ["output"]
     assert sum(np.prod(weight.dims) for weight in graph.initializer) == (36 + 4) + (8 + 2)
@@ -73,7 +73,7 @@ def discs(tmp_path_factory):
 def test_an_early_exit_leaves_the_later_layers_out(discs, monkeypatch):
     folder, checkpoint = discs
     monkeypatch.syspath_prepend(folder)
-    command(folder, "export", checkpoint, "head=1", "output=exit.pt2").ok
+    succeed(folder, "export", checkpoint, "head=1", "output=exit.pt2")
     program, x = torch.export.load(folder / "exit.pt2"), torch.rand(5, 1, 21, 30)
     assert {key.split(".")[2] for key in program.state_dict} == {"fine", "coarse", "coarse_head"}
     assert_close(program.module()(x), network_of(folder / "my model.ckpt")(x)[1])
@@ -114,7 +114,7 @@ def test_check_exits_1_on_problems(tmp_path):
     result = command(tmp_path, "check", *DISCS, "+criterion.exclude=1")
     assert result.code == 1
     assert "no head reaches 'model.coarse_head.weight'" in result.out
-    assert "No problems found." in command(tmp_path, "check").ok
+    assert "No problems found." in succeed(tmp_path, "check")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -123,9 +123,9 @@ def test_every_recipe_checks_trains_evaluates_and_predicts(tmp_path, experiment)
     small = [f"experiment={experiment}", "data.batch_size=2"]
     if experiment == "hed_bsds500":
         small += ["model.pretrained=false", "data.size=48", "module.thresholds=3"]
-    assert "No problems found." in command(tmp_path, "check", *small).ok
+    assert "No problems found." in succeed(tmp_path, "check", *small)
     checkpoint = trained(tmp_path, *small)
-    table = command(tmp_path, "evaluate", checkpoint, "trainer.limit_test_batches=1").ok
+    table = succeed(tmp_path, "evaluate", checkpoint, "trainer.limit_test_batches=1")
     for head in load(tmp_path / "my model.ckpt")["deepsup"]["layout"]["names"][0]:
         assert re.search(rf"\n +{head} +[\d.e-]+ +[\d.e-]+", table)
     if experiment == "unet3d":
@@ -133,5 +133,5 @@ def test_every_recipe_checks_trains_evaluates_and_predicts(tmp_path, experiment)
         nibabel.save(nibabel.Nifti1Image(np.random.rand(20, 21, 22), np.eye(4)), source := tmp_path / "case.nii.gz")
     else:
         Image.new("RGB", (50, 37)).save(source := tmp_path / "case.jpg")
-    command(tmp_path, "predict", checkpoint, f"input={source}").ok
+    succeed(tmp_path, "predict", checkpoint, f"input={source}")
     assert [path.name.partition(".")[0] for path in (tmp_path / "predictions").iterdir()] == ["case"]

@@ -9,7 +9,7 @@ import pytest
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.cli.commands import DISCS, ROOT, command, launched, load, wait_for
+from tests.cli.commands import DISCS, ROOT, launched, load, succeed, wait_for
 from tests.ranks import free_port
 
 TRAIN = (ROOT / "tools/train.py", *DISCS)
@@ -38,9 +38,8 @@ def test_two_torchrun_nodes_score_as_one_process_does(tmp_path, trainer):
     (folder,) = (tmp_path / "runs/discs").iterdir()
     assert load(folder / "checkpoints/last.ckpt")["global_step"] == 15
     (event,) = EventAccumulator(str(folder)).Reload().Scalars("test/iou")
-    assert (
-        f" {event.value:.4g} "
-        in command(tmp_path, "evaluate", *DISCS[:2], f"ckpt_path={folder}/checkpoints/best.ckpt").ok
+    assert f" {event.value:.4g} " in succeed(
+        tmp_path, "evaluate", *DISCS[:2], f"ckpt_path={folder}/checkpoints/best.ckpt"
     )
 
 

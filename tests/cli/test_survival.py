@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.cli.commands import DISCS, Running, command, load, wait_for
+from tests.cli.commands import DISCS, Running, command, load, succeed, wait_for
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 ENDLESS = (*DISCS, "run_dir=run", "trainer.max_epochs=100000", "scheduler=none", "ckpt_path=last")
@@ -23,7 +23,7 @@ def test_a_signal_leaves_a_checkpoint_in_the_middle_of_an_epoch(tmp_path, number
     result = run.finish()
     step = load(tmp_path / "run/checkpoints/last.ckpt")["global_step"]
     assert (result.code, f"Stopped at step {step}" in result.err) == (128 + number, True)
-    command(tmp_path, "train", *ENDLESS, f"trainer.max_steps={step + 3}").ok
+    succeed(tmp_path, "train", *ENDLESS, f"trainer.max_steps={step + 3}")
     assert load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == step + 3
 
 
@@ -52,7 +52,7 @@ def fill_the_disk():
 
 
 def test_a_failed_write_keeps_the_last_checkpoint(tmp_path):
-    command(tmp_path, "train", *ENDLESS, "trainer.max_steps=6", "logger=none").ok
+    succeed(tmp_path, "train", *ENDLESS, "trainer.max_steps=6", "logger=none")
     result = command(tmp_path, "train", *ENDLESS, "trainer.max_steps=12", prepare=fill_the_disk)
     assert (result.code, "Earlier checkpoints are whole" in result.err) == (1, True), result.err
     steps = {path.name: load(path)["global_step"] for path in (tmp_path / "run/checkpoints").iterdir()}

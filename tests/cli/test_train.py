@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
 
-from tests.cli.commands import DISCS, ROOT, command, load
+from tests.cli.commands import DISCS, ROOT, command, load, succeed
 
 
 def without_extras():
@@ -56,19 +56,19 @@ def test_a_missing_extra_gets_one_line(tmp_path, override):
     ],
 )
 def test_a_run_ends_cleanly_whatever_is_off(tmp_path, overrides, columns, checkpoint):
-    out = command(tmp_path, "train", *DISCS, "trainer.max_epochs=1", *overrides.split()).ok
+    out = succeed(tmp_path, "train", *DISCS, "trainer.max_epochs=1", *overrides.split())
     assert re.search(rf"score +{columns.replace(' ', ' +')} *\n", out)
     assert re.findall(r"(\w+) checkpoint \(", out) == [checkpoint] * bool(checkpoint)
 
 
 def test_case_25_a_checkpoint_loads_weights_only_and_resumes_from_its_own_config(tmp_path):
     options = (*DISCS, "model.width=4", "+optimizer.betas=[0.8,0.9]", "scheduler=none", "seed=3")
-    command(tmp_path, "train", *options, "trainer.max_epochs=3", "run_dir=whole").ok
-    command(tmp_path, "train", *options, "trainer.max_epochs=1", "run_dir=part").ok
+    succeed(tmp_path, "train", *options, "trainer.max_epochs=3", "run_dir=whole")
+    succeed(tmp_path, "train", *options, "trainer.max_epochs=1", "run_dir=part")
     shutil.move(tmp_path / "part", tmp_path / "moved")
     shutil.copy(ROOT / "examples/own_project/discs.py", tmp_path)
-    command(tmp_path, "train", "ckpt_path=moved/checkpoints/last.ckpt", "trainer.max_epochs=2").ok
-    command(tmp_path, "train", *DISCS, "ckpt_path=last", "run_dir=moved", "trainer.max_epochs=3").ok
+    succeed(tmp_path, "train", "ckpt_path=moved/checkpoints/last.ckpt", "trainer.max_epochs=2")
+    succeed(tmp_path, "train", *DISCS, "ckpt_path=last", "run_dir=moved", "trainer.max_epochs=3")
     whole, resumed = (load(tmp_path / name / "checkpoints/last.ckpt") for name in ("whole", "moved"))
     assert resumed["global_step"] == 18
     assert_close(resumed["state_dict"], whole["state_dict"], rtol=0, atol=0)
@@ -76,19 +76,19 @@ def test_case_25_a_checkpoint_loads_weights_only_and_resumes_from_its_own_config
 
 
 def test_no_run_overwrites_another(tmp_path):
-    command(tmp_path, "train", *DISCS, "trainer.max_epochs=2", "monitor=val/loss", "monitor_mode=max").ok
+    succeed(tmp_path, "train", *DISCS, "trainer.max_epochs=2", "monitor=val/loss", "monitor_mode=max")
     (folder,) = (tmp_path / "runs/discs").iterdir()
     assert "holds a run already" in command(tmp_path, "train", *DISCS, f"run_dir={folder}").err
-    command(tmp_path, "train", *DISCS, f"ckpt_path={folder}/checkpoints/best.ckpt", "trainer.max_epochs=3").ok
+    succeed(tmp_path, "train", *DISCS, f"ckpt_path={folder}/checkpoints/best.ckpt", "trainer.max_epochs=3")
     assert load(folder / "checkpoints/last.ckpt")["global_step"] == 12
-    out = command(tmp_path, "train", *DISCS, "ckpt_path=last", "trainer.max_epochs=4").ok
+    out = succeed(tmp_path, "train", *DISCS, "ckpt_path=last", "trainer.max_epochs=4")
     assert len(list((tmp_path / "runs/discs").iterdir())) == 2
     assert f"{folder}/checkpoints" not in out
 
 
 def test_text_stays_text_in_paths(tmp_path):
     name = "Zoë's [run] (a=1), 2 {x}"
-    out = command(tmp_path, "train", *DISCS, "debug=quick", f"run_dir={name}").ok
+    out = succeed(tmp_path, "train", *DISCS, "debug=quick", f"run_dir={name}")
     assert shlex.split(out.splitlines()[-1])[-1] == str(tmp_path / name)
     assert (tmp_path / name / "checkpoints/best.ckpt").exists()
 
@@ -120,7 +120,7 @@ def test_a_subclass_plugs_in_under_either_package(tmp_path, package, lightning):
     for group, text in (("model", "_target_: own.Own\nwidth: 2"), ("data", "_target_: own.Data")):
         (tmp_path / "conf" / group).mkdir(parents=True)
         (tmp_path / "conf" / group / "own.yaml").write_text(text)
-    out = command(tmp_path, "train", "--config-dir", "conf", "model=own", "data=own", "run_dir=run").ok
+    out = succeed(tmp_path, "train", "--config-dir", "conf", "model=own", "data=own", "run_dir=run")
     assert "Own takes no 'criterion', 'scheduler'" in out
     assert load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == 20
 
@@ -181,7 +181,7 @@ def test_the_traceback_comes_on_request(tmp_path):
 
 
 def test_help_lists_experiments_and_overrides(tmp_path):
-    out = command(tmp_path, "train", "--help").ok
+    out = succeed(tmp_path, "train", "--help")
     assert "experiment: grid_detector, hed_bsds500, hourglass, unet2d, unet3d" in out
     assert "trainer.max_epochs" in out
 
@@ -189,8 +189,8 @@ def test_help_lists_experiments_and_overrides(tmp_path):
 def test_the_stored_checkpoint_of_format_1_loads_and_resumes(tmp_path):
     stored = ROOT / "tests/fixtures/format-1.ckpt"
     assert load(stored)["deepsup"]["format"] == 1
-    assert re.search(r"0 +[\d.]+ +[\d.]+", command(tmp_path, "evaluate", f"ckpt_path={stored}").ok)
-    command(tmp_path, "train", f"ckpt_path={stored}", "trainer.max_epochs=2", "run_dir=on").ok
+    assert re.search(r"0 +[\d.]+ +[\d.]+", succeed(tmp_path, "evaluate", f"ckpt_path={stored}"))
+    succeed(tmp_path, "train", f"ckpt_path={stored}", "trainer.max_epochs=2", "run_dir=on")
     resumed = load(tmp_path / "on/checkpoints/last.ckpt")
     assert resumed["global_step"] == 2 * load(stored)["global_step"]
     assert resumed["optimizer_states"][0]["state"][0]["step"] == resumed["global_step"]

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ARGS ?=
+
+.PHONY: train test lint wheel
+
+train: .venv/.required
+	$(BIN)/python tools/train.py $(ARGS)
+
+# Whole files go to each worker: the tests of one file share their processes.
+test: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: .venv/.dev
+	$(BIN)/python -m build
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.required: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	touch $@
+
+# The tests compare with nnU-Net's losses, which need none of its many dependencies.
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e '.[dev]'
+	$(BIN)/pip install --no-deps nnunetv2
+	touch $@ .venv/.required
