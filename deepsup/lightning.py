@@ -1,5 +1,10 @@
 """The module and the callbacks on ``lightning.pytorch``, for a Trainer from that package."""
 
+# To a type checker the mixins derive from pytorch_lightning, whose hooks clash with their twins here.
+# mypy: disable-error-code="misc"
+
+from typing import TYPE_CHECKING
+
 from ._extras import require
 from .training._gradient_logger import GradientLoggerMixin
 from .training._images import SideOutputImagesMixin
@@ -10,7 +15,10 @@ from .training._per_sample import PerSampleBackwardMixin
 __all__ = ["DeepSupervisionModule", "GradientLogger", "PerSampleBackward", "SideOutputImages"]
 
 
-pl = require("lightning.pytorch", "lightning")
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+else:
+    pl = require("lightning.pytorch", "lightning")
 
 
 class _Keeper(KeeperMixin, pl.Callback):

@@ -15,7 +15,7 @@ from torch.autograd.function import FunctionCtx
 
 from ..supervision._nested import tensors_in
 from ._differences import Unrepeatable, disagreement
-from ._report import Report, first_line
+from ._report import Report, counted, first_line
 from ._state import RandomState
 
 _CALLS_EXAMINED = 8  # of each Function
@@ -74,7 +74,7 @@ def recording(model: nn.Module) -> Iterator[list[Call]]:
         yield calls
 
 
-def _foreign_subclasses(base: type) -> Iterator[type]:
+def _foreign_subclasses(base: Any) -> Iterator[type]:
     for function in base.__subclasses__():
         if function.__module__.partition(".")[0] not in ("torch", "deepsup"):
             yield function
@@ -157,12 +157,12 @@ def _explain(error: Exception, backward: Any, inputs: int, outputs: int) -> tupl
     text = first_line(error)
     if isinstance(error, TypeError) and "positional argument" in text and not _fits(backward, outputs):
         return (
-            f"backward takes the wrong number of gradients: forward has {outputs} output{'s' * (outputs > 1)} ({text}).",
+            f"backward takes the wrong number of gradients: forward has {counted(outputs, 'output')} ({text}).",
             f"Give it ctx and {outputs} more: one for each output, the non-differentiable ones too.",
         )
     if "incorrect number of gradients" in text:
         return (
-            f"backward returns the wrong number of gradients: forward has {inputs} input{'s' * (inputs > 1)} ({text}).",
+            f"backward returns the wrong number of gradients: forward has {counted(inputs, 'input')} ({text}).",
             f"Return {inputs}: one for each input, with None for those that need none.",
         )
     return f"backward raises {text}.", "Call it on a small input, as torch.autograd.gradcheck does, and mend that."

@@ -45,13 +45,16 @@ class Report:
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if self._rows else []
         problems = [f"{i}. {textwrap.indent(str(p), '   ').lstrip()}" for i, p in enumerate(self.problems, 1)]
-        count = len(problems)
-        verdict = f"{count} problem{'s' * (count > 1)}:" if count else "No problems found."
+        verdict = f"{counted(len(problems), 'problem')}:" if problems else "No problems found."
         return "\n\n".join(filter(None, ["\n".join(table), "\n".join(self._notes), verdict, *problems]))
 
     def _add(self, place: str, what: str, fix: str) -> None:
         if (problem := Problem(place, what, fix)) not in self.problems:
             self.problems.append(problem)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def first_line(error: BaseException) -> str:

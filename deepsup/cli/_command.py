@@ -91,7 +91,7 @@ def _quieten() -> None:
 
 def _explain(error: BaseException) -> str:
     """The cause in a line or two, with the config key or the line of the user's code that it came from."""
-    places = []
+    places: list[str] = []
     while isinstance(error, InstantiationException) and error.__cause__ is not None:
         places = re.findall(r"target '([^']*)'", str(error))[:1] or places
         error = error.__cause__

@@ -27,7 +27,7 @@ def export_pruned(model: OneHead, example: tuple[Tensor, ...], *, dynamic: bool)
     """With ``dynamic``, the batch and spatial axes stay open wherever the network allows."""
     axes = tuple({axis: Dim.AUTO for axis in range(x.ndim) if axis != 1} for x in example)
     with torch.no_grad():
-        program = torch.export.export(model, example, dynamic_shapes=(axes,) if dynamic else None)
+        program: ExportedProgram = torch.export.export(model, example, dynamic_shapes=(axes,) if dynamic else None)
     program = program.run_decompositions({})  # with no in-place operation left, unused ones are plainly dead
     graph = program.graph
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):

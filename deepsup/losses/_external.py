@@ -64,7 +64,8 @@ def _gradients(head: Any, gradient: Any, place: str) -> Iterator[Tensor]:
         if gradient is None or items_of(gradient) is not None or np.shape(gradient) != head.shape:
             found = describe(gradient) if gradient is None or items_of(gradient) is not None else np.shape(gradient)
             raise SupervisionError(
-                f"{whose} must be an array of shape {describe(head)}, but is {found}. Return (value, gradient) with a derivative for each element."
+                f"{whose} must be an array of shape {describe(head)}, but is {found}. "
+                "Return (value, gradient) with a derivative for each element."
             )
         dtype = torch.promote_types(head.dtype, torch.float32)
         tensor = torch.from_numpy(np.array(gradient, order="C")).to(dtype)  # a copy: fn may reuse its buffer
@@ -80,7 +81,8 @@ def _gradients(head: Any, gradient: Any, place: str) -> Iterator[Tensor]:
         if not set(needed) <= found_items.keys() <= items.keys():
             found = describe(gradient) if given is None else f"one with {listing(found_items)}"
             raise SupervisionError(
-                f"{whose} must be a container with {listing(needed)}, like the head, but is {found}. Return it in the head's structure."
+                f"{whose} must be a container with {listing(needed)}, like the head, but is {found}. "
+                "Return it in the head's structure."
             )
         for key in needed:
             yield from _gradients(items[key], found_items[key], f"{place}/{key}" if place else str(key))

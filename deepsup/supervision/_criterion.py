@@ -223,7 +223,7 @@ class DeepSupervisionLoss(nn.Module):
 def _as_terms(given: Any, options: dict[str, Any]) -> list[Term]:
     if not isinstance(given, Term | Sequence | nn.ModuleList):
         return [Term(given, **options)]
-    terms = [given] if isinstance(given, Term) else list(given)
+    terms: list[Any] = [given] if isinstance(given, Term) else list(given)
     if not terms or not all(isinstance(term, Term) for term in terms):
         raise SupervisionError(f"Give one loss, or a list of Term(loss, heads=...), but got {given!r}.")
     if options:

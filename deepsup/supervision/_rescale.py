@@ -86,7 +86,9 @@ def _lowest(dtype: torch.dtype) -> float:
 
 
 def _every(values: Tensor, axis: int, start: int, stride: int) -> Tensor:
-    return values[(..., slice(start, None, stride), *[slice(None)] * (-axis - 1))]
+    index = [slice(None)] * values.ndim
+    index[axis] = slice(start, None, stride)
+    return values[tuple(index)]
 
 
 def _nearest(values: Tensor, size: Size) -> Tensor:

@@ -166,7 +166,8 @@ class Selection:
         return any(map(covers, term._heads)) and not any(map(covers, term._exclude))
 
     def _for_term(self, term: Term) -> list[Node]:
-        nodes, stacks = self._nodes, {}
+        nodes = self._nodes
+        stacks: dict[Node, list[Node]] = {}
         if term._stack_dim is not None:
             nodes, stacks = _with_stacks(self._nodes, term._heads, term._stack_dim)
             known = {node.name for node in self._nodes[1:]}
@@ -184,7 +185,7 @@ class Selection:
     def _find(
         self, argument: str, patterns: Sequence[str], nodes: list[Node], stacks: dict[Node, list[Node]]
     ) -> set[Node]:
-        found = set()
+        found: set[Node] = set()
         for pattern in patterns:
             hits = find(pattern, nodes)
             if self.training and not hits:

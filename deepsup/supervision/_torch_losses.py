@@ -86,5 +86,5 @@ def any_label_counts(loss: Any, target: Any) -> Tensor | None:
 
 def ignore_index_of(loss: Any, default: int | None = None) -> int | None:
     if isinstance(loss, partial):
-        return loss.keywords.get("ignore_index", default)  # type: ignore[no-any-return]
+        return loss.keywords.get("ignore_index", default)
     return getattr(loss, "ignore_index", default)

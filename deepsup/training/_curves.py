@@ -47,9 +47,9 @@ class Curves:
                 for name, value in zip(heads + parts, values, strict=True):
                     self._values[_LOSS + name].append(value)
 
-    def loss(self) -> float | None:
+    def loss(self) -> float:
         """The total of the last optimizer step that was read, over its batches and ranks."""
-        return fmean(self._values["train/loss"]) if self._values else None
+        return fmean(self._values["train/loss"])
 
     def scalars(self) -> dict[str, float]:
         """Every curve's value at that step."""

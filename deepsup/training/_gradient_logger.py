@@ -177,7 +177,7 @@ class GradientLoggerMixin(CriterionCallback):
 
 
 def _submodule(module: nn.Module, name: str) -> nn.Module:
-    modules = dict(module.named_modules())
+    modules: dict[str, nn.Module] = dict(module.named_modules())
     for candidate in (name, f"model.{name}"):
         if candidate in modules:
             return modules[candidate]

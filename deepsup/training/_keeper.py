@@ -14,6 +14,7 @@ from ._optimizers import total_steps
 from ._packages import CriterionCallback, ModuleBase, Trainer
 from ._record import random_state, read_record, set_random_state, write_record
 from ._scores import Scores
+from ._setups import logs_after
 
 _MOST_UNREAD = 200  # batches whose losses may wait on a GPU, however rarely the Trainer logs
 
@@ -71,8 +72,7 @@ class KeeperMixin(CriterionCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: ModuleBase, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        every, done = trainer.log_every_n_steps, trainer.global_step
-        if done > self._step and every and done % every == 0:
+        if logs_after(trainer, self._step):
             self._read()
             for logger in trainer.loggers:
                 logger.log_metrics(self._curves.scalars(), step=self._step)

@@ -168,7 +168,6 @@ class ModuleMixin(ModuleBase):
                 return callback
         raise RuntimeError(f"{type(self).__name__}.configure_callbacks must call super().configure_callbacks().")
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def _evaluate(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> Tensor | None:
         keeper = self._keeper()
         if dataloader_idx not in keeper.scores:
@@ -188,5 +187,5 @@ class ModuleMixin(ModuleBase):
                 return None
             raise
         samples = _batches.count_samples(inputs)
-        keeper.scores[dataloader_idx].add(breakdown, samples, lambda *pair: self.metric_inputs(*pair, real))
+        keeper.scores[dataloader_idx].add(breakdown, samples, lambda head, y: self.metric_inputs(head, y, real))
         return breakdown.total

@@ -17,7 +17,7 @@ from ..supervision._errors import SupervisionError, listing
 from ..supervision._head import Head, Scored
 from ..supervision._ranks import from_every_rank
 from ._packages import CriterionCallback, ModuleBase, Trainer, tensorboards
-from ._setups import is_sharded, loss_scale, require_automatic_optimization
+from ._setups import is_sharded, logs_after, loss_scale, require_automatic_optimization
 
 
 class PerSampleBackwardMixin(CriterionCallback):
@@ -78,10 +78,9 @@ class PerSampleBackwardMixin(CriterionCallback):
         self, trainer: Trainer, pl_module: ModuleBase, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._stand_down()
-        every, done = trainer.log_every_n_steps, trainer.global_step
-        if done > self._step:
+        if trainer.global_step > self._step:
             window, self._window = self._window, []
-            if window and every and done % every == 0:
+            if window and logs_after(trainer, self._step):
                 self._log(torch.cat(from_every_rank(torch.cat(window).cpu())))
 
     def _score(self, heads: list[Head]) -> dict[str, Scored]:

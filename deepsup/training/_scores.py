@@ -37,6 +37,7 @@ class Scores:
         self._matched: dict[str, None] = {}
         self.by_head: dict[str, dict[str, float]] = defaultdict(dict)  # the results again, as a table
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def add(self, breakdown: Breakdown, samples: int, metric_inputs: Callable[[Any, Any], tuple[Any, ...]]) -> None:
         by_head = {**breakdown.losses, **breakdown.parts}
         tags = (f"{self._stage}/loss", *(f"head_loss/{self._stage}/{name}" for name in by_head))

@@ -1,4 +1,4 @@
-"""What the gradient callbacks need to know of the Trainer's set-up."""
+"""What the callbacks need to know of the Trainer's set-up."""
 
 from typing import Any
 
@@ -16,6 +16,12 @@ def require_automatic_optimization(module: ModuleBase, who: str) -> None:
         raise ValueError(f"{who} follows Lightning's one backward a step. Leave automatic_optimization on.")
 
 
+def logs_after(trainer: Any, step: int) -> bool:
+    """Whether optimizer step ``step`` has just ended, and is one that the Trainer logs."""
+    every, done = trainer.log_every_n_steps, trainer.global_step
+    return bool(done > step and every and done % every == 0)
+
+
 def scaler_of(trainer: Trainer) -> Any:
     scaler = getattr(trainer.precision_plugin, "scaler", None)
     return scaler if scaler is not None and scaler.is_enabled() else None
@@ -24,4 +30,4 @@ def scaler_of(trainer: Trainer) -> Any:
 def loss_scale(trainer: Trainer, loss: Tensor) -> Tensor:
     """The GradScaler's factor, or 1, without waiting for the device."""
     one, scaler = loss.new_ones(()), scaler_of(trainer)
-    return one if scaler is None else scaler.scale(one)  # type: ignore[no-any-return]
+    return one if scaler is None else scaler.scale(one)

@@ -48,18 +48,24 @@ def overwrites(model, a, b, c):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda m, a, b, c: (a, b, c.detach()), ["Head '2': it is supervised but has no gradient", "Module 'down.1.0'", "Module 'heads.2'"]),
+        (
+            lambda m, a, b, c: (a, b, c.detach()),
+            ["Head '2': it is supervised but has no gradient", "Module 'down.1.0'", "Module 'heads.2'"],
+        ),
         (lambda m, a, b, c: (a, c), ["Module 'heads.1': no head reaches 'heads.1.weight', 'heads.1.bias', which DDP"]),
         (lambda m, a, b, c: (a, b / 0, c), ["Head '1': it holds NaN or infinity"]),
         (lambda m, a, b, c: (a, b, c.round()), ["Head '2': its gradient is exactly zero"]),
         (lambda m, a, b, c: (a, b, (c * 0).sqrt()), ["Head '2': its gradient is not finite"]),
-        (lambda m, a, b, c: (a[:, :1], b[:1], c), ["Head '0': it has shape (4, 1, 8, 8)", "Head '1': it has shape (1, 2, 4, 4)"]),
+        (
+            lambda m, a, b, c: (a[:, :1], b[:1], c),
+            ["Head '0': it has shape (4, 1, 8, 8)", "Head '1': it has shape (1, 2, 4, 4)"],
+        ),
         (lambda m, a, b, c: a + b, ["Forward: it raises RuntimeError"]),
         (lambda m, a, b, c: None, ["Criterion: The network's output has no head"]),
         (keeps_state, ["Attribute 'state': it is kept from one step"]),
         (overwrites, ["Head '2': its backward raises RuntimeError: one of the variables"]),
     ],
-)  # fmt: skip
+)
 def test_each_fault_is_named(change, expected):
     found = report_on(change).problems
     assert [str(problem)[: len(start)] for problem, start in zip(found, expected, strict=True)] == expected

@@ -62,7 +62,10 @@ FAULTS = {
     "takes too few": (function(lambda ctx, x: (x * 2, x.argmax(1)), lambda ctx, g: g * 2), "takes the wrong number"),
     "takes too many": (function(lambda ctx, x: x * 2, lambda ctx, g, h: g * 2), "takes the wrong number"),
     "returns too many": (function(lambda ctx, x: x * 2, lambda ctx, g: (g * 2, g)), "returns the wrong number"),
-    "saved tensor": (function(saving(torch.square), lambda ctx, g: ctx.saved_tensors[0].mul_(2) * g), "changes a saved"),
+    "saved tensor": (
+        function(saving(torch.square), lambda ctx, g: ctx.saved_tensors[0].mul_(2) * g),
+        "changes a saved",
+    ),
     "incoming gradient": (function(lambda ctx, x: x * 2, lambda ctx, g: g.mul_(2)), "changes the incoming"),
     "raises": (function(lambda ctx, x: x * 2, fails), "raises KeyError: 'oops'"),
     "wrong shape": (function(lambda ctx, x: x * 2, lambda ctx, g: g[:, :3]), "invalid gradient"),
@@ -74,8 +77,11 @@ FAULTS = {
     "straight through": (function(lambda ctx, x: x.round(), lambda ctx, g: g), "finite differences"),
     "not finite": (elementwise(torch.sqrt, lambda x: 0.5 / x.sqrt()), "not finite"),
     "ties count twice": (maxout(share=False), "where input values tie"),
-    "unmarked index": (function(lambda ctx, x: (x * 2, x.argmax(1).float()), lambda ctx, g, _: g * 2), "mark_non_differentiable"),
-}  # fmt: skip
+    "unmarked index": (
+        function(lambda ctx, x: (x * 2, x.argmax(1).float()), lambda ctx, g, _: g * 2),
+        "mark_non_differentiable",
+    ),
+}
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -70,18 +70,38 @@ SETUPS = {
     "logger at": lambda: ({}, {"callbacks": [GradientLogger(1, at="stem")], "accumulate_grad_batches": 2}, ()),
     "per sample": lambda: ({}, {"callbacks": [PerSampleBackward()]}, ()),
     "both": lambda: ({}, {"callbacks": both(max_norm=1.0)}, ()),
-    "accumulated, clipped": lambda: ({}, {"callbacks": both(max_norm=1.0), "accumulate_grad_batches": 2, "gradient_clip_val": 0.05}, ()),
-    "scaler": lambda: ({"optimizer": partial(torch.optim.SGD, lr=0.01)}, {"callbacks": both(max_norm=1.0), "plugins": scaler()}, ()),
-    "bf16": lambda: ({"optimizer": partial(torch.optim.SGD, lr=0.001)}, {"callbacks": both(max_norm=1.0), "precision": "bf16-mixed"}, ()),
+    "accumulated, clipped": lambda: (
+        {},
+        {"callbacks": both(max_norm=1.0), "accumulate_grad_batches": 2, "gradient_clip_val": 0.05},
+        (),
+    ),
+    "scaler": lambda: (
+        {"optimizer": partial(torch.optim.SGD, lr=0.01)},
+        {"callbacks": both(max_norm=1.0), "plugins": scaler()},
+        (),
+    ),
+    "bf16": lambda: (
+        {"optimizer": partial(torch.optim.SGD, lr=0.001)},
+        {"callbacks": both(max_norm=1.0), "precision": "bf16-mixed"},
+        (),
+    ),
     "case 15": lambda: ({"weights": [1, 0, 0]}, {"callbacks": both(max_norm=1.0)}, ()),
-    "case 17": lambda: ({"model": Shuffled, "loss": DiceCE(batch_dice=True, ignore_index=255), "rescale": "auto"}, {"callbacks": [GradientLogger(1)]}, sparse_labels()),
-    "external": lambda: ({"loss": ExternalLoss(numpy_mse)}, {"callbacks": both(norms=True), "accumulate_grad_batches": 2}, ()),
+    "case 17": lambda: (
+        {"model": Shuffled, "loss": DiceCE(batch_dice=True, ignore_index=255), "rescale": "auto"},
+        {"callbacks": [GradientLogger(1)]},
+        sparse_labels(),
+    ),
+    "external": lambda: (
+        {"loss": ExternalLoss(numpy_mse)},
+        {"callbacks": both(norms=True), "accumulate_grad_batches": 2},
+        (),
+    ),
     "uncertainty": lambda: ({"combine": scalarizer("UW", 3)}, {"callbacks": [GradientLogger(1)]}, ()),
     "dwa": lambda: ({"combine": scalarizer("DWA", 0.1)}, {"max_epochs": 3}, ()),
     "static graph": lambda: ({}, {"callbacks": both(max_norm=1.0)}, ()),
     "compiled": lambda: ({}, {"callbacks": both(max_norm=1.0)}, ()),
     "fsdp": lambda: ({}, {"callbacks": [GradientLogger(1, at="stem")], "accumulate_grad_batches": 2}, ()),
-}  # fmt: skip
+}
 
 
 def train(name):
