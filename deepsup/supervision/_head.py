@@ -90,8 +90,9 @@ class Head:
         return (result if fit.any_counted is None else torch.where(fit.any_counted, result, 0)), parts
 
     def anchor(self) -> Tensor:
-        """A zero that depends on the head, whatever it holds, so that DDP sees its parameters used."""
-        empty = [tensor[None][:0].sum().real for tensor in tensors_in(self.node.value) if tensor.requires_grad]
+        """A zero that depends on the head and its loss, whatever they hold, so that DDP sees their parameters used."""
+        tensors = [*tensors_in(self.node.value), *self.term.parameters()]
+        empty = [tensor[None][:0].sum().real for tensor in tensors if tensor.requires_grad]
         return torch.stack([widen(zero) for zero in empty]).sum()
 
     def has_gradient(self) -> bool:

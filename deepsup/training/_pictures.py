@@ -15,7 +15,7 @@ from ..supervision._targets import widen
 from ..supervision._torch_losses import ignore_index_of
 
 _SIDE = 224  # of a tile, at most
-_CAPTION = 14
+_CAPTION = 24
 _COLUMNS = 7
 _IGNORED = (0.2, 0.25, 0.45)
 _PALETTE = torch.tensor([(0.0, 0.0, 0.0), *(colorsys.hsv_to_rgb(i * 0.618 % 1, 0.7, 1.0) for i in range(255))])
@@ -42,13 +42,13 @@ def contact_sheet(image: Any, heads: Sequence[Head], sample: int) -> Any:
 
     height, width = columns[0][0][1].shape[1:]
     height, width = (max(1, round(length * _SIDE / max(height, width))) for length in (height, width))
-    cell_width, cell_height = max(width, 96) + 2, height + _CAPTION
+    cell_width, cell_height = max(width, 150) + 2, height + _CAPTION
     rows = -(-len(columns) // _COLUMNS)
     sheet = Image.new("RGB", (min(len(columns), _COLUMNS) * cell_width, 2 * rows * cell_height), "white")
     for i, column in enumerate(columns):
         for j, (caption, tile) in enumerate(column):
             left, top = i % _COLUMNS * cell_width, (2 * (i // _COLUMNS) + j) * cell_height
-            ImageDraw.Draw(sheet).text((left + 2, top + 1), caption, fill="black")
+            ImageDraw.Draw(sheet).text((left + 2, top + 1), caption, fill="black", font_size=_CAPTION - 6)
             tile = resize(tile, (height, width), "area" if tile.shape[-1] > width else "nearest", None)
             pixels = tile.nan_to_num().clamp(0, 1).mul(255).byte().expand(3, -1, -1).permute(1, 2, 0)
             sheet.paste(Image.fromarray(pixels.numpy()), (left, top + _CAPTION))

@@ -95,6 +95,12 @@ def test_a_head_of_weight_0_is_not_scored_and_cannot_poison():
     assert torch.equal(bad.grad, torch.zeros_like(bad))
 
 
+def test_the_parameters_of_an_idle_loss_get_a_zero_gradient():
+    learned = torch.nn.Bilinear(4, 4, 1)
+    DeepSupervisionLoss([Term(mean), Term(learned, weights=0, name="idle")])(head()).backward()
+    assert not learned.weight.grad.any()
+
+
 @pytest.mark.parametrize(
     ("spec", "main", "expected"),
     [
