@@ -60,9 +60,7 @@ def test_exif_rotation_is_applied_to_pixels_and_size(tmp_path, suffix, orientati
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     path = tmp_path / f"a{suffix}"
-    Image.fromarray(np.rot90(GREY, turns)).save(
-        path, exif=exif, **({} if suffix == ".tif" else {"quality": 100})
-    )
+    Image.fromarray(np.rot90(GREY, turns)).save(path, exif=exif, **({} if suffix == ".tif" else {"quality": 100}))
     assert image_size(path) == (4, 6)
     torch.testing.assert_close(read_image(path)[0], torch.tensor(GREY) / 255, atol=0.02, rtol=0)
 

@@ -128,9 +128,7 @@ class SegmentationData(pl.LightningDataModule):
             self._splits[name] = CaseFiles(cases, self.num_classes, self.ignore_index, self.cache)
         return self._splits[name]
 
-    def _loader(
-        self, data: Dataset[_Example], batch_size: int, shuffle: bool = False
-    ) -> DataLoader[_Example]:
+    def _loader(self, data: Dataset[_Example], batch_size: int, shuffle: bool = False) -> DataLoader[_Example]:
         workers = self.num_workers
         return DataLoader(
             data, batch_size=batch_size, shuffle=shuffle, num_workers=workers, persistent_workers=workers > 0

@@ -82,9 +82,7 @@ def find_cases(root: Path, spatial_dims: int) -> list[Case]:
         cases.append(case)
     if labels:
         unused = next(iter(labels.values()))
-        warnings.warn(
-            f"Label files without an image are unused: {len(labels)}, first {unused}.", stacklevel=2
-        )
+        warnings.warn(f"Label files without an image are unused: {len(labels)}, first {unused}.", stacklevel=2)
     return cases
 
 

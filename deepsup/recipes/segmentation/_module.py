@@ -43,9 +43,7 @@ class SegmentationModule(DeepSupervisionModule):
         if spatial_dims not in (2, 3):
             raise ValueError(f"spatial_dims must be 2 (images) or 3 (volumes), got {spatial_dims}.")
         if window is not None and (len(window) != spatial_dims or min(window) < 1):
-            raise ValueError(
-                f"With spatial_dims={spatial_dims}, window needs as many positive sides: {window}."
-            )
+            raise ValueError(f"With spatial_dims={spatial_dims}, window needs as many positive sides: {window}.")
         options.setdefault("metrics", {"dice": ForegroundDice(ignore_index)})
         super().__init__(criterion, model, **options)
         self.spatial_dims, self.window = spatial_dims, window
@@ -72,7 +70,5 @@ class SegmentationModule(DeepSupervisionModule):
         if self.spatial_dims == 2:
             write_mask(labels, path := destination.with_name(destination.name + ".png"))
         else:
-            write_label_volume(
-                labels, path := destination.with_name(destination.name + ".nii.gz"), like=source
-            )
+            write_label_volume(labels, path := destination.with_name(destination.name + ".nii.gz"), like=source)
         return path

@@ -83,6 +83,4 @@ def _opened(path: Path) -> Iterator[Any]:
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no volume {path}. Check the path.") from None
     except (*faults, OSError, EOFError, ValueError, zlib.error) as error:
-        raise ValueError(
-            f"{path} can't be read as a NIfTI volume ({error}). Replace it or remove it."
-        ) from error
+        raise ValueError(f"{path} can't be read as a NIfTI volume ({error}). Replace it or remove it.") from error

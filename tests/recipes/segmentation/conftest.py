@@ -26,7 +26,5 @@ def volumes(tmp_path):
     for index in range(15):
         labels = np.random.default_rng(index).integers(3, size=(7 + index % 3, 12, 9), dtype=np.uint8)
         for folder, voxels in (("imagesTr", labels * np.float32(50)), ("labelsTr", labels)):
-            nibabel.Nifti1Image(voxels, np.diag([1, 2, 3, 1])).to_filename(
-                root / folder / f"{index:02}.nii.gz"
-            )
+            nibabel.Nifti1Image(voxels, np.diag([1, 2, 3, 1])).to_filename(root / folder / f"{index:02}.nii.gz")
     return root

@@ -10,9 +10,7 @@ def one_hot(labels, classes=4):
     return F.one_hot(labels, classes).movedim(-1, 1).float()
 
 
-@pytest.mark.parametrize(
-    ("head", "mode"), [((9, 8), "bilinear"), ((5, 4), "bilinear"), ((3, 4, 2), "trilinear")]
-)
+@pytest.mark.parametrize(("head", "mode"), [((9, 8), "bilinear"), ((5, 4), "bilinear"), ((3, 4, 2), "trilinear")])
 def test_equals_monai_over_unequal_batches_and_on_coarse_heads(head, mode):
     size = (9, 8, 7)[: len(head)]
     logits, labels = torch.randn(5, 4, *head), torch.randint(4, (5, *size))

@@ -42,9 +42,7 @@ def test_a_coarse_head_is_scored_on_the_whole_labels(pictures):
     predicted = F.interpolate(model(images)[1], labels.shape[1:], mode="bilinear").argmax(1)
     pairs = [(predicted == label, labels == label) for label in (1, 2)]
     assert scores["val/dice"] == 1
-    assert scores["val/dice/1"] == pytest.approx(
-        np.mean([2 * (p & t).sum() / (p.sum() + t.sum()) for p, t in pairs])
-    )
+    assert scores["val/dice/1"] == pytest.approx(np.mean([2 * (p & t).sum() / (p.sum() + t.sum()) for p, t in pairs]))
 
 
 @torch.no_grad()
@@ -85,9 +83,7 @@ def test_a_volume_is_predicted_by_windows_onto_its_own_grid(volumes, tmp_path):
 
 def test_a_volume_with_other_channels_is_named(volumes, tmp_path):
     with pytest.raises(ValueError, match=r"00\.nii\.gz has 1 channels, but the network takes 4"):
-        module_of(UNet(3, 4, 2, (2, 2)), spatial_dims=3).predict_file(
-            volumes / "imagesTr/00.nii.gz", tmp_path
-        )
+        module_of(UNet(3, 4, 2, (2, 2)), spatial_dims=3).predict_file(volumes / "imagesTr/00.nii.gz", tmp_path)
 
 
 def test_a_window_must_fit_the_dimensions():
