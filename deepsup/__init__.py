@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .checking._check import check
-from .checking._report import Report
+from .checking._report import Problem, Report
 from .heads._side_heads import WithSideHeads
 from .supervision._criterion import Breakdown, DeepSupervisionLoss
 from .supervision._errors import SupervisionError
@@ -23,6 +23,7 @@ __all__ = [
     "DeepSupervisionModule",
     "GradientLogger",
     "PerSampleBackward",
+    "Problem",
     "Report",
     "SideOutputImages",
     "SupervisionError",

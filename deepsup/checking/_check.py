@@ -76,23 +76,20 @@ class _DrySteps:
             self._model.train()
         with _functions.recording(self._model) as calls:
             step = self._first_step()
-        before = len(report.problems)
-        _functions.examine(calls, self._surrogates, report)
+        breaking = _functions.examine(calls, self._surrogates, report)
         if step is not None:
-            total, weighted, complete = step
+            total, weighted = step
             graph = nodes_below(total.grad_fn)
-            reached = self._backward(weighted, explained=len(report.problems) > before)
-            if complete:
-                self._find_unreached(reached | set(leaves_of(graph)))
-                self._find_kept(graph)
+            self._find_unreached(self._backward(weighted, breaking) | set(leaves_of(graph)))
+            self._find_kept(graph, {row.head for row, _ in weighted})
         return report
 
     def _forward(self) -> tuple[Any, Any]:
         arguments, targets = map_tensors(lambda tensor: tensor.detach().clone(), self._batch)
         return self._model(*arguments), targets
 
-    def _first_step(self) -> tuple[Tensor, list[tuple[Row, Tensor]], bool] | None:
-        """The total, each head's weighted loss, and whether every head could be scored."""
+    def _first_step(self) -> tuple[Tensor, list[tuple[Row, Tensor]]] | None:
+        """The total, and the weighted loss of each head that could be scored."""
         report = self._report
         try:
             outputs, targets = self._forward()
@@ -112,19 +109,19 @@ class _DrySteps:
             ]
             result = self._criterion._add_up(selection, usable, scored, tensors_in(outputs)[0])
         except SupervisionError as error:
-            what, _, fix = str(error).rpartition(". ")
-            report._add("Criterion", f"{what or fix.rstrip('.')}.", fix if what else "See the message.")
+            report._add_error("Criterion", error)
             return None
         weighted = [(row, result.losses[row.head] * result.weights[row.head]) for row in rows if row.head in scored]
-        return result.total, weighted, all(head.name in scored for head in heads if head.weight)
+        return result.total, weighted
 
-    def _backward(self, weighted: list[tuple[Row, Tensor]], *, explained: bool) -> set[Tensor]:
+    def _backward(self, weighted: list[tuple[Row, Tensor]], breaking: set[Any]) -> set[Tensor]:
         """Fill in each head's gradient norm. Returns the parameters that got a gradient."""
         reached: set[Tensor] = set()
         for row, loss in weighted:
             place = f"Head {row.head!r}"
             if not loss.requires_grad:
                 continue
+            explained = any(getattr(node, "_forward_cls", None) in breaking for node in nodes_below(loss.grad_fn))
             try:
                 loss.backward(retain_graph=True)  # not autograd.grad, which reentrant checkpointing refuses
             except Exception as error:
@@ -160,7 +157,7 @@ class _DrySteps:
                 "Remove or freeze it, or supervise the head that it feeds (weight 0 will do).",
             )
 
-    def _find_kept(self, first: list[GraphNode]) -> None:
+    def _find_kept(self, first: list[GraphNode], scored: set[str]) -> None:
         """A second step whose graph runs into that of the first."""
         holders = [
             (f"{name}.{key}".lstrip("."), tensor.grad_fn)
@@ -171,7 +168,8 @@ class _DrySteps:
         try:
             outputs, targets = self._forward()
             _, heads = self._criterion._plan(walk(outputs), Targets(outputs, targets, training=True), True)
-            second = {node for head in heads if head.weight for node in nodes_below(head.score()[0].grad_fn)}
+            ends = [head.score()[0] if head.name in scored else head.node.value for head in heads]
+            second = {node for tensor in tensors_in(ends) for node in nodes_below(tensor.grad_fn)}
         except Exception as error:
             self._report._add("Second step", f"it raises {first_line(error)}.", "Look for state that forward keeps.")
             return

@@ -13,8 +13,8 @@ _STEPS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2)  # of the input's typical size
 _TOLERANCE = 1e-3
 
 
-class Unrepeatable(Exception):
-    """The function gives another result each time, even from the same random state."""
+class Incomparable(Exception):
+    """Finite differences can't tell. The message says why."""
 
 
 def disagreement(function: Function, x: Tensor) -> str | None:
@@ -33,11 +33,11 @@ def disagreement(function: Function, x: Tensor) -> str | None:
     nudged = torch.where(x == 0, 0.05 * size * noise(x), x * (1 - 0.05 * noise(x)))
     room = nudged.abs().clamp(max=size)
     outputs = _at(function, nudged)
-    if not all(output.isfinite().all() for output in outputs):
-        return None
-    if not all(map(torch.allclose, outputs, _at(function, nudged))):
-        raise Unrepeatable
-    weights = [2 * noise(output) - 1 for output in outputs]
+    if not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(outputs, _at(function, nudged), strict=True)):
+        raise Incomparable("it draws from a random generator of its own")
+    if any(map(_is_half, outputs)):
+        raise Incomparable("it computes in half precision")
+    weights = [(2 * noise(output) - 1) * output.isfinite() for output in outputs]
     found = _compare(function, nudged, (2 * noise(x) - 1) * room, weights, _STEPS)
     if found or x.dtype != torch.float64 or x.unique().numel() == x.numel():
         return found
@@ -48,6 +48,13 @@ def disagreement(function: Function, x: Tensor) -> str | None:
     smooth = [(b + a - 2 * m).abs() <= 1e-2 * (a - b).abs() for b, m, a in zip(below, at, above, strict=True)]
     found = _compare(function, x, together, [w * s for w, s in zip(weights, smooth, strict=True)], _STEPS[:2])
     return found and f"where input values tie, {found}"
+
+
+def _is_half(output: Tensor) -> bool:
+    """Whether it has 16-bit values only, and too many of them to be rounded on purpose."""
+    values = output[output.isfinite()].unique()
+    fits = any(torch.equal(values, values.to(dtype).double()) for dtype in (torch.half, torch.bfloat16))
+    return fits and len(values) > min(output.numel() / 8, 256) + 2 and not torch.equal(values, values.round())
 
 
 def _at(function: Function, x: Tensor) -> list[Tensor]:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from ..supervision._nested import tensors_in
-from ._differences import Unrepeatable, disagreement
-from ._report import Report, counted, first_line
+from ._differences import Incomparable, disagreement
+from ._report import Report, first_line, plural
 from ._state import RandomState
 
 _CALLS_EXAMINED = 8  # of each Function
@@ -85,16 +85,24 @@ def _copy(value: Any) -> Any:
     return value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
 
 
-def examine(calls: list[Call], surrogates: set[str], report: Report) -> None:
-    """Report each Function's faults once, at the first call that shows them."""
-    faulty = set()
+def examine(calls: list[Call], surrogates: set[str], report: Report) -> set[Any]:
+    """Report each Function's faults once, at the first call that shows them.
+
+    Returns the Functions that break a backward pass, as against giving it a wrong gradient.
+    """
+    breaking, wrong = set(), set()
     for call in calls:
-        if call.function not in faulty:
-            before = len(report.problems)
-            if _backward_runs(call, report) and call.function.__name__ not in surrogates:
-                _compare(call, report)
-            if len(report.problems) > before:
-                faulty.add(call.function)
+        if call.function in breaking or call.function in wrong:
+            continue
+        before = len(report.problems)
+        runs = _backward_runs(call, report)
+        if len(report.problems) > before:
+            breaking.add(call.function)
+        if runs and call.function.__name__ not in surrogates:
+            _compare(call, report)
+        if len(report.problems) > before:
+            wrong.add(call.function)
+    return breaking
 
 
 def _trained(value: Any) -> bool:
@@ -157,12 +165,12 @@ def _explain(error: Exception, backward: Any, inputs: int, outputs: int) -> tupl
     text = first_line(error)
     if isinstance(error, TypeError) and "positional argument" in text and not _fits(backward, outputs):
         return (
-            f"backward takes the wrong number of gradients: forward has {counted(outputs, 'output')} ({text}).",
+            f"backward takes the wrong number of gradients: forward has {plural(outputs, 'output')} ({text}).",
             f"Give it ctx and {outputs} more: one for each output, the non-differentiable ones too.",
         )
     if "incorrect number of gradients" in text:
         return (
-            f"backward returns the wrong number of gradients: forward has {counted(inputs, 'input')} ({text}).",
+            f"backward returns the wrong number of gradients: forward has {plural(inputs, 'input')} ({text}).",
             f"Return {inputs}: one for each input, with None for those that need none.",
         )
     return f"backward raises {text}.", "Call it on a small input, as torch.autograd.gradcheck does, and mend that."
@@ -174,8 +182,8 @@ def _compare(call: Call, report: Report) -> None:
             continue
         try:
             found = _disagreement(call, index)
-        except Unrepeatable:
-            report._notes.append(f"{call.place} draws from a generator of its own, so its gradient was not compared.")
+        except Incomparable as reason:
+            report._skip(call.place, reason)
             return
         if found:
             report._add(
@@ -201,4 +209,4 @@ def _disagreement(call: Call, index: int) -> str | None:
     for double in (True, False):
         with suppress(RuntimeError, TypeError, ValueError, AssertionError):
             return in_precision(double)
-    return None
+    raise Incomparable("it raises on nearby values")

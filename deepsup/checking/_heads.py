@@ -14,7 +14,7 @@ from ..supervision._rescale import resize
 from ..supervision._targets import Fit
 from ..supervision._term import loss_name
 from ..supervision._torch_losses import ignore_index_of
-from ._differences import Unrepeatable, disagreement
+from ._differences import Incomparable, disagreement
 from ._report import Report, Row
 from ._state import RandomState
 
@@ -34,8 +34,7 @@ def examine(head: Head, surrogates: set[str], report: Report) -> tuple[Row, Scor
         _examine_target(head, row, report)
         loss, parts = head.score()
     except SupervisionError as error:
-        what, _, fix = str(error).removeprefix(f"{place}: ").rpartition(". ")
-        report._add(place, f"{what or fix.rstrip('.')}.", fix if what else "See the message.")
+        report._add_error(place, error)
         return row, None
     row.loss = f"{loss.item():.4g}"
     if finite and not loss.isfinite():
@@ -43,9 +42,9 @@ def examine(head: Head, surrogates: set[str], report: Report) -> tuple[Row, Scor
     if head.has_gradient() and not loss.requires_grad:
         fix = "Keep the loss in torch, or wrap a NumPy loss in ExternalLoss."
         report._add(place, "its loss has no gradient, though the head has.", fix)
-    external = head.term.loss
-    if isinstance(external, ExternalLoss) and loss.isfinite() and loss_name(external.fn) not in surrogates:
-        _compare_external(head, loss_name(external.fn), report)
+    externals = [loss_name(part.fn) for part in head.term.modules() if isinstance(part, ExternalLoss)]
+    if externals and loss.isfinite() and surrogates.isdisjoint(externals):
+        _compare_external(head, " or ".join(externals), report)
     return row, (loss, parts)
 
 
@@ -102,12 +101,10 @@ def _compare_external(head: Head, name: str, report: Report) -> None:
 
         try:
             found = disagreement(function, tensor.detach())
-        except (Unrepeatable, SupervisionError):
-            report._notes.append(
-                f"ExternalLoss {name} could not be run again on nearby values, so it was not compared."
-            )
+        except (Incomparable, SupervisionError) as reason:
+            report._skip(f"ExternalLoss {name}", reason)
             return
         if found:
-            fix = f"Correct it (a mean divides the gradient too), or if it differs on purpose, pass surrogate=[{name}]."
+            fix = "Correct it (a mean divides the gradient too), or if it differs on purpose, name it in surrogate."
             report._add(f"Head {head.name!r}", f"the gradient of ExternalLoss {name} is wrong: {found}.", fix)
             return

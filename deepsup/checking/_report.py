@@ -37,23 +37,32 @@ class Report:
     """
 
     problems: list[Problem] = field(default_factory=list)
-    _rows: list[Row] = field(default_factory=list, repr=False)
-    _notes: list[str] = field(default_factory=list, repr=False)
+    _rows: list[Row] = field(default_factory=list, init=False, repr=False)
+    _notes: list[str] = field(default_factory=list, init=False, repr=False)
 
     def __str__(self) -> str:
         cells = [[column.name.replace("_", " ") for column in fields(Row)], *map(astuple, self._rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if self._rows else []
         problems = [f"{i}. {textwrap.indent(str(p), '   ').lstrip()}" for i, p in enumerate(self.problems, 1)]
-        verdict = f"{counted(len(problems), 'problem')}:" if problems else "No problems found."
+        verdict = f"{plural(len(problems), 'problem')}:" if problems else "No problems found."
         return "\n\n".join(filter(None, ["\n".join(table), "\n".join(self._notes), verdict, *problems]))
 
     def _add(self, place: str, what: str, fix: str) -> None:
         if (problem := Problem(place, what, fix)) not in self.problems:
             self.problems.append(problem)
 
+    def _add_error(self, place: str, error: Exception) -> None:
+        """One of our own errors, whose last sentence is the fix."""
+        what, _, fix = str(error).removeprefix(f"{place}: ").rpartition(". ")
+        self._add(place, f"{what or fix.rstrip('.')}.", fix if what else "See the message.")
 
-def counted(number: int, noun: str) -> str:
+    def _skip(self, place: str, reason: object) -> None:
+        if (note := f"{place} was not compared with finite differences: {reason}.") not in self._notes:
+            self._notes.append(note)
+
+
+def plural(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..gradients._probing import values_kept
+
 
 @dataclass(frozen=True)
 class RandomState:
@@ -39,29 +41,36 @@ def preserved(*roots: nn.Module) -> Iterator[None]:
     In place, not by working on a copy: many networks can't be deep-copied once they have run.
     """
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
-    attributes = [dict(vars(module)) for module in modules]
+    modes = [module.training for module in modules]
+    # A lazy module becomes another class in its first call, and stays that.
+    settled = [module for module in modules if not any(map(nn.parameter.is_lazy, _own_tensors(module)))]
+    attributes = [dict(vars(module)) for module in settled]
     values = [value for each in attributes for value in each.values()]
     contents = [(value, copy.copy(value)) for value in values if isinstance(value, list | dict | set)]
-    held = [*values, *(t for module in modules for t in (*module._parameters.values(), *module._buffers.values()))]
-    tensors = dict.fromkeys(t for t in held if isinstance(t, Tensor) and not nn.parameter.is_lazy(t))
-    copies = [(t, t.detach().clone(), t.grad if t.is_leaf else None, t.requires_grad) for t in tensors]
+    held = [*values, *(tensor for module in settled for tensor in _own_tensors(module))]
+    tensors = dict.fromkeys(tensor for tensor in held if isinstance(tensor, Tensor))
+    leaves = [(tensor, tensor.grad, tensor.requires_grad) for tensor in tensors if tensor.is_leaf]
     state = RandomState.now()
     try:
-        for tensor in tensors:
-            if tensor.is_leaf:
-                tensor.grad = None
-        yield
+        for tensor, _, _ in leaves:
+            tensor.grad = None
+        with values_kept(tensors):
+            yield
     finally:
-        for tensor, value, gradient, required in copies:
-            tensor.data.copy_(value)  # through .data, so that a graph that saved it stays valid
+        for tensor, gradient, required in leaves:
             if tensor.requires_grad and not required:  # updated in place from the graph, as a running mean is
                 tensor.detach_()
-            if tensor.is_leaf:
-                tensor.grad = gradient
+            tensor.grad = gradient
         for container, before in contents:
             container.clear()
             container.extend(before) if isinstance(container, list) else container.update(before)
-        for module, before in zip(modules, attributes, strict=True):
+        for module, before in zip(settled, attributes, strict=True):
             vars(module).clear()
             vars(module).update(before)
+        for module, training in zip(modules, modes, strict=True):
+            module.training = training
         state.restore()
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]

@@ -1,9 +1,11 @@
 """The autograd graph behind a tensor."""
 
 from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 GraphNode = Any  # torch.autograd.graph.Node, whose subclasses have further attributes
 
@@ -48,3 +50,22 @@ def refuse_reentrant(nodes: list[GraphNode], who: str) -> None:
             f"{who} can't see the parameters inside reentrant activation checkpointing. "
             "Call checkpoint(..., use_reentrant=False)."
         )
+
+
+def refuse_hidden(model: nn.Module, nodes: list[GraphNode], who: str) -> ExitStack:
+    """Until the result is closed, a gradient for a parameter that the graph does not show raises.
+
+    That comes from a Function that calls ``backward`` inside its own, as reversible layers do.
+    """
+
+    def refuse(name: str, _: Tensor) -> None:
+        raise RuntimeError(
+            f"{who} can't see {name!r}, whose gradient comes from a backward inside a backward. "
+            "Pass that parameter to the Function as an input, or use checkpoint(..., use_reentrant=False)."
+        )
+
+    shown, hooks = set(leaves_of(nodes)), ExitStack()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in shown:
+            hooks.enter_context(parameter.register_hook(partial(refuse, name)))
+    return hooks

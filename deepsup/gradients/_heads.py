@@ -29,7 +29,9 @@ class HeadGradients:
         self._main = from_every_rank(main)[0]
         vectors = {}
         for name in sorted(losses):  # under FSDP every rank must probe in the same order
-            found = torch.autograd.grad(losses[name] * scale, inputs, retain_graph=True, allow_unused=True)
+            found: Sequence[Tensor | None] = [None] * len(inputs)  # as for an image with no boxes, on one rank
+            if losses[name].requires_grad:
+                found = torch.autograd.grad(losses[name] * scale, inputs, retain_graph=True, allow_unused=True)
             vectors[name] = _flatten(found, inputs, losses[name]) / scale
         if self._shared:
             self._vectors |= {name: self._vectors.get(name, 0) + vector for name, vector in vectors.items()}

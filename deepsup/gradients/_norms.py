@@ -12,11 +12,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..supervision._targets import widen
 from ._graph import GraphNode, consumers_of, leaves_of, nodes_below, refuse_reentrant
+from ._mixing import keep_samples_apart, may_change
 from ._probing import norm_of, probing
 from ._rules import Rule, has_rule, rule_for
 
-# Which samples these operations join can depend on the data, so a graph with one is examined at every step.
-_SHUFFLING = ("Index", "Gather", "Scatter", "Take", "Put", "Roll", "Sort", "Topk")
+JOINS_RANKS = (
+    "Per-sample norms can't be taken through SyncBatchNorm or another layer that joins the ranks' samples. "
+    "Use GroupNorm, or PerSampleBackward() without norms and max_norm."
+)
 _EXAMINATIONS_KEPT = 16
 
 
@@ -103,6 +106,8 @@ class SampleNorms:
         self.forget()
         nodes = nodes_below(losses.grad_fn)
         refuse_reentrant(nodes, "PerSampleBackward(norms=True)")
+        if any(map(_joins_ranks, nodes)):
+            raise RuntimeError(JOINS_RANKS)
         squares = torch.zeros_like(seed)
         with probing(self._model, losses.device), torch.no_grad():
             calls = self._separate(losses, nodes, _sole_users(calls, nodes, len(losses)))
@@ -132,11 +137,16 @@ class SampleNorms:
         names = tuple(node.name() for node in nodes)
         training = tuple(module.training for module in self._model.modules())
         key = (len(losses), names, training, tuple(id(call.layer) for call in calls))
-        if key not in self._examined or any(word in name for name in set(names) for word in _SHUFFLING):
+        if key not in self._examined or may_change(names):
             if len(self._examined) == _EXAMINATIONS_KEPT:
                 self._examined.clear()
-            self._examined[key] = _keep_samples_apart(losses, [call.output for call in calls])
+            self._examined[key] = keep_samples_apart(losses, nodes, [call.output for call in calls])
         return [call for call, apart in zip(calls, self._examined[key], strict=True) if apart]
+
+
+def _joins_ranks(node: GraphNode) -> bool:
+    module = getattr(node, "_forward_cls", type(node)).__module__
+    return module.startswith("torch.distributed") or node.name() == "SyncBatchNormBackward"
 
 
 def _seed(losses: Tensor, scale: Tensor | float) -> Tensor:
@@ -160,23 +170,3 @@ def _sole_users(calls: list[_Call], nodes: list[GraphNode], batch: int) -> list[
 
     intact = [call for call in calls if len(call.x) == batch and call.x._version == call.version]
     return [call for call in intact if uses[call.layer] == 1 and is_sole(call)]
-
-
-def _keep_samples_apart(losses: Tensor, outputs: list[GradientEdge]) -> list[bool]:
-    """Send NaN back from some samples, and see whether it turns up in the rows of the others.
-
-    This finds BatchNorm, attention across the batch and a batch on another axis, whatever code they are
-    written in, and also behind a weight of 0. Any two samples differ in a bit of their index, so two passes
-    for each bit try every pair in both directions.
-    """
-    index = torch.arange(len(losses), device=losses.device)
-    leaks = torch.zeros(len(outputs), dtype=torch.bool, device=losses.device)
-    with torch.autograd.set_detect_anomaly(False):
-        for bit in range((len(losses) - 1).bit_length()):
-            for value in (0, 1):
-                marked = (index >> bit) & 1 == value
-                seed = torch.zeros_like(losses).masked_fill(marked, torch.nan)
-                for i, g in enumerate(_backward(losses, outputs, seed)):
-                    if g is not None:
-                        leaks[i] |= ((g.reshape(len(g), -1).sum(1) != 0) & ~marked).any()
-    return [not leak for leak in leaks.tolist()]

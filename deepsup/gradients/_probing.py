@@ -1,6 +1,6 @@
 """Extra backward passes that leave no trace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
@@ -16,17 +16,29 @@ def probing(model: nn.Module, device: torch.device) -> Iterator[None]:
 
     A backward pass may draw random numbers, and under activation checkpointing it runs BatchNorm again.
     """
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = [] if device.type == "cpu" else [device]
+    with (
+        values_kept(model.buffers()),
+        torch.random.fork_rng(devices, device_type=device.type),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
+
+
+@contextmanager
+def values_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Afterwards the tensors hold what they hold now."""
+    # An expanded tensor, such as a coordinate grid, can't be written to by anyone.
+    writable = [t for t in tensors if t.layout == torch.strided and 0 not in t.stride() and not t.is_inference()]
+    copies = [tensor.detach().clone() for tensor in writable]
     try:
-        with (
-            torch.random.fork_rng(devices, device_type=device.type),
-            torch.autocast(device.type, enabled=False),
-        ):
-            yield
+        yield
     finally:
-        for buffer, saved in buffers:
-            buffer.data.copy_(saved)  # through .data: the graph has saved some of them, and checks their version
+        for tensor, saved in zip(writable, copies, strict=True):
+            if tensor.shape == saved.shape:
+                tensor.data.copy_(saved)  # through .data: a graph may have saved it, and checks its version
+            else:
+                tensor.data = saved
 
 
 def norm_of(gradient: Tensor) -> Tensor:

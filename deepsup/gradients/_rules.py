@@ -32,15 +32,15 @@ def _per_channel(values: Tensor) -> Tensor:
 def _outer_products(a: Tensor, b: Tensor) -> Tensor:
     """‖Σₜ aₜ bₜᵀ‖² for ``a`` of ``(B, G, T, m)`` and ``b`` of ``(B, G, T, n)``, summed over the groups G."""
     (positions, m), n = a.shape[-2:], b.shape[-1]
-    if positions * (m + n) < m * n:  # Σₜₛ (aₜ·aₛ)(bₜ·bₛ), with no gradient formed
-        return ((a @ a.mT) * (b @ b.mT)).sum((1, 2, 3)).clamp_min(0)
+    if 2 * positions * (m + n) < m * n and not a.is_mps:  # Σₜₛ (aₜ·aₛ)(bₜ·bₛ), with no gradient formed
+        x, y = a.double(), b.double()  # the terms can be far larger than their sum
+        return ((x @ x.mT) * (y @ y.mT)).sum((1, 2, 3)).clamp_min(0).to(a.dtype)
     return _squares(b.mT @ a)
 
 
 def _linear(layer: nn.Linear, x: Tensor, g: Tensor) -> Tensor:
     x, g = (values.reshape(len(g), 1, -1, values.shape[-1]) for values in (x, g))
-    total = _outer_products(x, g) if _trained(layer.weight) else g.new_zeros(len(g))
-    return total + _squares(g.sum(2)) if _trained(layer.bias) else total
+    return _with_bias(layer, g[:, 0].mT, lambda: _outer_products(x, g))
 
 
 def _windows(layer: Any, padded: Tensor, other: Tensor) -> Tensor:

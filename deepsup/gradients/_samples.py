@@ -10,13 +10,13 @@ from torch import Tensor
 from ..supervision._errors import SupervisionError
 from ..supervision._head import Head, Scored, mean_of
 from ..supervision._nested import map_tensors, tensors_in
-from ..supervision._ranks import this_rank_only
+from ..supervision._ranks import sum_over_ranks, this_rank_only, world_size
 from ..supervision._targets import widen
 from ._graph import leaves_of, nodes_below
 
 
-def sample_losses(heads: Sequence[Head]) -> dict[str, tuple[Tensor, Scored]]:
-    """Each head's loss for each sample, shape ``(B,)``, and its mean with the mean of each part.
+def sample_losses(heads: Sequence[Head]) -> tuple[dict[str, tuple[Tensor, Scored]], float]:
+    """Each head's loss for each sample, shape ``(B,)``, with its mean and parts; and the :func:`batch_share`.
 
     A sample's losses are computed and sent backward to the heads before the next sample's, so only one such
     graph is alive at a time. The results hold the gradients, and hand them to the network in its one backward.
@@ -28,7 +28,13 @@ def sample_losses(heads: Sequence[Head]) -> dict[str, tuple[Tensor, Scored]]:
     with this_rank_only():
         for i in range(len(ledgers[0].samples) if ledgers else 0):
             _send_back(ledgers, i)
-    return {ledger.head.name: ledger.result() for ledger in ledgers}
+    share = batch_share(len(ledgers[0].samples)) if ledgers else 1.0
+    return {ledger.head.name: ledger.result(share) for ledger in ledgers}, share
+
+
+def batch_share(samples: int) -> float:
+    """The factor that makes DDP's mean over ranks a mean over all samples: 1 where the batches are equal."""
+    return samples * world_size() / int(sum_over_ranks(torch.tensor(samples, device="cpu")))
 
 
 def _send_back(ledgers: list["_Ledger"], i: int) -> None:
@@ -86,7 +92,7 @@ class _Ledger:
         elif gradient is not None:
             self._shared[source][i] = gradient.to_dense() + self._shared[source].get(i, 0)
 
-    def result(self) -> tuple[Tensor, Scored]:
+    def result(self, share: float) -> tuple[Tensor, Scored]:
         values = torch.stack([loss for loss, _ in self._scored])
         losses: Tensor = _ToHeads.apply(values, list(self._rows.values()), *self._rows)
         if self._shared:  # a node of its own: asking for these gradients then costs no pass over the heads
@@ -95,7 +101,7 @@ class _Ledger:
                 for source, each in self._shared.items()
             ]
             losses = losses + _ToShared.apply(values, stacks, *self._shared)
-        return losses, (losses.mean(), mean_of(self._scored)[1])
+        return losses, (losses.mean() * share, mean_of(self._scored)[1])
 
 
 class _ToHeads(torch.autograd.Function):

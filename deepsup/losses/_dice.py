@@ -39,6 +39,9 @@ class _Dice(DenseLoss[_Truth]):
         class_weight: Sequence[float] | Tensor | None = None,
     ) -> None:
         super().__init__(ignore_index)
+        for name, flag in {"include_background": include_background, "batch_dice": batch_dice}.items():
+            if flag not in (True, False):
+                raise SupervisionError(f"{name} must be True or False, but is {flag!r}. Name the arguments.")
         for name, value in {"smooth": smooth, "dice_weight": dice_weight, "ce_weight": ce_weight}.items():
             if not 0 <= value < float("inf"):
                 raise SupervisionError(f"{name} must be a finite number of 0 or more, but is {value}.")

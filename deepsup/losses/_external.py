@@ -63,6 +63,7 @@ def _gradients(head: Any, gradient: Any, place: str) -> Iterator[Tensor]:
     if is_head(head):
         if gradient is None or items_of(gradient) is not None or np.shape(gradient) != head.shape:
             found = describe(gradient) if gradient is None or items_of(gradient) is not None else np.shape(gradient)
+            found = "missing" if gradient is None else found
             raise SupervisionError(
                 f"{whose} must be an array of shape {describe(head)}, but is {found}. "
                 "Return (value, gradient) with a derivative for each element."

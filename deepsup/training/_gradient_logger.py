@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..gradients._graph import nodes_below, refuse_reentrant
+from ..gradients._graph import nodes_below, refuse_hidden, refuse_reentrant
 from ..gradients._heads import HeadGradients
 from ..gradients._probing import allow_second_backward, norm_of, probing
 from ..supervision._criterion import Breakdown
@@ -19,6 +19,7 @@ from ..supervision._nested import map_tensors, tensors_in
 from ._packages import CriterionCallback, ModuleBase, Trainer, is_a
 from ._setups import is_sharded, loss_scale, require_automatic_optimization, scaler_of
 
+_WHO = "GradientLogger(per_head=True)"
 _ZEROS_IN_A_ROW = 3
 _OVERFLOWS_IN_A_ROW = 20  # a GradScaler overflows now and then, and at the start, by design
 
@@ -36,8 +37,8 @@ class GradientLoggerMixin(CriterionCallback):
     """
 
     def __init__(self, every_n_steps: int = 50, per_head: bool = True, at: str | None = None) -> None:
-        if every_n_steps < 1:
-            raise ValueError(f"every_n_steps must be 1 or more, but is {every_n_steps}.")
+        if not isinstance(every_n_steps, int) or every_n_steps < 1:
+            raise ValueError(f"every_n_steps must be a whole number from 1 up, but is {every_n_steps}.")
         if at is not None and not per_head:
             raise ValueError("at= says where head gradients are taken, but per_head is off. Drop one of them.")
         self._every_n_steps = every_n_steps
@@ -49,7 +50,7 @@ class GradientLoggerMixin(CriterionCallback):
         self._edges: list[Any] = []
         self._handle: Any = None
         self._streaks: Counter[tuple[str, str]] = Counter()
-        self._said: set[str] = set()
+        self._said: set[tuple[str, str]] = set()
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -101,15 +102,19 @@ class GradientLoggerMixin(CriterionCallback):
                 f"GradientLogger(at={self._at!r}) saw no output with a gradient there. Name a submodule that runs "
                 "in training, is not frozen, and lies outside torch.compile."
             )
-        refuse_reentrant(nodes_below(loss.grad_fn), "GradientLogger(per_head=True)")
-        weighted: dict[str, Any] = defaultdict(float)
+        nodes = nodes_below(loss.grad_fn)
+        refuse_reentrant(nodes, _WHO)
+        used = set(nodes)
+        weighted: dict[str, Tensor] = {}
         for breakdown in breakdowns:
+            # A result that the step threw away still has its slots, so that all ranks reduce the same heads.
+            counts = any(each.grad_fn in used for each in (breakdown.total, *breakdown.losses.values()))
             for name, value in breakdown.losses.items():
-                if value.requires_grad:
-                    weighted[name] += value * breakdown.weights[name] / trainer.accumulate_grad_batches
+                share = (value if counts else value.detach()) * breakdown.weights[name]
+                weighted[name] = weighted.get(name, 0) + share / trainer.accumulate_grad_batches
         self._heads = self._heads or HeadGradients(shared=self._at is None)
         inputs = edges or [parameter for parameter in pl_module.parameters() if parameter.requires_grad]
-        with probing(pl_module, loss.device):
+        with probing(pl_module, loss.device), refuse_hidden(pl_module, nodes, _WHO):
             self._heads.add(weighted, self._main_entries(breakdowns[0]), inputs, loss_scale(trainer, loss))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: ModuleBase, optimizer: Any) -> None:
@@ -135,35 +140,28 @@ class GradientLoggerMixin(CriterionCallback):
 
     def _main_entries(self, breakdown: Breakdown) -> list[str]:
         if breakdown._selection.main is None:
-            self._say("cosine", "GradientLogger logs no cosines, as several heads tie for the main one. Set main=.")
+            self._warn("GradientLogger logs no cosines, as several heads tie for the main one. Set main=.")
             return []
         main = breakdown._selection.within_main()
         return [head.name for head in breakdown._heads if head.node.name in main]
 
     def _warn_of_trouble(self, norms: dict[str, float], scaled: bool) -> None:
-        troubles = {
-            "has stayed zero": ([place for place, norm in norms.items() if norm == 0], _ZEROS_IN_A_ROW),
-            "is not finite": (
-                [place for place, norm in norms.items() if not math.isfinite(norm)],
-                _OVERFLOWS_IN_A_ROW if scaled else 1,
-            ),
-        }
+        zero = [place for place, norm in norms.items() if norm == 0]
+        broken = [place for place, norm in norms.items() if not math.isfinite(norm)]
         before, self._streaks = self._streaks, Counter()
-        for trouble, (places, patience) in troubles.items():
+        for trouble, places, patience in (
+            ("has stayed zero", zero, _ZEROS_IN_A_ROW),
+            ("is not finite", broken, _OVERFLOWS_IN_A_ROW if scaled else 1),
+        ):
             self._streaks.update({(trouble, place): before[trouble, place] + 1 for place in places})
-            new = [p for p in places if self._streaks[trouble, p] >= patience and trouble + p not in self._said]
-            if new:
-                self._said.update(trouble + place for place in new[1:])
-                step = self._trainer.global_step
-                self._say(
-                    trouble + new[0],
-                    f"The gradient of {', '.join(new)} {trouble} (step {step}). deepsup.check looks for the cause.",
-                )
+            lasting = {(trouble, place) for place in places if self._streaks[trouble, place] >= patience}
+            if new := ", ".join(place for place in places if (trouble, place) in lasting - self._said):
+                self._said |= lasting
+                self._warn(f"The gradient of {new} {trouble} (step {self._trainer.global_step}). Try deepsup.check.")
 
-    def _say(self, topic: str, message: str) -> None:
-        if topic not in self._said and self._trainer.is_global_zero:
+    def _warn(self, message: str) -> None:
+        if self._trainer.is_global_zero:
             warnings.warn(message, stacklevel=1)
-        self._said.add(topic)
 
     def _stand_down(self) -> None:
         if self._handle is not None:

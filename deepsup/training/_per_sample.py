@@ -3,13 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..gradients._graph import is_multiple_of
-from ..gradients._norms import SampleNorms
+from ..gradients._graph import is_multiple_of, nodes_below, refuse_hidden
+from ..gradients._norms import JOINS_RANKS, SampleNorms
 from ..gradients._probing import allow_second_backward
 from ..gradients._samples import sample_losses
 from ..supervision._criterion import Breakdown
@@ -36,6 +37,8 @@ class PerSampleBackwardMixin(CriterionCallback):
     """
 
     def __init__(self, norms: bool = False, max_norm: float | None = None) -> None:
+        if not isinstance(norms, bool):
+            raise ValueError(f"norms must be True or False, but is {norms!r}. To clip, pass max_norm=.")
         if max_norm is not None and not 0 < max_norm < math.inf:
             raise ValueError(f"max_norm must be a positive number or None, but is {max_norm!r}.")
         self.losses: Tensor | None = None
@@ -47,6 +50,7 @@ class PerSampleBackwardMixin(CriterionCallback):
         self._window: list[Tensor] = []
         self._step_losses: tuple[Tensor, Tensor] | None = None
         self._finish: Callable[[], Tensor] | None = None
+        self._guard = ExitStack()
         self._said = False
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
@@ -65,6 +69,8 @@ class PerSampleBackwardMixin(CriterionCallback):
                 "Batch Dice has no meaning for one sample. Set batch_dice=False, or drop PerSampleBackward."
             )
         if self._wants_norms:
+            if trainer.world_size > 1 and trainer.strategy._layer_sync is not None:  # type: ignore[attr-defined]
+                raise ValueError(JOINS_RANKS)
             allow_second_backward()
             self._norms = SampleNorms(pl_module)
 
@@ -84,7 +90,7 @@ class PerSampleBackwardMixin(CriterionCallback):
                 self._log(torch.cat(from_every_rank(torch.cat(window).cpu())))
 
     def _score(self, heads: list[Head]) -> dict[str, Scored]:
-        results = sample_losses(heads)
+        results, self._share = sample_losses(heads)
         self._by_head = {name: losses for name, (losses, _) in results.items()}
         return {name: scored for name, (_, scored) in results.items()}
 
@@ -102,14 +108,20 @@ class PerSampleBackwardMixin(CriterionCallback):
             )
         # The same total, through a vector on which each sample's share of the gradient can be read and changed.
         idle = [head.anchor() for head in breakdown._heads if not head.weight and head.has_gradient()]
-        breakdown.total = sum(idle, losses.mean())
+        breakdown.total = sum(idle, losses.mean() * self._share)
         self._step_losses = (losses, breakdown.total)
 
     def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
         if self._norms is None or self._step_losses is None:
             return
         (losses, total), self._step_losses = self._step_losses, None
-        scale = loss_scale(trainer, losses)
+        scale, nodes = loss_scale(trainer, losses), nodes_below(loss.grad_fn)
+        if self._max_norm is not None and losses.grad_fn not in nodes:
+            raise SupervisionError(
+                "max_norm clips the criterion's total, but the step's loss is not made from it. "
+                "Return criterion(...) or breakdown.total from training_step, and give the criterion the weights."
+            )
+        self._guard = refuse_hidden(pl_module, nodes, "PerSampleBackward(norms=True)")
         if self._max_norm is None and is_multiple_of(loss, total):
             self._finish = self._norms.on_the_way(losses, scale)
         else:
@@ -149,6 +161,7 @@ class PerSampleBackwardMixin(CriterionCallback):
     def _stand_down(self) -> None:
         self._criterion._hooks.score = None
         self._by_head, self._step_losses, self._finish = {}, None, None
+        self._guard.close()
         if self._norms is not None:
             self._norms.forget()
 

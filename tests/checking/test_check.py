@@ -71,6 +71,18 @@ def test_each_fault_is_named(change, expected):
     assert [str(problem)[: len(start)] for problem, start in zip(found, expected, strict=True)] == expected
 
 
+def test_a_target_that_does_not_fit_hides_no_other_fault():
+    found = report_on(lambda m, a, b, c: (keeps_state(m, a, b, c)[0], c[:, :1])).problems
+    assert [problem.place for problem in found] == ["Head '1'", "Module 'heads.1'", "Attribute 'state'"]
+
+
+def test_lazy_modules_and_expanded_buffers_survive():
+    model, x = nn.Sequential(nn.LazyLinear(2)).eval(), torch.randn(4, 2)
+    model.register_buffer("grid", torch.arange(4.0).expand(4, 4))
+    assert check(model, DeepSupervisionLoss(nn.MSELoss()), x, x).problems == []
+    assert (model(x).shape, model[0].training) == (x.shape, False)
+
+
 def test_faults_of_the_loss():
     assert "its loss is not finite" in report_on(unchanged, lambda head, _: head.log().mean()).problems[0].what
     assert "its loss has no gradient" in report_on(unchanged, lambda head, _: head.detach().mean()).problems[0].what

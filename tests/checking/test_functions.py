@@ -128,6 +128,7 @@ SOUND = {
     "numpy noise": function(lambda ctx, x: x + np.random.rand(), lambda ctx, g: g),
     "own generator": function(lambda ctx, x: x + np.random.default_rng().normal(), lambda ctx, g: g),
     "float32 inside": elementwise(lambda x: x.float().relu().exp(), lambda x: x.exp() * (x > 0)),
+    "half inside": elementwise(lambda x: x.half().tanh().to(x.dtype), lambda x: 1 - x.tanh() ** 2),
     "float32 only": function(lambda ctx, x: x @ torch.eye(8), lambda ctx, g: g),
     "setup_context": Modern,
 }
@@ -138,6 +139,17 @@ SOUND = {
 def test_no_false_alarm(name, seed):
     torch.manual_seed(seed)
     assert problems(SOUND[name].apply) == []
+
+
+def test_infinite_outputs_hide_no_wrong_gradient():
+    masking = function(lambda ctx, x: (3 * x).index_fill(1, torch.tensor([0]), -torch.inf), lambda ctx, g: -g)
+    (problem,) = problems(masking.apply, lambda x: x.softmax(1))
+    assert "finite differences" in problem.what
+
+
+def test_a_wrong_slope_hides_no_other_fault():
+    found = problems(FAULTS["half the slope"][0].apply, lambda x: x.sigmoid().mul_(2))
+    assert [problem.place for problem in found] == ["Function Planted in module '2'", "Head 'main'"]
 
 
 def test_a_surrogate_skips_only_the_comparison():

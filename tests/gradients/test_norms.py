@@ -135,6 +135,7 @@ ODD = {
     "batch mean": (lambda m, x: (y := m.first(x)) - y.mean(0), {"first"}),
     "one pair mixed": (lambda m, x: (y := m.first(x)) + torch.cat([y[2:3], torch.zeros_like(y[1:])]), {"first"}),
     "batch on another axis": (lambda m, x: m.first(x.transpose(0, 1)).transpose(0, 1), {"first"}),
+    "NaN swallowed": (lambda m, x: (y := m.first(x), y.register_hook(torch.nan_to_num))[0] - y.mean(0), {"first"}),
     "batch folded": (lambda m, x: m.first(x.flatten(0, 1)).view_as(x), {"first"}),
     "keyword call": (lambda m, x: m.first(input=x), {"first"}),
     "checkpointed": (lambda m, x: checkpoint(lambda z: m.first(z).tanh(), x, use_reentrant=False), set()),
@@ -156,6 +157,25 @@ def test_mixing_is_found_behind_a_gate_that_starts_closed():
     for model.gate in (0.0, 1.0):
         found, _, losses = norms_of(model, torch.randn(4, 4), norms)
         assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+
+
+def test_mixing_is_found_behind_a_clamp_that_opens_later():
+    model = Odd(lambda m, x: (y := m.first(x)) / y.norm().clamp(min=5))
+    norms = SampleNorms(model)
+    for size in (0.01, 100):
+        found, _, losses = norms_of(model, size * torch.randn(4, 4), norms)
+        assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+
+
+def test_gram_matrices_survive_cancellation():
+    class Siamese(nn.Linear):
+        def forward(self, x):
+            return x[:, 0] - x[:, 1]
+
+    model = nn.Sequential(nn.Linear(64, 64), Siamese(1, 1))
+    found, _, losses = norms_of(model, torch.randn(4, 1, 64) + 1e-3 * torch.randn(4, 2, 64))
+    expected = torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses])
+    assert_close(found, expected, rtol=1e-4, atol=0)
 
 
 def test_mixing_that_depends_on_the_data_is_found_when_it_starts():

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from deepsup import GradientLogger, PerSampleBackward, SideOutputImages
+from deepsup import DeepSupervisionModule, GradientLogger, PerSampleBackward, SideOutputImages
 from tests.toys import Pyramid, gradient_of, loader, pixels, regressor, trainer, weights_of
 
 
@@ -75,6 +75,41 @@ def test_it_only_watches_even_random_backwards_and_recomputed_batch_norm():
         trainer(callbacks=callbacks).fit(module, loader())
         states.append(module.state_dict())
     assert_close(*states, rtol=0, atol=0)
+
+
+class Reversible(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.x, ctx.layer = x.detach().requires_grad_(), layer
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.layer(ctx.x).backward(gradient)
+        return ctx.x.grad, None
+
+
+@pytest.mark.parametrize("callback", [partial(GradientLogger, 1), partial(PerSampleBackward, norms=True)])
+def test_a_backward_inside_a_backward_is_refused(callback):
+    class Hiding(Pyramid):
+        def forward(self, x):
+            return self.heads[0](Reversible.apply(self.stem(x), self.down[0]))
+
+    with pytest.raises(RuntimeError, match=r"can't see 'model\.down"):
+        trainer(callbacks=[callback()]).fit(regressor(Hiding), loader(4))
+
+
+def test_an_expanded_buffer_and_a_discarded_call_change_nothing():
+    class Curious(DeepSupervisionModule):
+        def training_step(self, batch, batch_idx):
+            super().training_step(batch, batch_idx)
+            return super().training_step(batch, batch_idx)
+
+    module, run = regressor(module_class=Curious), trainer(callbacks=[GradientLogger(1)])
+    module.register_buffer("grid", torch.arange(4.0).expand(4, 4))
+    run.fit(module, loader(8, 8))
+    assert first_step(run) == pytest.approx(expected_curves(), abs=1e-6)
 
 
 def test_other_steps_cost_no_backward():

@@ -78,6 +78,15 @@ def test_norms_leave_out_what_a_training_step_adds_to_the_criterion():
     assert_close(callback.grad_norms, one_at_a_time(regressor(), *pixels(4))[1].norm(dim=1))
 
 
+def test_clipping_refuses_a_step_that_goes_round_the_total():
+    class Summing(DeepSupervisionModule):
+        def training_step(self, batch, batch_idx):
+            return sum(self.criterion.breakdown(self(batch[0]), batch[1]).losses.values())
+
+    with pytest.raises(SupervisionError, match="not made from it"):
+        trainer(callbacks=[PerSampleBackward(max_norm=1)]).fit(regressor(module_class=Summing), loader(4))
+
+
 def test_ragged_targets_and_one_loss_graph_at_a_time():
     alive, most = weakref.WeakSet(), []
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.nn.functional import all_reduce
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import MeanAbsoluteError
@@ -133,6 +134,30 @@ def train(name):
     }
 
 
+def unequal_batches():
+    """Three samples and one, of which the last has nothing to learn from."""
+    x, y = pixels(4)
+    y[3] = 0
+    part = [slice(0, 3), slice(3, 4)][rank()] if world() > 1 else slice(None)
+    module = regressor(loss=lambda head, y: (head - y).square().mean() if y.any() else head.new_zeros(()))
+    run = trainer(callbacks=both(max_norm=1.0), use_distributed_sampler=False)
+    run.fit(module, DataLoader([(x[part], y[part])], batch_size=None))
+    return weights_of(module), {tag: curve[0] for tag, curve in run.logger.curves.items()}
+
+
+def has_no_boxes():
+    module = regressor(loss=lambda head, y: head.new_zeros(()) if rank() and head.shape[-1] == 2 else head.mean())
+    run = trainer(callbacks=[GradientLogger(1)])
+    run.fit(module, shares())
+    return run.global_step
+
+
+def joins_the_ranks():
+    module = regressor()
+    module.model.stem.register_forward_hook(lambda _, __, y: y - all_reduce(y.mean(0)))
+    return failure(module, callbacks=[PerSampleBackward(norms=True)])
+
+
 def uneven_scores(count):
     module = regressor(module={"metrics": MeanAbsoluteError(), "metric_heads": "2"})
     return trainer().test(module, loader(count, 2), verbose=False)[0]
@@ -174,7 +199,7 @@ def refused_under_fsdp(callback):
 
 
 def failure(module, **options):
-    with pytest.raises((ValueError, FloatingPointError)) as caught:
+    with pytest.raises((ValueError, FloatingPointError, RuntimeError)) as caught:
         trainer(**options).fit(module, shares())
     return str(caught.value)
 
@@ -183,6 +208,7 @@ JOBS = {
     **{name: partial(train, name) for name in SETUPS},
     **{f"uneven {count}": partial(uneven_scores, count) for count in (1, 5, 7)},
     "lacks a head": lacks_a_head,
+    **{job.__name__: job for job in (unequal_batches, has_no_boxes, joins_the_ranks)},
     **{f"nan {like_a_gpu}": partial(meets_a_nan, like_a_gpu) for like_a_gpu in (False, True)},
     **{callback.__name__: partial(refused_under_fsdp, callback) for callback in (GradientLogger, PerSampleBackward)},
 }
@@ -234,6 +260,20 @@ def test_case_20_probes_change_nothing():
 @pytest.mark.parametrize(("count", "ranks"), [(1, 2), (5, 2), (7, 2), (5, 4)])
 def test_scores_ignore_the_samplers_padding(count, ranks):
     assert results(f"uneven {count}", ranks) == [pytest.approx(uneven_scores(count))] * ranks
+
+
+def test_per_sample_backward_weighs_unequal_batches_by_their_size():
+    (weights, curves), _ = results("unequal_batches")
+    assert_close(weights, unequal_batches()[0])
+    assert curves == pytest.approx(unequal_batches()[1], abs=1e-5)
+
+
+def test_a_head_without_a_gradient_on_one_rank_hangs_no_probe():
+    assert results("has_no_boxes") == [4, 4]
+
+
+def test_norms_refuse_a_layer_that_joins_the_ranks():
+    assert all("SyncBatchNorm" in message for message in results("joins_the_ranks"))
 
 
 def test_case_16_a_missing_head_raises_on_every_rank():
