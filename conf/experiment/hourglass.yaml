@@ -17,12 +17,9 @@ optimizer:
   lr: 0.004
   weight_decay: 0.05
 
-# In steps, since an epoch may be a dozen batches or thousands.
 trainer:
-  max_epochs: -1
-  max_steps: 2700
-  check_val_every_n_epoch: null
-  val_check_interval: 450
+  max_epochs: 150
+  check_val_every_n_epoch: 25
 
 callbacks:
   keypoints:

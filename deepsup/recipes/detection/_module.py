@@ -37,7 +37,7 @@ class DetectionModule(DeepSupervisionModule):
         *,
         class_names: Sequence[str],
         size: int = 112,
-        min_score: float = 0.25,
+        min_score: float = 0.1,
         **options: Any,
     ) -> None:
         super().__init__(criterion, model, **options)

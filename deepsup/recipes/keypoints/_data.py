@@ -18,7 +18,7 @@ from deepsup.recipes.keypoints._subject import Subject
 from deepsup.recipes.keypoints._window import Window
 
 _Sample = dict[str, Tensor]
-_SCENES = {"train": 512, "val": 32, "test": 64}
+_SCENES = {"train": 64, "val": 32, "test": 64}
 
 
 class KeypointData(LightningDataModule):
@@ -117,6 +117,8 @@ class _Samples(Dataset[_Sample]):
 
     def __getitem__(self, index: int) -> _Sample:
         if self.synthetic:
+            if self.split == "train":  # an epoch is as short as a small project's, but its scenes are new
+                index = int(torch.randint(2**31, ()))
             scene = draw_scene(index, self.split, self.size)
             image, window, points = scene.image, Window.around(0, 0, self.size, self.size), scene.keypoints
         else:

@@ -14,7 +14,7 @@ from deepsup.recipes.keypoints._heatmaps import find_peaks
 class KeypointImages(Callback):
     """Draws the first validation batch, up to ``samples`` images, under the tag ``keypoints``.
 
-    A green dot is a label, and a red line leads from it to the main head's prediction, a red dot.
+    A green dot is a label, and a line leads from it to the main head's prediction, a red dot.
     """
 
     def __init__(self, samples: int = 4) -> None:
