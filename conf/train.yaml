@@ -15,13 +15,13 @@ defaults:
   - experiment: null
   - debug: null
 
-name: default
+name: default  # unless set, that of the experiment
 seed: 0
 run_dir: runs/${name}/${now:%Y-%m-%d_%H-%M-%S}
 ckpt_path: null  # a checkpoint to resume, or `last`
 test: true  # score the test split after training
 monitor: val/loss  # chooses best.ckpt; null keeps last.ckpt only
-monitor_mode: min
+monitor_mode: null  # min or max; a loss needs none
 compile: false  # run the network through torch.compile
 surrogate: []  # for deepsup-check: autograd Functions whose gradient differs on purpose
 

@@ -13,7 +13,7 @@ from ..gradients._probing import allow_second_backward, norm_of
 from ..supervision._criterion import DeepSupervisionLoss
 from ..supervision._errors import SupervisionError, describe, listing
 from ..supervision._head import Head
-from ..supervision._nested import map_tensors, tensors_in
+from ..supervision._nested import as_arguments, map_tensors, tensors_in
 from ..supervision._ranks import this_rank_only
 from ..supervision._targets import Targets
 from ..supervision._term import loss_name
@@ -58,7 +58,7 @@ class _DrySteps:
         self, model: nn.Module, criterion: DeepSupervisionLoss, inputs: Any, targets: Any, surrogates: set[str]
     ):
         self._model, self._criterion = model, criterion
-        self._batch = (inputs if isinstance(inputs, tuple) else (inputs,), targets)
+        self._batch = (as_arguments(inputs), targets)
         self._surrogates = surrogates
         self._report = Report()
         owners = {**dict(criterion.named_modules(prefix="criterion")), **dict(model.named_modules())}

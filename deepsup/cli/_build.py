@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ..training._batches import as_arguments
+from ..supervision._nested import as_arguments
 from ..training._module import ModuleMixin
 from ..training._packages import is_a
 
@@ -46,18 +46,27 @@ def build_data(config: DictConfig) -> Any:
 
 def build_module(config: DictConfig) -> Any:
     """The LightningModule: ``model`` itself if that is one, and else ``module`` around it."""
-    own = _is_module(config.model)
-    node = config.model if own else config.module
+    node, parts = _module_and_parts(config)
+    built = {part: instantiate(config[part], _convert_="all") for part in parts if config.get(part)}
+    return instantiate(node, _convert_="all", _partial_=True)(**built)
+
+
+def unused_groups(config: DictConfig) -> list[str]:
+    """The configs that the module has no argument for."""
+    node, parts = _module_and_parts(config)
+    unused = [part for part in _PARTS if part not in parts and part not in node and config.get(part) is not node]
+    has_options = any(value is not None for key, value in config.module.items() if key != "_target_")
+    return unused + ["module"] * (node is config.model and has_options)
+
+
+def _module_and_parts(config: DictConfig) -> tuple[DictConfig, list[str]]:
+    node = config.model if _is_module(config.model) else config.module
     if not _is_module(node):
         raise TypeError(f"{node.get('_target_')} is no subclass of deepsup.DeepSupervisionModule. Derive it from that.")
     parameters = inspect.signature(get_object(node._target_)).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    parts = [part for part in _PARTS if part not in node and not (own and part == "model")]
-    taken = [part for part in parts if part in parameters or open_ended]
-    built = {part: instantiate(config[part], _convert_="all") for part in taken if config.get(part)}
-    module = instantiate(node, _convert_="all", _partial_=True)(**built)
-    module._ignored_groups = [part for part in parts if part not in taken]
-    return module
+    offered = [part for part in _PARTS if part not in node and config.get(part) is not node]
+    return node, [part for part in offered if open_ended or part in parameters]
 
 
 def first_batch(module: Any, data: Any) -> tuple[tuple[Any, ...], Any]:

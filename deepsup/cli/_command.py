@@ -33,7 +33,7 @@ _NOISE = (
 def run(task: Callable[[DictConfig], None], config_name: str) -> None:
     """Compose ``conf/<config_name>.yaml`` with the command line, and run ``task`` on it."""
     sys.argv[1:] = _forgiving(sys.argv[1:])
-    _reach_users_code(sys.argv[1:])
+    _reach_users_code()
 
     def guarded(config: DictConfig) -> None:
         _quieten()
@@ -70,13 +70,16 @@ def _forgiving(arguments: list[str]) -> list[str]:
     return result
 
 
-def _reach_users_code(arguments: list[str]) -> None:
+def flag_values(*flags: str) -> list[str]:
+    """What the command line gives for one of Hydra's flags, in either spelling."""
+    pairs = zip(sys.argv[1:], [*sys.argv[2:], ""], strict=False)
+    return [flag.partition("=")[2] or value for flag, value in pairs if flag.partition("=")[0] in flags]
+
+
+def _reach_users_code() -> None:
     """Let ``_target_`` name modules in the working folder, and in or beside ``--config-dir``."""
-    folders = [Path.cwd()]
-    for flag, value in zip(arguments, [*arguments[1:], ""], strict=False):
-        if flag.partition("=")[0] in ("--config-dir", "-cd"):
-            folder = Path(flag.partition("=")[2] or value).resolve()
-            folders += [folder.parent, folder]
+    config_dirs = [Path(value).resolve() for value in flag_values("--config-dir", "-cd")]
+    folders = [Path.cwd(), *(folder.parent for folder in config_dirs), *config_dirs]
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
 
 

@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from hydra import compose
 from hydra.core.hydra_config import HydraConfig
+from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 _ABSENT = object()
@@ -49,3 +51,23 @@ def lay_over(stored: dict[str, Any], composed: DictConfig, overrides: Sequence[s
         if (value := source.get(last, _ABSENT)) is not _ABSENT:
             OmegaConf.update(config, key, value, merge=False)
     return config
+
+
+def with_other_choices(stored: dict[str, Any], earlier: list[str], now: list[str]) -> dict[str, Any]:
+    """The stored config with the difference that these overrides make, and no other change in the config files."""
+    name = HydraConfig.get().job.config_name
+    try:
+        old, new = (OmegaConf.to_container(compose(name, overrides)) for overrides in (earlier, now))
+    except MissingConfigException as error:
+        raise ValueError(f"To choose another group on a resume, give the run's --config-dir again. {error}") from None
+    changed: dict[str, Any] = _changed(stored, old, new)
+    return changed
+
+
+def _changed(stored: Any, old: Any, new: Any) -> Any:
+    if old == new:
+        return stored
+    if not all(isinstance(node, dict) for node in (stored, old, new)):
+        return new
+    kept = {key: value for key, value in stored.items() if key in new or key not in old}
+    return kept | {key: _changed(stored.get(key, value), old.get(key, _ABSENT), value) for key, value in new.items()}

@@ -23,14 +23,16 @@ def evaluate(composed: DictConfig) -> None:
         splits = [name for name in ("val", "test") if has_loader(data, name)]
         raise ValueError(f"{type(data).__name__} has no split {split!r}. It has: {listing(splits)}.")
     module._metric_heads = as_patterns(composed.heads, "heads")
+    module.criterion.side_weight = 1.0  # the table shows unweighted losses, of heads that were switched off too
     trainer = build_trainer(composed, module)
     results = (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
     if not trainer.is_global_zero:
         return
     if not any(results):
         raise ValueError(f"The {split} split is empty. Check data.root, or choose the other split.")
-    tables = module._keeper().by_head
-    for table in tables:
+    for table in module._keeper().by_head:
+        if not table:
+            raise ValueError(f"heads={composed.heads} matches no head that the network returns in eval mode.")
         columns = list(dict.fromkeys(name for scores in table.values() for name in scores))
         rows = ([head, *(number(scores.get(name)) for name in columns)] for head, scores in table.items())
         show_table(["head", *columns], rows)

@@ -48,7 +48,7 @@ def predict(composed: DictConfig) -> None:
         try:
             with torch.no_grad():
                 predict_file(file, output / (stems[file] if taken[stems[file].casefold()] == 1 else file.name))
-        except (ValueError, OSError) as error:  # one bad file need not cost the others
+        except Exception as error:  # one bad file need not cost the others
             failures += 1
             print(error if file.name in str(error) else f"{file}: {error}", file=sys.stderr)
     say(f"Wrote results for {len(files) - failures} of {len(files)} files to {output}")

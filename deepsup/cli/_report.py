@@ -62,7 +62,7 @@ class RunReport(pl.Callback):
             value, mode = head.node.value, head.fit().mode if head.weight else ""
             rows.append(
                 [
-                    head.name + (" (main)" if main is not None and main.name == head.node.name else ""),
+                    head.name + (" (main)" if main is not None and main.name == head.node.name != "main" else ""),
                     str(tuple(value.shape)) if isinstance(value, Tensor) else type(value).__name__,
                     loss_name(head.term.loss),
                     mode if isinstance(mode, str) else loss_name(mode),

@@ -37,9 +37,10 @@ def restore(composed: DictConfig) -> tuple[Any, DictConfig]:
 
 
 def _not_pretrained(node: Any) -> Any:
-    """The checkpoint has all the weights, so nothing needs downloading."""
+    """The checkpoint has all the weights. Other networks keep the flag, which may also change what they compute."""
     if not isinstance(node, dict):
         return node
-    return {
-        key: False if (key, value) == ("pretrained", True) else _not_pretrained(value) for key, value in node.items()
-    }
+    node = {key: _not_pretrained(value) for key, value in node.items()}
+    if node.get("pretrained") is True and str(node.get("_target_")).startswith(("deepsup.", "timm.")):
+        node["pretrained"] = False
+    return node

@@ -11,9 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..training._record import read_record
 from . import _checkpoints
-from ._config import key_of, lay_over, typed_overrides
-
-_OVERLAYS = ("experiment", "debug", "balance")  # groups that may set any key
+from ._config import key_of, lay_over, typed_overrides, with_other_choices
 
 
 @dataclass
@@ -23,6 +21,12 @@ class Run:
     overrides: list[str]
     resumed: Path | None = None
     checkpoint: dict[str, Any] | None = None
+    new_optimizer: bool = False
+
+    @property
+    def is_at_home(self) -> bool:
+        """Whether it goes on from a checkpoint in its own folder."""
+        return self.resumed is not None and self.resumed.parent.parent == self.folder
 
     def load_into(self, module: Any) -> None:
         """Give the module the resumed weights, if any, and let go of them."""
@@ -38,6 +42,8 @@ def is_sweep() -> bool:
 def open_run(composed: DictConfig, *, leads: bool) -> Run:
     """Decide where this run lives and what it resumes. Only the rank that ``leads`` makes and guards the folder."""
     overrides = typed_overrides()
+    if composed.name == "default" and (experiment := HydraConfig.get().runtime.choices.get("experiment")):
+        composed.name = experiment
     chosen = is_sweep() or any(key_of(override) == "run_dir" for override in overrides)
     folder = Path(HydraConfig.get().runtime.output_dir if is_sweep() else str(composed.run_dir)).expanduser().resolve()
     run = Run(composed, folder, overrides, _checkpoint_to_resume(composed.ckpt_path, folder, chosen))
@@ -49,8 +55,7 @@ def open_run(composed: DictConfig, *, leads: bool) -> Run:
         if not chosen and (home / "config.yaml").exists() and _checkpoints.newest_in(home) == run.resumed:
             run.folder, chosen = home, True
     if leads:
-        own = run.resumed is not None and run.resumed.parent.parent == run.folder
-        if chosen and not own and _checkpoints.newest_in(run.folder) is not None:
+        if chosen and not run.is_at_home and _checkpoints.newest_in(run.folder) is not None:
             raise FileExistsError(
                 f"{run.folder} holds a run already. Add ckpt_path=last to resume it, or choose another run_dir."
             )
@@ -80,14 +85,25 @@ def _checkpoint_to_resume(asked: str | None, folder: Path, chosen: bool) -> Path
 
 def _take_stored_config(run: Run, record: dict[str, Any]) -> None:
     """A resumed run keeps its config, but for what the command line now sets."""
-    if not record.get("config"):
+    if not (stored := record.get("config")):
         return
-    earlier = record.get("overrides", [])
-    fresh = [override for override in run.overrides if override not in earlier or "." in key_of(override)]
-    if not any(key_of(override) in _OVERLAYS for override in fresh):
-        run.config = lay_over(record["config"], run.config, fresh)
+    earlier, groups = record["overrides"], HydraConfig.get().runtime.choices
+    chosen = [override for override in run.overrides if key_of(override) in groups and override not in earlier]
+    values = [override for override in run.overrides if key_of(override) not in groups]
+    if not any(key_of(override) == "experiment" for override in chosen):
         replaced = {key_of(override) for override in run.overrides}
-        run.overrides = [override for override in earlier if key_of(override) not in replaced] + run.overrides
+        # Another trainer takes the same arguments; another scheduler does not.
+        outdated = tuple(f"{key_of(override)}." for override in chosen if key_of(override) != "trainer")
+        kept = [each for each in earlier if key_of(each) not in replaced and not key_of(each).startswith(outdated)]
+        run.overrides = kept + run.overrides
+        base = with_other_choices(stored, earlier, run.overrides) if chosen else stored
+        run.config = lay_over(base, run.config, values)
+    before, now = OmegaConf.create(stored), run.config
+    run.new_optimizer = any(_resolved(before, group) != _resolved(now, group) for group in ("optimizer", "scheduler"))
+
+
+def _resolved(config: DictConfig, group: str) -> Any:
+    return OmegaConf.to_container(config[group], resolve=True) if config.get(group) else None
 
 
 def _unused(folder: Path) -> Path:

@@ -13,9 +13,10 @@ from pytorch_lightning.utilities import rank_zero_only
 from ..supervision._errors import listing
 from ..training._packages import is_a
 from . import _checkpoints, _command
-from ._build import build
+from ._build import build, unused_groups
 from ._config import as_plain, key_of, typed_overrides
 from ._report import RunReport, say, scores_in, show_scores
+from ._resume import ResumeRun
 from ._runs import Run, is_sweep, open_run, write_config
 from ._signals import StopOnSignal
 from ._trainer import build_trainer, has_loader
@@ -29,12 +30,12 @@ def train(composed: DictConfig) -> None:
     leads = getattr(rank_zero_only, "rank", 0) == 0
     run = open_run(composed, leads=leads)
     config = run.config
-    if isinstance(config.data.get("root"), str):  # so that the checkpoint finds its data from any folder
-        config.data.root = str(Path(config.data.root).expanduser().absolute())
+    _settle(config)
     data, module = build(config)
     run.load_into(module)
     report = RunReport()
-    trainer = build_trainer(config, module, report, StopOnSignal(run.folder))
+    resume = ResumeRun(run.folder / "checkpoints" if run.is_at_home else None, new_optimizer=run.new_optimizer)
+    trainer = build_trainer(config, module, report, resume, StopOnSignal(run.folder))
     if trainer.strategy.launcher is not None and not trainer.strategy.cluster_environment.creates_processes_externally:
         # The other ranks replay this command line. It must name this job alone, and this folder.
         sys.argv[1:] = _command_line(run)
@@ -52,11 +53,17 @@ def train(composed: DictConfig) -> None:
     _conclude(run, trainer, module, data, report)
 
 
+def _settle(config: DictConfig) -> None:
+    root = config.data.get("root")
+    if isinstance(root, str) and Path(root).expanduser().exists():  # so that a checkpoint finds it from any folder
+        config.data.root = str(Path(root).expanduser().absolute())
+    if config.monitor_mode is None and config.monitor is not None and "loss" not in config.monitor:
+        raise ValueError(f"Is a higher or a lower {config.monitor} better? Set monitor_mode=max or monitor_mode=min.")
+
+
 def _command_line(run: Run) -> list[str]:
-    arguments, flags = sys.argv[1:], []
-    for flag, value in zip(arguments, [*arguments[1:], ""], strict=False):
-        if flag.partition("=")[0] in ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"):
-            flags += [flag] if "=" in flag else [flag, value]
+    spellings = (("--config-dir", "-cd"), ("--config-path", "-cp"), ("--config-name", "-cn"))
+    flags = [f"{names[0]}={value}" for names in spellings for value in _command.flag_values(*names)]
     overrides = [override for override in typed_overrides() if key_of(override) not in ("run_dir", "ckpt_path")]
     resumed = "null" if run.resumed is None else _command.quoted(run.resumed)
     return [*flags, *overrides, f"run_dir={_command.quoted(run.folder)}", f"ckpt_path={resumed}"]
@@ -75,8 +82,10 @@ def _introduce(run: Run, data: Any, module: Any) -> None:
     say(f"Training {network} ({size:,} parameters) on {source}, in {run.folder}")
     if run.resumed is not None:
         say(f"Resuming {run.resumed}")
-    if module._ignored_groups:
-        say(f"{type(module).__name__} takes no {listing(module._ignored_groups)}, so those configs are not used.")
+    if run.new_optimizer:
+        say("The optimizer's or the scheduler's config has changed, so their state starts afresh.")
+    if unused := unused_groups(run.config):
+        say(f"{type(module).__name__} takes no {listing(unused)}, so those configs are not used.")
 
 
 def _conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> None:

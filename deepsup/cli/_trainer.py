@@ -20,6 +20,9 @@ _OUR_CALLBACKS = r"^deepsup\.(GradientLogger|PerSampleBackward|SideOutputImages)
 def build_trainer(config: DictConfig, module: Any, *own_callbacks: Any) -> Any:
     package = "lightning.pytorch" if package_of(module) == "lightning" else "pytorch_lightning"
     pl = importlib.import_module(package)
+    if "monitor_mode" in config and config.monitor_mode is None:
+        config = config.copy()
+        config.monitor_mode = "min"
 
     def build(group: str, **extra: Any) -> Any:
         node = OmegaConf.to_container(config[group], resolve=True) if config.get(group) else {}

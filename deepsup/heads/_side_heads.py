@@ -47,7 +47,7 @@ class WithSideHeads(nn.Module):
         check_names(model, self._taps)
         self.model = model
         self.eval_heads = eval_heads
-        self.heads = nn.ModuleList()
+        self.heads = nn.ModuleDict()
         output, features, widths = self._try_out(example_input)
         for tap, feature in zip(self._taps, features, strict=True):
             if feature.ndim < 2 or len(feature) != len(output):
@@ -60,13 +60,15 @@ class WithSideHeads(nn.Module):
                 made = _fitting_head(tap, feature, output, last, out_channels)
             else:
                 made = head(feature.shape[-1 if last else 1], out_channels)
-            self.heads.append(made.to(feature.device, feature.dtype))
+            self.heads[f"on_{tap.replace('.', '/')}"] = made.to(feature.device, feature.dtype)
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         if not (self.training or self.eval_heads):
             return self.model(*inputs, **named_inputs)
         output, features = run_tapped(self.model, self._taps, *inputs, **named_inputs)
-        return {"main": output} | {tap: head(x) for tap, head, x in zip(self._taps, self.heads, features, strict=True)}
+        return {"main": output} | {
+            tap: head(x) for tap, head, x in zip(self._taps, self.heads.values(), features, strict=True)
+        }
 
     def strip(self) -> nn.Module:
         """The plain network, with its trained weights."""
@@ -89,7 +91,7 @@ def _as_inputs(example: Any, like: Tensor) -> tuple[Any, ...]:
     def is_shape(value: Any) -> bool:
         return isinstance(value, Sequence) and len(value) > 0 and all(isinstance(n, int) for n in value)
 
-    several = isinstance(example, tuple) or (isinstance(example, Sequence) and all(map(is_shape, example)))
+    several = type(example) is tuple or (isinstance(example, Sequence) and all(map(is_shape, example)))
     inputs = example if several and not is_shape(example) else [example]
     return tuple(like.new_zeros(tuple(value)) if is_shape(value) else value for value in inputs)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ._errors import SupervisionError, describe, listing
-from ._nested import items_of, map_tensors
+from ._nested import is_plain, map_tensors
 from ._ranks import from_every_rank, mean_over_ranks
 
 # What the slot of an idle head holds. At exactly 0, DWA's ratios and, in time, UW's factors turn NaN.
@@ -49,7 +49,7 @@ class Combiner(nn.Module):
     def _loose(self) -> dict[str, Any]:
         """Private attributes of plain data: DWA keeps its history there, where ``state_dict`` misses it."""
         attributes = vars(self._unregistered[0]).items()
-        return {k: v for k, v in attributes if k[0] == "_" and k not in _MODULE_INTERNALS and _is_plain(v)}
+        return {k: v for k, v in attributes if k[0] == "_" and k not in _MODULE_INTERNALS and is_plain(v)}
 
     def _call(self, values: Tensor) -> Tensor:
         (combine,) = self._unregistered
@@ -64,9 +64,3 @@ class Combiner(nn.Module):
         if not isinstance(total, Tensor) or total.numel() != 1:
             raise SupervisionError(f"combine must return a scalar tensor, but returned {describe(total)}.")
         return total.reshape(())
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(_is_plain(item) for _, item in items_of(value) or ())
-    return value is None or type(value) in (bool, int, float, str, Tensor)

@@ -1,5 +1,6 @@
 """The criterion: outputs, to named heads, to a target and a loss for each, to one scalar."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -59,8 +60,8 @@ class DeepSupervisionLoss(nn.Module):
         loss_or_terms: A loss ``(head, target) -> scalar``, a :class:`Term`, or a list of terms.
         main: A pattern with one match: the model's answer. By default the finest head.
         combine: A module from the vector of weighted losses to the scalar, in place of their sum in training.
-        side_weight: A factor on every head but ``main``: a number, or a callable of progress. 0 turns deep
-            supervision off.
+        side_weight: A factor on every head but ``main`` and the finest of each other target: a number, or a
+            callable of progress. 0 turns deep supervision off.
         **term_options: With a single loss, the arguments of its :class:`Term`.
 
     Attributes:
@@ -90,7 +91,7 @@ class DeepSupervisionLoss(nn.Module):
         self.combine = combine
         self.progress = 0.0
         self._main = None if main is None else as_patterns(main, "main")[0]
-        self._side_weight = as_weight(side_weight)
+        self.side_weight = side_weight
         self._combiner = None if combine is None else Combiner(combine)
         self._seen = Layout()
         self._hooks = Hooks()
@@ -105,6 +106,14 @@ class DeepSupervisionLoss(nn.Module):
             # Bookkeeping gains nothing from tracing, and moving weights would recompile it at every step.
             return cast(Breakdown, torch.compiler.disable(self._breakdown)(outputs, targets))
         return self._breakdown(outputs, targets)
+
+    @property
+    def side_weight(self) -> Weight:
+        return self._side_weight
+
+    @side_weight.setter
+    def side_weight(self, weight: Weight) -> None:
+        self._side_weight = as_weight(weight)
 
     @property
     def _terms(self) -> list[Term]:
@@ -163,7 +172,7 @@ class DeepSupervisionLoss(nn.Module):
                     )
                 heads[name] = Head(name, node, term, weight, targets)
         if self._side_weight != 1:
-            main, factor = selection.within_main(), weight_at(self._side_weight, progress)
+            main, factor = selection.answers(), weight_at(self._side_weight, progress)
             for head in heads.values():
                 head.weight *= 1 if head.node.name in main else factor
         if not any(head.weight for head in heads.values()) and not self._anneals:
@@ -222,6 +231,9 @@ class DeepSupervisionLoss(nn.Module):
 
 def _as_terms(given: Any, options: dict[str, Any]) -> list[Term]:
     if not isinstance(given, Term | Sequence | nn.ModuleList):
+        known = [*inspect.signature(Term).parameters][1:]
+        if unknown := options.keys() - known:
+            raise TypeError(f"DeepSupervisionLoss has no argument {listing(unknown)}. A term takes {listing(known)}.")
         return [Term(given, **options)]
     terms: list[Any] = [given] if isinstance(given, Term) else list(given)
     if not terms or not all(isinstance(term, Term) for term in terms):

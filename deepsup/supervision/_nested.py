@@ -69,6 +69,18 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, item in items_of(value) or () for tensor in tensors_in(item)]
 
 
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint that holds ``value`` still loads weights-only."""
+    if type(value) in (list, tuple, dict):
+        return all(is_plain(item) for _, item in items_of(value) or ())
+    return value is None or type(value) in (bool, int, float, str, Tensor)
+
+
+def as_arguments(inputs: Any) -> tuple[Any, ...]:
+    """A tuple of inputs is several arguments of ``forward``. A named one, such as a PackedSequence, is one."""
+    return inputs if type(inputs) is tuple else (inputs,)
+
+
 def split_head(head: Any) -> list[Any]:
     """``head[i:i+1]`` for each sample ``i``, of every tensor in a container."""
     tensors = [tensor for tensor in tensors_in(head) if tensor.ndim]

@@ -39,6 +39,18 @@ def find(pattern: str, nodes: Sequence[Node]) -> list[Node]:
     return found or (list(nodes[:1]) if nodes and pattern == nodes[0].name else [])
 
 
+def covered(pattern: str, heads: Sequence[Node]) -> list[int]:
+    """The positions of the scored heads that ``pattern`` matches, or that lie in an unscored container that it does."""
+    direct = [head for head in heads if head.name == pattern] or [h for h in heads if matches(pattern, h.path)]
+    wholes = [head for head in direct if not isinstance(head.value, Tensor)]
+    below = "**" if pattern == "." else f"{pattern}/**"
+    chosen = set(direct)
+    for head in heads:
+        if head.path and matches(below, head.path[:-1]) and not any(map(head.lies_in, wholes)):
+            chosen.add(head)
+    return [i for i, head in enumerate(heads) if head in chosen]
+
+
 def no_match(argument: str, pattern: str, names: Iterable[str]) -> SupervisionError:
     return SupervisionError(
         f"The pattern {pattern!r} in {argument} matches nothing. The heads are: {listing(names)}. "

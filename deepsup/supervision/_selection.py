@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from ._errors import NotYetKnown, SupervisionError, describe, listing
-from ._nested import DROP, items_of, rebuild, tensors_in
-from ._patterns import as_index, find, matches, no_match
+from ._nested import DROP, is_listed, items_of, rebuild, tensors_in
+from ._patterns import as_index, covered, find, no_match
 from ._term import Term
-from ._tree import BARE, Node, Path, is_head, unstack
+from ._tree import BARE, Node, Path, is_head, unstack, walk
 from ._weights import resolution
 
 _EVERYTHING = {"**", "*", "."}
@@ -52,8 +52,8 @@ class Selection:
         self.terms = terms
         self.training = training
         self._main = main
-        self._nodes = nodes
         self._seen = seen
+        self._nodes = nodes = nodes if training else self._as_in_training(nodes)
         self.alone = not training and nodes[0].path is BARE and self._is_single(nodes[0].value, looks_single)
         self.by_term = self._for_lone_tensor(nodes[0].value) if self.alone else list(map(self._for_term, terms))
         if not any(self.by_term):
@@ -74,8 +74,7 @@ class Selection:
             return scored["main"]
         order = {node.name: i for i, node in enumerate(self._nodes)}
         nodes = sorted(scored.values(), key=lambda node: order[node.name])
-        finest = max(map(resolution, nodes))
-        first, *tied = (node for node in nodes if resolution(node) == finest)
+        first, *tied = finest([node for node in nodes if node.name.startswith("main/")] or nodes)
         return None if any(_part_in_a_list(first, node) for node in tied) else first
 
     @cached_property
@@ -110,6 +109,16 @@ class Selection:
             return {main.name}
         return {node.name for node in self._scored.values() if node.lies_in(main) or main.lies_in(node)}
 
+    def answers(self) -> set[str]:
+        """The names of the heads that are no side heads: the main one, and the finest of each other target."""
+        main = self.within_main()
+        tasks: dict[Any, list[Node]] = {}
+        for term, nodes in zip(self.terms, self.by_term, strict=True):
+            if nodes and not callable(term._target):
+                tasks.setdefault(term._target, []).extend(nodes)
+        others = [nodes for nodes in tasks.values() if main.isdisjoint(node.name for node in nodes)]
+        return main | {node.name for nodes in others for node in finest(nodes)}
+
     def layout(self) -> Layout:
         main = self.main if self._main is not None else None
         return Layout(
@@ -122,18 +131,28 @@ class Selection:
         """Where the heads that came to term ``index`` stand among those of training, if that can be told."""
         nodes, term = self.by_term[index], self.terms[index]
         names = self._seen.names[index] if self._seen.names else []
-        lone = self.alone or (len(self._nodes) == 2 and nodes[0].path[-1:] == (("0", -1, True),))
-        wanted = [node.name for node in nodes]
-        if lone and self._main is None:
+        if self._main is None and (self.alone or [node.name for node in nodes] == ["0"]):
             return [0]
-        if lone and self._seen.main is not None:
-            wanted = [_name(self._seen.main)]
-        if all(name in names for name in wanted):
-            return [names.index(name) for name in wanted]
-        if lone and self._main is not None and _takes_all(term):
+        if all(node.name in names for node in nodes):
+            return [names.index(node.name) for node in nodes]
+        if self.alone and self._main is not None and _takes_all(term):
             position = term._weights.position_of(self._main)
             return None if position is None else [position]
         return None
+
+    def _as_in_training(self, nodes: list[Node]) -> list[Node]:
+        """An eval-mode output, with the wrapping that gives its heads the names that they have in training."""
+        root = nodes[0].value
+        if isinstance(root, Tensor) or any(node.name == "main" for node in nodes[1:]):
+            return nodes
+        patterns = [pattern for term in self.terms for pattern in (*term._heads, *term._exclude)]
+        names = [*patterns, self._main or "", *(name for names in self._seen.names for name in names)]
+        if any(name.startswith("main/") for name in names):  # WithSideHeads returns the network's own output
+            return walk({"main": root})
+        stands_for_main = self._main is not None and "." not in names and all(t._stack_dim is None for t in self.terms)
+        if stands_for_main and is_listed(root) and len(root) == 1 and isinstance(root[0], Tensor):
+            return walk(root[0])
+        return nodes
 
     def _is_single(self, tensor: Tensor, looks_single: Callable[[Term, Tensor], bool]) -> bool:
         return all(
@@ -161,7 +180,7 @@ class Selection:
 
     def _takes(self, term: Term, node: Node) -> bool:
         def covers(pattern: str) -> bool:
-            return pattern in (".", self._main) or matches(f"{pattern}/**", node.path)
+            return pattern == self._main or bool(covered(pattern, [node]))
 
         return any(map(covers, term._heads)) and not any(map(covers, term._exclude))
 
@@ -192,6 +211,11 @@ class Selection:
                 raise no_match(argument, pattern, _head_names([node for node in nodes if node not in stacks]))
             found.update(part for node in hits for part in stacks.get(node, (node,)))
         return found
+
+
+def finest(nodes: Sequence[Node]) -> list[Node]:
+    most = max(map(resolution, nodes))
+    return [node for node in nodes if resolution(node) == most]
 
 
 def _head_names(nodes: Sequence[Node]) -> list[str]:

@@ -120,6 +120,7 @@ class Targets:
         if not isinstance(target, Tensor) or (target.ndim <= min(len(size), 2) and term._rescale == "auto"):
             return Fit(target, self._resized_mask(mask, size, mode), "none")  # nothing spatial to resize
         _check_axes(head, target)
+        _check_mask(head, target, mask)
         if mode == "output":
             size = tuple(target.shape[-len(size) :])
             return Fit(target, self._resized_mask(mask, size, mode), mode, size)
@@ -209,6 +210,17 @@ def _check_axes(head: Tensor, target: Tensor) -> None:
         raise SupervisionError(
             f"{shapes}: the batch sizes differ. Check the loader, or set stack_dim if the head stacks several."
         )
+
+
+def _check_mask(head: Tensor, target: Tensor, mask: Any) -> None:
+    """Keypoint weights ``(B, K, 1)`` would be stretched into a mask of rows."""
+    if isinstance(mask, Tensor) and mask.ndim == head.ndim - 1 and 1 in mask.shape[1:]:
+        sizes = zip(mask.shape[1:], head.shape[2:], target.shape[2 - head.ndim :], strict=True)
+        if any(mine not in (1, *others) for mine, *others in sizes):
+            raise SupervisionError(
+                f"its mask {describe(mask)} fits neither it, {describe(head)}, nor its target {describe(target)}. "
+                "For a weight per channel, give the mask an axis of size 1 for each spatial one."
+            )
 
 
 def _counted(mask: Tensor, target: Tensor, spatial: int) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ._errors import NotYetKnown, SupervisionError, listing
 from ._nested import tensors_in
-from ._patterns import as_index, matches, no_match
+from ._patterns import as_index, covered, no_match
 from ._tree import Node
 
 Weight = float | Callable[[float], float]
@@ -151,11 +151,7 @@ class Weights:
     def _by_patterns(self, nodes: Sequence[Node], progress: float, strict: bool) -> list[float]:
         weights = [1.0] * len(nodes)
         for pattern, weight in self._by_pattern.items():
-            # A pattern that stops at a container weighs the heads in it, unless that is a head itself.
-            hits = [i for i, node in enumerate(nodes) if node.name == pattern]
-            hits = hits or [i for i, node in enumerate(nodes) if matches(pattern, node.path)]
-            below = "**" if pattern == "." else f"{pattern}/**"
-            hits = hits or [i for i, node in enumerate(nodes) if matches(below, node.path)]
+            hits = covered(pattern, nodes)
             if not hits and strict:
                 raise no_match("weights", pattern, (node.name for node in nodes))
             if not hits and len(nodes) == 1:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from ..supervision._errors import SupervisionError, listing
-from ..supervision._nested import tensors_in
+from ..supervision._nested import as_arguments, tensors_in
 from ._packages import ModuleBase
 
 
@@ -31,10 +31,6 @@ def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any
         inputs, targets = batch, None
     # DataLoader turns tuples into lists, so a list is several arguments unless forward takes it as one.
     return (tuple(inputs) if isinstance(inputs, list) and _wants_several(forward) else inputs), targets
-
-
-def as_arguments(inputs: Any) -> tuple[Any, ...]:
-    return inputs if isinstance(inputs, tuple) else (inputs,)
 
 
 def count_samples(inputs: Any) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..supervision._criterion import Breakdown
-from ._batches import as_arguments
+from ..supervision._nested import as_arguments
 from ._packages import CriterionCallback, ModuleBase, Trainer, tensorboards
 from ._pictures import contact_sheet, is_drawable
 

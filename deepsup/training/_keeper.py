@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from itertools import product
 from typing import Any
 
 import torch
@@ -123,17 +124,12 @@ class KeeperMixin(CriterionCallback):
 
     def _log_scores(self, pl_module: Any, batches_by_loader: list[Any]) -> None:
         for index, scores in sorted(self.scores.items()):
-            suffix = f"/dataloader_idx_{index}" if len(batches_by_loader) > 1 else ""
-            for tag, value in scores.results(pl_module.on_metrics_computed).items():
+            # The first of several loaders also answers to the plain tags, which the default monitor needs.
+            suffixes = [""] * (index == 0) + [f"/dataloader_idx_{index}"] * (len(batches_by_loader) > 1)
+            for (tag, value), suffix in product(scores.results(pl_module.on_metrics_computed).items(), suffixes):
                 # Already equal on all ranks, so the reduction changes nothing; without it Lightning warns.
-                pl_module.log(
-                    tag + suffix,
-                    value,
-                    prog_bar=tag == "val/loss",
-                    sync_dist=True,
-                    reduce_fx="max",
-                    add_dataloader_idx=False,
-                )
+                options = {"sync_dist": True, "reduce_fx": "max", "add_dataloader_idx": False}
+                pl_module.log(tag + suffix, value, prog_bar=tag + suffix == "val/loss", **options)
         self.by_head, self.scores = [scores.by_head for scores in self.scores.values()], {}
 
 

@@ -1,6 +1,7 @@
 """The LightningModule."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MetricCollection
 
+from ..heads._side_heads import WithSideHeads
 from ..supervision._criterion import DeepSupervisionLoss
 from ..supervision._errors import NotYetKnown, describe
+from ..supervision._nested import as_arguments
 from ..supervision._patterns import Patterns, as_patterns
+from ..supervision._selection import Layout
 from . import _batches, _record
 from ._keeper import KeeperMixin
 from ._optimizers import make_optimizer, make_scheduler, stretch
@@ -66,6 +70,7 @@ class ModuleMixin(ModuleBase):
         self._make_scheduler = scheduler
         self._scheduler_interval = scheduler_interval
         self._scheduler: Any = None
+        self._has_keeper = False
         self._metrics = (as_collection(metrics),)  # in a tuple, to stay out of the state dict
         self._metric_heads = as_patterns(() if metric_heads is None else metric_heads, "metric_heads")
         self._inputs: list[dict[str, Any]] | None = None
@@ -87,7 +92,10 @@ class ModuleMixin(ModuleBase):
         """
         terms = self.criterion._terms
         named = {key for term in terms for key in (term._target, term._mask) if isinstance(key, str | int)}
-        network = self.model if self.model is not None and type(self).forward is ModuleMixin.forward else self
+        network: nn.Module = (
+            self.model if self.model is not None and type(self).forward is ModuleMixin.forward else self
+        )
+        network = network.model if isinstance(network, WithSideHeads) else network
         return _batches.split(batch, named, network.forward)
 
     def configure_metrics(self, stage: str) -> Metrics | None:
@@ -95,7 +103,10 @@ class ModuleMixin(ModuleBase):
         return self._metrics[0]
 
     def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
-        """The arguments of the metrics' ``update``, given a head and its target as the loss saw them."""
+        """The arguments of the metrics' ``update``, given a head and its target as the loss saw them.
+
+        Unless this is overridden, pixels that the term's mask leaves out are dropped, and the rest flattened.
+        """
         return head, target
 
     def on_metrics_computed(self, stage: str, head: str, metrics: MetricCollection) -> None:
@@ -116,7 +127,7 @@ class ModuleMixin(ModuleBase):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, targets = self.split_batch(batch)
-        arguments = _batches.as_arguments(inputs)
+        arguments = as_arguments(inputs)
         self._inputs = self._inputs or _record.describe_inputs(arguments)
         total: Tensor = self.criterion(self(*arguments), targets)
         return total
@@ -129,7 +140,7 @@ class ModuleMixin(ModuleBase):
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """The main head."""
-        arguments = _batches.as_arguments(self.split_batch(batch)[0])
+        arguments = as_arguments(self.split_batch(batch)[0])
         return self.criterion._select(self.infer(*arguments), arguments).answer().value
 
     def configure_callbacks(self) -> Any:
@@ -141,17 +152,22 @@ class ModuleMixin(ModuleBase):
         shards_itself = not type(self).configure_model.__module__.startswith(("pytorch_lightning", "lightning."))
         if is_a(trainer.strategy, "ModelParallelStrategy") and not shards_itself:
             self.configure_model = partial(shard, self)  # type: ignore[method-assign]
+        self._has_keeper = True
         return []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        layout = _record.dump_layout(self.criterion._seen)
-        _record.write_record(checkpoint, layout=layout, inputs=self._inputs, **self._run)
+        skipped = self._has_keeper and _record.KEY not in checkpoint  # a weights-only save skips the callbacks
+        if skipped and (keeper := self._keeper()) is not None:
+            keeper.on_save_checkpoint(self.trainer, self, checkpoint)
+        _record.write_record(checkpoint, layout=asdict(self.criterion._seen), inputs=self._inputs, **self._run)
+        if self._run:
+            _record.drop_objects(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = _record.read_record(checkpoint)
         self._inputs = record.get("inputs")
         if "layout" in record and len(record["layout"]["names"]) == len(self.criterion.terms):
-            self.criterion._seen = _record.load_layout(record["layout"])
+            self.criterion._seen = Layout(**record["layout"])
 
     def on_fit_start(self) -> None:
         self._keeper()
@@ -162,21 +178,21 @@ class ModuleMixin(ModuleBase):
             if config.scheduler is made and self._make_scheduler is not None:
                 stretch(config, self._make_scheduler, self._scheduler_interval, self.trainer)
 
-    def _keeper(self) -> KeeperMixin:
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, KeeperMixin):
-                return callback
-        raise RuntimeError(f"{type(self).__name__}.configure_callbacks must call super().configure_callbacks().")
+    def _keeper(self) -> KeeperMixin | None:
+        """``None`` without a Trainer, and while Lightning's Tuner has put the callbacks aside."""
+        trainer: Any = self._trainer
+        if trainer is not None and not self._has_keeper:
+            raise RuntimeError(f"{type(self).__name__}.configure_callbacks must call super().configure_callbacks().")
+        return next((c for c in getattr(trainer, "callbacks", ()) if isinstance(c, KeeperMixin)), None)
 
     def _evaluate(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> Tensor | None:
         keeper = self._keeper()
-        if dataloader_idx not in keeper.scores:
-            keeper.scores[dataloader_idx] = Scores(
-                stage, self.configure_metrics(stage), self._metric_heads, self.device
-            )
+        scores = {} if keeper is None else keeper.scores
+        if dataloader_idx not in scores:
+            scores[dataloader_idx] = Scores(stage, self.configure_metrics(stage), self._metric_heads, self.device)
         real = _batches.without_padding(self, batch, batch_idx, dataloader_idx)
         inputs, targets = self.split_batch(batch if real is None else real)
-        outputs = self.infer(*_batches.as_arguments(inputs))  # on padding too: under FSDP all ranks must run
+        outputs = self.infer(*as_arguments(inputs))  # on padding too: under FSDP all ranks must run
         if real is None:
             return None
         try:
@@ -187,5 +203,6 @@ class ModuleMixin(ModuleBase):
                 return None
             raise
         samples = _batches.count_samples(inputs)
-        keeper.scores[dataloader_idx].add(breakdown, samples, lambda head, y: self.metric_inputs(head, y, real))
+        own_inputs = None if type(self).metric_inputs is ModuleMixin.metric_inputs else self.metric_inputs
+        scores[dataloader_idx].add(breakdown, samples, real, own_inputs)
         return breakdown.total

@@ -67,24 +67,27 @@ def stretch(config: Any, factory: Callable[..., Any], interval: str | None, trai
     for group in optimizer.param_groups:
         group["lr"] = group.pop("initial_lr")
     config.scheduler = make_scheduler(factory, interval, optimizer, trainer)["scheduler"]
+    fast_forward(config.scheduler, min(old.last_epoch, *lengths.values()))
+
+
+def fast_forward(scheduler: Any, steps: int) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of stepping without the optimizer
-        for _ in range(min(old.last_epoch, *lengths.values())):
-            config.scheduler.step()
+        for _ in range(steps):
+            scheduler.step()
 
 
 def _open_lengths(factory: Callable[..., Any], interval: str | None, trainer: Trainer) -> dict[str, int]:
     """The arguments for a schedule's length that the factory leaves open, set to that of the run."""
-    parameters = inspect.signature(factory).parameters
-    return {
-        name: trainer.max_epochs
-        if interval == "epoch" and trainer.max_epochs
-        else total_steps(trainer, f"The scheduler's {name}")
-        for name in ("total_steps", "T_max")
-        if name in parameters
-        and parameters[name].default in (None, inspect.Parameter.empty)
-        and "epochs" not in getattr(factory, "keywords", {})
-    }
+    parameters, unset = inspect.signature(factory).parameters, (None, inspect.Parameter.empty)
+    names = [name for name in ("total_steps", "T_max") if name in parameters and parameters[name].default in unset]
+    if not names or "epochs" in getattr(factory, "keywords", {}):
+        return {}
+    if interval != "epoch":
+        return {names[0]: total_steps(trainer, f"The scheduler's {names[0]}")}
+    if trainer.max_epochs is None or trainer.max_epochs < 0:
+        raise ValueError(f"The scheduler's {names[0]} needs the number of epochs. Set it, or the Trainer's max_epochs.")
+    return {names[0]: trainer.max_epochs}
 
 
 def total_steps(trainer: Trainer, needed_by: str) -> int:

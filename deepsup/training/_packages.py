@@ -50,8 +50,8 @@ class CriterionCallback(CallbackBase):
                 f"{name} needs a DeepSupervisionLoss as the module's `criterion`, as DeepSupervisionModule has."
             )
         self._trainer, self._module, self._criterion = trainer, pl_module, criterion
-        if self._on_breakdown not in criterion._hooks.after:
-            criterion._hooks.after.append(self._on_breakdown)
+        if self._notify not in criterion._hooks.after:
+            criterion._hooks.after.append(self._notify)
 
     def teardown(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         self._detach()
@@ -59,9 +59,13 @@ class CriterionCallback(CallbackBase):
     def on_exception(self, trainer: Trainer, pl_module: ModuleBase, exception: BaseException) -> None:
         self._detach()
 
+    def _notify(self, breakdown: Breakdown) -> None:
+        if self in self._trainer.callbacks:  # type: ignore[attr-defined]  # Lightning's Tuner puts them aside
+            self._on_breakdown(breakdown)
+
     def _on_breakdown(self, breakdown: Breakdown) -> None:
         raise NotImplementedError
 
     def _detach(self) -> None:
-        if hasattr(self, "_criterion") and self._on_breakdown in self._criterion._hooks.after:
-            self._criterion._hooks.after.remove(self._on_breakdown)
+        if hasattr(self, "_criterion") and self._notify in self._criterion._hooks.after:
+            self._criterion._hooks.after.remove(self._notify)

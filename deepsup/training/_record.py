@@ -1,14 +1,13 @@
 """What deepsup adds to a checkpoint, under ``checkpoint["deepsup"]``: plain data that loads weights-only."""
 
 import random
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..supervision._selection import Layout
+from ..supervision._nested import is_plain
 
 KEY = "deepsup"
 FORMAT = 1
@@ -29,12 +28,11 @@ def write_record(checkpoint: dict[str, Any], **fields: Any) -> None:
     checkpoint.setdefault(KEY, {"format": FORMAT}).update(fields)
 
 
-def dump_layout(layout: Layout) -> dict[str, Any]:
-    return asdict(layout)
-
-
-def load_layout(data: dict[str, Any]) -> Layout:
-    return Layout(main=data["main"], names=data["names"], ndims=data["ndims"])
+def drop_objects(checkpoint: dict[str, Any]) -> None:
+    """Take modules and factories out of the hyperparameters: they would not load, and the config rebuilds them."""
+    for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+        checkpoint[key] = {name: value for name, value in dict(checkpoint[key]).items() if is_plain(value)}
+        checkpoint.pop(key.replace("hyper_parameters", "hparams_type"), None)
 
 
 def describe_inputs(arguments: tuple[Any, ...]) -> list[dict[str, Any]] | None:

@@ -11,7 +11,7 @@ from torchmetrics import Metric, MetricCollection
 
 from ..supervision._criterion import Breakdown
 from ..supervision._errors import SupervisionError, listing
-from ..supervision._patterns import matches
+from ..supervision._patterns import covered
 from ..supervision._ranks import from_every_rank
 
 Metrics = Metric | MetricCollection | Mapping[str, Metric] | list[Metric]
@@ -35,20 +35,27 @@ class Scores:
         self._metrics: dict[str, MetricCollection] = {}
         self._main: str | None = None
         self._matched: dict[str, None] = {}
-        self.by_head: dict[str, dict[str, float]] = defaultdict(dict)  # the results again, as a table
+        self.by_head: dict[str, dict[str, float]] = {}  # the results of the matched heads again, as a table
+        self._entries: dict[str, str] = {}  # the head behind each entry of the breakdown
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def add(self, breakdown: Breakdown, samples: int, metric_inputs: Callable[[Any, Any], tuple[Any, ...]]) -> None:
+    def add(self, breakdown: Breakdown, samples: int, batch: Any, own_inputs: Callable[..., Any] | None) -> None:
         by_head = {**breakdown.losses, **breakdown.parts}
         tags = (f"{self._stage}/loss", *(f"head_loss/{self._stage}/{name}" for name in by_head))
         values = torch.stack([value.detach().float() for value in (breakdown.total, *by_head.values())])
         self._sums[tags] = self._sums.get(tags, 0) + values * samples
         self._counts[tags] += samples
+        nodes = [head.node for head in breakdown._heads]
+        self._entries |= {head.name: head.node.name for head in breakdown._heads}
+        hits = {i for pattern in self._patterns for i in covered(pattern, nodes)}
+        self._matched |= dict.fromkeys(nodes[i].name for i in sorted(hits))
         if self._template is None:
             return
-        for name, pair in self._pairs(breakdown):
+        for name, head, target, mask in self._scored(breakdown):
             try:
-                self._metrics_of(name).update(*metric_inputs(*pair))
+                inputs = own_inputs(head, target, batch) if own_inputs else _unmasked(head, target, mask)
+                if inputs is not None:
+                    self._metrics_of(name).update(*inputs)
             except (ValueError, RuntimeError, TypeError, IndexError) as error:
                 raise SupervisionError(
                     f"Head {name!r}: the metrics {listing(self._template)} failed: {error} Override "
@@ -66,9 +73,10 @@ class Scores:
                 sums[tag] += value
                 counts[tag] += count
         results = {tag: sums[tag] / counts[tag] for tag in sums}
-        for tag, value in results.items():
-            if tag.startswith("head_loss/"):
-                self.by_head[tag.split("/", 2)[2]]["loss"] = value
+        rows: dict[str, dict[str, float]] = defaultdict(dict)
+        for entry, head in self._entries.items():
+            if (tag := f"head_loss/{self._stage}/{entry}") in results:
+                rows[head][f"{entry.removesuffix(head)}loss"] = results[tag]
 
         mains = sorted({main for _, main, _ in everyone if main is not None})
         matched = list(dict.fromkeys(name for _, _, names in everyone for name in names))
@@ -79,20 +87,21 @@ class Scores:
                 f"metric_heads={list(self._patterns)} matches no head that is scored in eval mode.",
                 stacklevel=1,
             )
-        for head in dict.fromkeys([*mains, *matched]):
+        for head in dict.fromkeys([*mains, *matched]) if self._template else ():
             for metric, value in _scalars(self._metrics_of(head).compute()):
                 if metric == "loss":
                     raise SupervisionError(f"A metric named 'loss' would hide {self._stage}/loss. Rename it.")
-                self.by_head[head][metric] = value
+                rows[head][metric] = value
                 if head in mains:
                     results[f"{self._stage}/{metric}"] = value
                 if head in matched:
                     results[f"{self._stage}/{metric}/{head}"] = value
             on_computed(self._stage, head, self._metrics[head])
+        self.by_head = {head: rows.get(head, {}) for head in matched}
         return results
 
-    def _pairs(self, breakdown: Breakdown) -> Iterator[tuple[str, tuple[Any, Any]]]:
-        """The main head and those that the patterns match, each with the target of its first term."""
+    def _scored(self, breakdown: Breakdown) -> Iterator[tuple[str, Any, Any, Any]]:
+        """The main head and those that the patterns match, each with the target and mask of its first term."""
         main = breakdown._selection.answer()
         if self._main not in (None, main.name):
             raise SupervisionError(f"The main head was {self._main!r} and is now {main.name!r}. Name it with main=.")
@@ -100,14 +109,12 @@ class Scores:
         done = set()
         for head in breakdown._heads:
             node = head.node
-            if any(pattern == node.name or matches(pattern, node.path) for pattern in self._patterns):
-                self._matched[node.name] = None
             if node.name not in done and (node.name == main.name or node.name in self._matched):
                 done.add(node.name)
-                yield node.name, head.pair()
+                yield node.name, *head.pair(), head.fit().mask
         if main.name not in done:  # a container of heads, or an output that no term scores
             head = next((head for head in breakdown._heads if head.node.lies_in(main)), breakdown._heads[0])
-            yield main.name, (main.value, head.targets.choose(head.term._target))
+            yield main.name, main.value, head.targets.choose(head.term._target), None
 
     def _metrics_of(self, head: str) -> MetricCollection:
         assert self._template is not None
@@ -115,6 +122,19 @@ class Scores:
             self._metrics[head] = self._template.clone().to(self._device)
             self._metrics[head].reset()
         return self._metrics[head]
+
+
+def _unmasked(head: Any, target: Any, mask: Any) -> tuple[Any, Any] | None:
+    """The pixels that count: ``(N,)`` twice, or ``(N, C)`` with ``(N,)`` for a label map; or ``None``."""
+    if not (isinstance(head, Tensor) and isinstance(target, Tensor) and isinstance(mask, Tensor)):
+        return head, target
+    counted = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
+    if head.numel() == target.numel():
+        counted, target = counted.expand_as(head), target.reshape_as(head)
+    else:
+        head = head.movedim(1, -1)
+        counted, target = counted.any(1).expand(head.shape[:-1]), target.reshape(head.shape[:-1])
+    return (head[counted], target[counted]) if counted.any() else None
 
 
 def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -86,6 +86,18 @@ def test_no_run_overwrites_another(tmp_path):
     assert f"{folder}/checkpoints" not in out
 
 
+def test_a_moved_run_keeps_its_best_and_takes_a_new_optimizer_and_groups(tmp_path):
+    succeed(tmp_path, "train", *DISCS, "trainer.max_epochs=2", "trainer.accumulate_grad_batches=2", "run_dir=old")
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    changes = ("optimizer=sgd", "optimizer.lr=5", "scheduler=none", "trainer=default", "balance=anneal")
+    succeed(tmp_path, "train", *DISCS[:2], "ckpt_path=new/checkpoints/last.ckpt", "trainer.max_epochs=3", *changes)
+    best, last = (load(tmp_path / f"new/checkpoints/{name}.ckpt") for name in ("best", "last"))
+    assert (best["global_step"], last["global_step"]) == (6, 9)
+    (group,) = last["optimizer_states"][0]["param_groups"]
+    assert (group["lr"], group["momentum"]) == (5, 0.9)
+    assert last["deepsup"]["config"]["criterion"]["side_weight"]["end"] == 0
+
+
 def test_text_stays_text_in_paths(tmp_path):
     name = "Zoë's [run] (a=1), 2 {x}"
     out = succeed(tmp_path, "train", *DISCS, "debug=quick", f"run_dir={name}")
@@ -101,6 +113,7 @@ from deepsup import DeepSupervisionLoss
 class Own(DeepSupervisionModule):
     def __init__(self, width, optimizer):
         super().__init__(DeepSupervisionLoss(torch.nn.MSELoss()), optimizer=optimizer)
+        self.save_hyperparameters()
         self.net = torch.nn.Linear(1, width)
 
     def forward(self, x):
@@ -147,6 +160,8 @@ def bad_files(tmp_path_factory):
         ("train trainer.max_epoch=1", "nearest are 'max_epochs'"),
         ("train trainer.precision=17", "17"),
         ("train optimizer.lr=-1", "learning rate"),
+        ("train monitor=val/relaxed_f", "monitor_mode=max"),
+        ("evaluate ckpt_path=good.ckpt heads=9", "matches no head"),
         ("train data.root=nowhere", "nowhere"),
         ("train model._target_=missing.Net", "No module named 'missing'"),
         ("train criterion.main=fused", "'fused'"),
@@ -156,7 +171,7 @@ def bad_files(tmp_path_factory):
         ("train ckpt_path=text.ckpt", "is no checkpoint"),
         ("train ckpt_path=objects.ckpt", "weights-only"),
         ("train ckpt_path=newer.ckpt", "format 99"),
-        ("train ckpt_path=good.ckpt model=hed_small", "another model"),
+        ("train ckpt_path=good.ckpt model.widths=[3,3]", "another model"),
         ("train ckpt_path=good.ckpt sed=1", "sed"),
         ("evaluate", "ckpt_path="),
         ("evaluate ckpt_path=good.ckpt split=train", "no split 'train'"),

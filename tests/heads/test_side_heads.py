@@ -55,7 +55,7 @@ def test_add_train_and_strip(name):
 
     plain, calls = build().eval(), []
     plain.load_state_dict(model.strip().state_dict(), strict=True)
-    for head in model.heads:
+    for head in model.heads.values():
         head.register_forward_hook(lambda *call: calls.append(call))
     assert torch.equal(model.eval()(x), plain(x))
     assert calls == []
@@ -102,7 +102,7 @@ def test_it_survives_copies_checkpointing_and_compilation():
 
 def test_no_activation_is_kept():
     model, seen = small(), []
-    model.heads[0].register_forward_pre_hook(lambda _, inputs: seen.append(weakref.ref(inputs[0])))
+    model.heads["on_block/0"].register_forward_pre_hook(lambda _, inputs: seen.append(weakref.ref(inputs[0])))
     model(torch.randn(3, 2, 4))
     assert seen[0]() is None
 
@@ -130,4 +130,19 @@ def test_tokens_are_told_from_a_1d_map_of_the_same_shape():
     x = torch.randn(2, 4, 4)
     for layer, pooled in ((nn.Linear(4, 4), 1), (nn.Conv1d(4, 4, 1), 2)):
         model = WithSideHeads(nn.Sequential(layer, nn.ReLU(), nn.Flatten(), nn.Linear(16, 3)), "1", 3, x)
-        assert_close(model(x)["1"], model.heads[0][-1](layer(x).relu().mean(pooled)))
+        assert_close(model(x)["1"], model.heads["on_1"][-1](layer(x).relu().mean(pooled)))
+
+
+def test_a_network_with_a_dict_keeps_its_names_and_stays_the_main_head():
+    class Coarse(Small):
+        def forward(self, xs):
+            return {"out": super().forward(xs[0])[..., ::2]}
+
+    x, y = torch.randn(3, 2, 4), torch.randn(3, 2, 4)
+    criterion = DeepSupervisionLoss(nn.MSELoss(), rescale="area", weights={"main/out": 2}, side_weight=0)
+    module = DeepSupervisionModule(criterion, WithSideHeads(Coarse(), "block", 2, [x]))
+    run, data = trainer(), DataLoader([([x], y)], batch_size=None)
+    run.fit(module, data, data)
+    assert (run.logger.curves["head_weight/main/out"][0], run.logger.curves["head_weight/block"][0]) == (2, 0)
+    assert run.callback_metrics["val/loss"] == 2 * run.callback_metrics["head_loss/val/main/out"]
+    assert run.predict(module, data)[0].shape == (3, 2, 2)

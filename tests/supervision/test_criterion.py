@@ -140,6 +140,12 @@ def test_torchs_cross_entropy_is_0_where_all_is_ignored():
         (nn.MSELoss(), {}, {"x": 1, "y": 2}, "Head 'a'.*target="),
         (nn.MSELoss(reduction="none"), {}, torch.zeros(2, 3, 8, 8), "Head 'a'.*scalar"),
         (nn.MSELoss(), {"mask": "valid"}, None, "takes no mask="),
+        (
+            Spy(),
+            {"target": 0, "mask": 1},
+            (torch.zeros(2, 3, 8, 8), torch.ones(2, 3, 1)),
+            "Head 'a'.*weight per channel",
+        ),
         (nn.MSELoss, {}, None, r"Call it: MSELoss\(\)"),
         (Spy(), {"rescale": "bicubic"}, None, "Unknown rescale mode"),
         ([Term(Spy()), Term(Spy())], {}, None, "both named 'a'.*name="),

@@ -141,3 +141,24 @@ def test_a_bare_tensor_takes_the_term_of_main_or_asks_for_it():
         DeepSupervisionLoss(terms)(head(grad=False))
     with pytest.raises(SupervisionError, match="No term scores"):
         DeepSupervisionLoss(terms)({"other": head(grad=False)})
+
+
+def test_a_pattern_weighs_leaves_and_containers_alike():
+    assert weights({"out": head(), "aux_a": head(), "aux_b": [head(), head()]}, {"aux_*": 0.3}) == [1, 0.3, 0.3, 0.3]
+
+
+def test_side_weight_switches_no_task_off():
+    terms = [Term(mean, heads=f"{task}/*", target=task) for task in ("seg", "depth")] + [
+        Term(mean, heads="aux", target="seg")
+    ]
+    criterion = DeepSupervisionLoss(terms)
+    criterion.side_weight = 0
+    outputs = {"seg": [head(4), head(2)], "depth": [head(4), head(2)], "aux": head(2)}
+    result = criterion.breakdown(outputs, {"seg": None, "depth": None})
+    assert [name for name, weight in result.weights.items() if weight] == ["seg/0", "depth/0"]
+
+
+def test_a_list_of_one_in_eval_is_the_main_head():
+    criterion = DeepSupervisionLoss(mean, weights={"0": 0.1, "1": 0.3}, main="-1")
+    criterion([head(), head(), head()])
+    assert criterion.breakdown([head(grad=False)]).weights == {"2": 1}

@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 from torchmetrics import MeanAbsoluteError, MeanSquaredError
+from torchmetrics.classification import MulticlassAccuracy
 
 import deepsup
 from deepsup import Anneal, DeepSupervisionLoss, DeepSupervisionModule, SupervisionError
@@ -80,6 +81,7 @@ def test_metrics_and_predictions():
 def test_several_validation_loaders_are_kept_apart():
     module = regressor()
     first, second = trainer().validate(module, [loader(4), loader(8)], verbose=False)
+    assert first["val/loss"] == first["val/loss/dataloader_idx_0"]
     assert first["head_loss/val/0/dataloader_idx_0"] == pytest.approx(by_hand(module, *pixels(4))[0].item())
     assert second["head_loss/val/0/dataloader_idx_1"] == pytest.approx(by_hand(module, *pixels(8))[0].item())
 
@@ -169,11 +171,12 @@ def test_a_nan_stops_the_run_and_leaves_the_checkpoint_good(tmp_path, monkeypatc
     assert all(value.isfinite().all() for value in checkpoint["state_dict"].values())
 
 
-def test_nan_weights_are_never_saved(tmp_path):
-    module = regressor()
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_nan_weights_are_never_saved(tmp_path, weights_only):
+    module, saver = regressor(), pl.callbacks.ModelCheckpoint(tmp_path, save_weights_only=weights_only)
     module.model.stem[0].weight.register_hook(lambda gradient: gradient * torch.nan)
     with pytest.raises(FloatingPointError, match="weights hold NaN"):
-        trainer(enable_checkpointing=True, default_root_dir=tmp_path, logger=False).fit(module, loader(4))
+        trainer(enable_checkpointing=True, callbacks=[saver]).fit(module, loader(4))
     assert not list(tmp_path.rglob("*.ckpt"))
 
 
@@ -201,3 +204,30 @@ def test_case_27_mixed_packages_are_told_which_import_to_use(name):
         )
     with pytest.raises(TypeError, match=f"from deepsup import {name}"):
         trainer(callbacks=[getattr(twin, name)()]).fit(regressor(), loader())
+
+
+def test_metrics_leave_masked_pixels_out():
+    valid, labels = torch.rand(2, 4, 4) > 0.5, torch.randint(3, (2, 4, 4))
+    logits = F.one_hot(labels, 3).movedim(-1, 1).float()
+    for target, metric, perfect in (
+        (logits + ~valid[:, None], MeanAbsoluteError(), 0),
+        ((labels + ~valid) % 3, MulticlassAccuracy(3), 1),
+    ):
+        criterion = DeepSupervisionLoss(lambda head, target, mask: head.mean(), target=0, mask=1)
+        module = DeepSupervisionModule(criterion, nn.Identity(), metrics={"score": metric})
+        (scores,) = trainer().validate(module, DataLoader([(logits, target, valid)], batch_size=None), verbose=False)
+        assert scores["val/score"] == perfect
+
+
+def test_lightnings_tuner_works(tmp_path):
+    module, run = regressor(), trainer(default_root_dir=tmp_path, callbacks=[deepsup.PerSampleBackward(norms=True)])
+    finder = pl.tuner.Tuner(run).lr_find(module, loader(64), loader(4), num_training=12, max_lr=0.1, update_attr=False)
+    assert len(finder.results["loss"]) > 10
+    run.fit(module, loader(64), loader(4))
+    assert "val/loss" in run.callback_metrics
+
+
+def test_a_schedule_by_epoch_needs_their_number():
+    module = regressor(module={"scheduler": lr_scheduler.CosineAnnealingLR, "scheduler_interval": "epoch"})
+    with pytest.raises(ValueError, match="max_epochs"):
+        trainer(max_epochs=-1, max_steps=8).fit(module, loader())

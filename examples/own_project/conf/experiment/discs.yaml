@@ -4,7 +4,6 @@ defaults:
   - override /model: disc_net
   - override /criterion: dice_ce
 
-name: discs
 optimizer:
   lr: 0.03
 module:
