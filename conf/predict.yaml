@@ -5,6 +5,7 @@ defaults:
 ckpt_path: null
 input: null
 output: predictions
+overwrite: false
 device: null
 
 hydra:
@@ -15,4 +16,5 @@ hydra:
         ckpt_path=FILE    required
         input=PATH        required: a file, or a folder of them
         output=FOLDER     default: predictions
+        overwrite=true    replace results of the same name
         device=cpu        default: a GPU if there is one

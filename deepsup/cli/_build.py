@@ -1,6 +1,7 @@
 """From a config to data and module."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +43,26 @@ def build_data(config: DictConfig) -> Any:
         raise TypeError(f"data must be a LightningDataModule, but is a {type(data).__name__}. Set data._target_.")
     OmegaConf.register_new_resolver("from_data", lambda name: getattr(data, name), replace=True)
     return data
+
+
+def facts_of(data: Any, config: DictConfig) -> dict[str, Any]:
+    """What the config takes from the data module, as plain data."""
+    names = re.findall(r"\$\{from_data:(\w+)\}", OmegaConf.to_yaml(config))
+    return {name: _fact(data, name) for name in names}
+
+
+def check_facts(data: Any, trained_on: dict[str, Any]) -> None:
+    """Refuse data whose classes or keypoints, say, are not those that the network was built for."""
+    for name, before in trained_on.items():
+        if hasattr(data, name) and (now := _fact(data, name)) != before:
+            raise ValueError(
+                f"The checkpoint was trained with {name}={before}, but this data has {now}. "
+                "Use data with the same labels, in the same order."
+            )
+
+
+def _fact(data: Any, name: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.create([getattr(data, name)]))[0]  # type: ignore[index]
 
 
 def build_module(config: DictConfig) -> Any:

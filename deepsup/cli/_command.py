@@ -12,7 +12,7 @@ from pathlib import Path
 import hydra
 from hydra.errors import InstantiationException
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 _TEXT_KEYS = ("name", "run_dir", "ckpt_path", "input", "output", "head", "heads", "data.root")
 _EXTRAS = {"torchjd": "balance", "lightning": "lightning", "timm": "recipes", "monai": "recipes"}
@@ -24,6 +24,7 @@ _NOISE = (
     ".*The dirpath has changed from",
     ".*could not find the monitored key",
     ".*Using `DistributedSampler` with the dataloaders",
+    ".*Consider setting `persistent_workers=True`",
     ".*is smaller than the logging interval",
     ".*You defined a `validation_step` but have no `val_dataloader`",
     ".*Experiment logs directory .* exists and is not empty",
@@ -98,9 +99,13 @@ def _explain(error: BaseException) -> str:
     while isinstance(error, InstantiationException) and error.__cause__ is not None:
         places = re.findall(r"target '([^']*)'", str(error))[:1] or places
         error = error.__cause__
+    while isinstance(error, InterpolationResolutionError) and (error.__cause__ or error.__context__):
+        error = error.__cause__ or error.__context__ or error  # raised by the data module, behind ${from_data:...}
     while isinstance(error, ImportError) and isinstance(error.__cause__, ImportError):
         error = error.__cause__
     message = str(error).partition("\n    full_key")[0] if isinstance(error, OmegaConfBaseException) else str(error)
+    if "in DataLoader worker process" in message:  # torch puts the worker's whole traceback into the message
+        return message.replace("\\n", "\n").strip("'\" \n").splitlines()[-1]
     if isinstance(error, ModuleNotFoundError) and "pip install" not in message:
         extra = _EXTRAS.get(error.name or "")
         fix = (

@@ -1,12 +1,14 @@
 """``deepsup-evaluate``."""
 
+from collections.abc import Sized
+
 from omegaconf import DictConfig
 
 from ..supervision._errors import listing
 from ..supervision._patterns import as_patterns
 from . import _command
-from ._build import build_data
-from ._report import number, say, show_table
+from ._build import build_data, check_facts
+from ._report import number, qualify_scores, say, show_table
 from ._restore import restore
 from ._trainer import build_trainer, has_loader
 
@@ -18,6 +20,7 @@ def main() -> None:
 def evaluate(composed: DictConfig) -> None:
     module, config = restore(composed)
     data = build_data(config)
+    check_facts(data, module._run["from_data"])
     split = composed.split or ("test" if has_loader(data, "test") else "val")
     if split not in ("val", "test") or not has_loader(data, split):
         splits = [name for name in ("val", "test") if has_loader(data, name)]
@@ -36,5 +39,11 @@ def evaluate(composed: DictConfig) -> None:
         columns = list(dict.fromkeys(name for scores in table.values() for name in scores))
         rows = ([head, *(number(scores.get(name)) for name in columns)] for head, scores in table.items())
         show_table(["head", *columns], rows)
-    source = ", which is synthetic" if getattr(data, "synthetic", False) else ""
-    say(f"Scored on the {split} split{source}.")
+    loaders = trainer.test_dataloaders if split == "test" else trainer.val_dataloaders
+    dataset = getattr(loaders, "dataset", None)
+    say(
+        f"The {split} split has {len(dataset):,} samples."
+        if isinstance(dataset, Sized)
+        else f"That is the {split} split."
+    )
+    qualify_scores(data)

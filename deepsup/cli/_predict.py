@@ -36,13 +36,21 @@ def predict(composed: DictConfig) -> None:
     files = list_files(source, suffixes) if source.is_dir() else [source]
     if output.resolve() == files[0].parent.resolve():
         raise ValueError(f"Results in {output} could overwrite the inputs. Choose another folder with output=.")
+    stems = {file: _stem(file, suffixes) for file in files}
+    starts = tuple(f"{stem.casefold()}." for stem in stems.values())
+    if not composed.overwrite and (
+        found := [old.name for old in output.glob("*") if old.name.casefold().startswith(starts)]
+    ):
+        raise FileExistsError(
+            f"{output} already has files named like the inputs, such as {found[0]}. "
+            "Choose another folder with output=, or add overwrite=true."
+        )
     output.mkdir(parents=True, exist_ok=True)
     predict_file = getattr(module, "predict_file", None)
     if predict_file is None:
         predict_file = partial(_predict_array, module)
         say("Pictures go in as floats from 0 to 1, arrays as they are. For other preprocessing, write predict_file.")
 
-    stems = {file: _stem(file, suffixes) for file in files}
     taken, failures = Counter(stem.casefold() for stem in stems.values()), 0
     for file in track(files, "Predicting", transient=True):
         try:

@@ -36,6 +36,13 @@ def show_scores(scores: Mapping[str, float]) -> None:
         show_table(["score", *splits], ([n, *(number(scores.get(f"{s}/{n}")) for s in splits)] for n in names))
 
 
+def qualify_scores(data: Any) -> None:
+    if getattr(data, "synthetic", False):
+        say("These scores are on synthetic scenes.")
+    if getattr(data, "tests_on_val", False):
+        say("This data has no test split of its own: its test split is the validation split.")
+
+
 def number(value: float | None) -> str:
     return "" if value is None else f"{value:.4g}"
 

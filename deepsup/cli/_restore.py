@@ -18,7 +18,8 @@ def restore(composed: DictConfig) -> tuple[Any, DictConfig]:
         raise ValueError("Name the checkpoint: ckpt_path=<run_dir>/checkpoints/best.ckpt")
     path = Path(composed.ckpt_path).expanduser()
     checkpoint = _checkpoints.read(path)
-    stored = read_record(checkpoint).get("config")
+    record = read_record(checkpoint)
+    stored = record.get("config")
     if not stored:
         raise ValueError(
             f"{path} carries no config, as it was not written by deepsup-train. Load it in Python with "
@@ -28,6 +29,7 @@ def restore(composed: DictConfig) -> tuple[Any, DictConfig]:
     overrides = [override for override in typed_overrides() if key_of(override).partition(".")[0] not in own]
     config = lay_over(_not_pretrained(stored), composed, overrides)
     module = build_module(config)
+    module._run = {"from_data": record["from_data"]}
     _checkpoints.load_into(module, checkpoint, path)
     for part in module.modules():
         if isinstance(part, WithSideHeads):

@@ -1,7 +1,7 @@
 """A run's folder, and the checkpoint and config that it starts from."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Run:
     resumed: Path | None = None
     checkpoint: dict[str, Any] | None = None
     new_optimizer: bool = False
+    facts: dict[str, Any] = field(default_factory=dict)  # what the resumed run took from its data
 
     @property
     def is_at_home(self) -> bool:
@@ -87,6 +88,7 @@ def _take_stored_config(run: Run, record: dict[str, Any]) -> None:
     """A resumed run keeps its config, but for what the command line now sets."""
     if not (stored := record.get("config")):
         return
+    run.facts = record["from_data"]
     earlier, groups = record["overrides"], HydraConfig.get().runtime.choices
     chosen = [override for override in run.overrides if key_of(override) in groups and override not in earlier]
     values = [override for override in run.overrides if key_of(override) not in groups]

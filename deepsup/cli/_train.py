@@ -13,9 +13,9 @@ from pytorch_lightning.utilities import rank_zero_only
 from ..supervision._errors import listing
 from ..training._packages import is_a
 from . import _checkpoints, _command
-from ._build import build, unused_groups
+from ._build import build, check_facts, facts_of, unused_groups
 from ._config import as_plain, key_of, typed_overrides
-from ._report import RunReport, say, scores_in, show_scores
+from ._report import RunReport, qualify_scores, say, scores_in, show_scores
 from ._resume import ResumeRun
 from ._runs import Run, is_sweep, open_run, write_config
 from ._signals import StopOnSignal
@@ -32,6 +32,7 @@ def train(composed: DictConfig) -> None:
     config = run.config
     _settle(config)
     data, module = build(config)
+    check_facts(data, run.facts)
     run.load_into(module)
     report = RunReport()
     resume = ResumeRun(run.folder / "checkpoints" if run.is_at_home else None, new_optimizer=run.new_optimizer)
@@ -43,7 +44,7 @@ def train(composed: DictConfig) -> None:
             _run_apart()
             return
     stored = as_plain(config)
-    module._run = {"config": stored, "overrides": run.overrides}
+    module._run = {"config": stored, "overrides": run.overrides, "from_data": run.facts | facts_of(data, config)}
     if leads:
         write_config(run.folder, stored)
         _introduce(run, data, module)
@@ -104,8 +105,8 @@ def _conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport)
     if not trainer.is_global_zero:
         return
     show_scores(scores or {})
-    if getattr(data, "synthetic", False) and scores:
-        say("These scores are on synthetic scenes.")
+    if scores:
+        qualify_scores(data)
     if best is not None:
         say(f"{'Last' if best.name == 'last.ckpt' else 'Best'} checkpoint (step {step}): {best}")
     if any(is_a(logger, "TensorBoardLogger") for logger in trainer.loggers):

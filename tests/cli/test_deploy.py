@@ -107,6 +107,8 @@ def test_predict_keeps_each_size_and_name_and_survives_a_bad_file(discs):
     shapes = {path.name: np.load(path).shape for path in (folder / "out").iterdir()}
     assert shapes == {"é a.npy": (2, 21, 30), "twin.png.npy": (2, 8, 9), "twin.npy.npy": (2, 5, 6)}
     assert (result.code, "broken.png" in result.err) == (1, True)
+    assert "overwrite=true" in command(folder, "predict", checkpoint, "input=in/twin.png", "output=out").err
+    succeed(folder, "predict", checkpoint, "input=in/twin.png", "output=out", "overwrite=true")
     assert "overwrite" in command(folder, "predict", checkpoint, "input=in", "output=in").err
 
 
