@@ -1,8 +1,8 @@
 _target_: deepsup.DeepSupervisionLoss
-_args_:
-  - _target_: deepsup.recipes.detection.GridLoss
-    num_classes: ${from_data:num_classes}
-    box_weight: 5.0
+loss_or_terms:
+  _target_: deepsup.recipes.detection.GridLoss
+  num_classes: ${from_data:num_classes}
+  box_weight: 5.0
 per_sample: true
 weights:
   aux: 0.4

@@ -1,13 +1,13 @@
 _target_: deepsup.DeepSupervisionLoss
-_args_:
-  - _target_: deepsup.losses.HeatmapMSE
+loss_or_terms:
+  _target_: deepsup.losses.HeatmapMSE
 target: heatmaps
 mask: labelled
 # A head is stack/scale, and weighs the product of the patterns that match it.
 weights:
   "*/*": 0.5
   "-1/*": 2.0  # the last stack counts twice as much as the others
-  "*/3": 2.0  # pooling flattens the peaks of the coarse targets, and with them the loss
-  "*/4": 4.0
+  "*/-2": 2.0  # pooling flattens the peaks of the coarse targets, and with them the loss
+  "*/-1": 4.0
 main: "-1/0"
 side_weight: 1.0

@@ -3,11 +3,11 @@ root: null  # a DeepLabCut, Lightning Pose or COCO folder; null draws synthetic 
 labels: null  # the CSV or JSON file, from root; null looks for it
 val_labels: null  # null holds out every fifth image
 test_labels: null  # null tests on the validation split
-crop: false  # COCO only: cut each subject out by its box
+crop_to_box: false  # COCO only: cut each subject out by its box
 size: 256  # the network's input; the finest heatmap is half of it
 sigma: 3.0  # of a keypoint's Gaussian, in cells of the finest heatmap
 degrees: 12.0  # the most that training turns an image,
-zoom: 0.15  # scales it,
+zoom_jitter: 0.15  # scales it,
 shift: 0.08  # moves it,
 brightness: 0.25  # and dims or brightens it
 batch_size: 4

@@ -1,4 +1,4 @@
 _target_: deepsup.recipes.detection.GridDetector
 num_classes: ${from_data:num_classes}
-boxes: 2  # proposals in each cell
+num_boxes: 2  # proposals in each cell
 widths: [16, 32, 64, 96]  # channels by stage; each stage halves the size

@@ -12,6 +12,7 @@ from deepsup.recipes._files import image_size
 from deepsup.recipes._labels import ImageFinder, read_text
 
 _Item = TypeVar("_Item")
+Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Category:
 @dataclass(frozen=True)
 class Annotation:
     category: int  # an index into Coco.categories
-    box: tuple[float, float, float, float] | None  # x1, y1, x2, y2
+    box: Box | None
     keypoints: list[tuple[float, float]]  # NaN where unlabelled
     crowd: bool
 
@@ -35,6 +36,12 @@ class CocoImage:
     width: int
     annotations: list[Annotation]
 
+    def cut(self, box: Box) -> Box | None:
+        """The part of ``box`` that is in the image; ``None`` if that has no area."""
+        left, top = max(box[0], 0.0), max(box[1], 0.0)
+        right, bottom = min(box[2], float(self.width)), min(box[3], float(self.height))
+        return (left, top, right, bottom) if right > left and bottom > top else None
+
 
 @dataclass(frozen=True)
 class Coco:
@@ -45,12 +52,14 @@ class Coco:
 def read_coco(file: Path, root: Path) -> Coco:
     """The categories in the order of their ids, and the images in the order of their paths.
 
-    Images are looked for in ``root``, beside ``file``, in ``images/`` under either, and, as COCO itself
-    keeps them, in ``root/val2017`` for a file called ``instances_val2017.json``.
+    The images are in the first of these that holds any: ``root/val2017`` or ``root/images/val2017`` for a
+    file called ``instances_val2017.json``, the file's folder, its ``images/``, ``root``, and its ``images/``.
     """
     content = _load(file)
     split = file.stem.rpartition("_")[2]
-    finder = ImageFinder(file, [root / split, root / "images" / split, *_with_images(file.parent, root)])
+    folders = [root / split, root / "images" / split, *_with_images(file.parent, root)]
+    named = [entry for entry in content["images"] if isinstance(entry, dict) and "file_name" in entry]
+    finder = ImageFinder(file, folders, [str(entry["file_name"]) for entry in named])
 
     categories: dict[str, Category] = {}
     for entry in content["categories"]:
@@ -61,9 +70,13 @@ def read_coco(file: Path, root: Path) -> Coco:
     indices = {key: index for index, key in enumerate(ids)}
 
     images: dict[str, CocoImage] = {}
+    owners: dict[Path, str] = {}
     for entry in content["images"]:
         with _blaming(file, "image", entry):
-            images[_new_id(entry, images)] = _image(entry, finder)
+            key = _new_id(entry, images)
+            images[key] = image = _image(entry, finder)
+            if (owner := owners.setdefault(image.path.resolve(), key)) != key:
+                raise ValueError(f"image {owner} is {image.path} too. List it once, with all its annotations.")
     for entry in content["annotations"]:
         with _blaming(file, "annotation", entry):
             image, category = _look_up(entry, "image_id", images), _look_up(entry, "category_id", indices)

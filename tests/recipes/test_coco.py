@@ -67,6 +67,7 @@ def test_sizes_are_those_of_the_upright_image(tmp_path):
     [
         ("images", {"width": 80}, r"image 1: it was labelled at 80×20, but .*1\.png is 40×20"),
         ("images", {"id": 0}, "image 0: an earlier one has the same id"),
+        ("images", {"file_name": "./0.PNG"}, r"image 1: image 0 is .*0\.png too"),
         ("images", {"file_name": "gone.png"}, r"names the image gone\.png"),
         ("images", {"file_name": "labels.json"}, "can't be read as an image"),
         ("annotations", {"image_id": 77}, "annotation 101: its image_id 77 is not in the file"),
@@ -101,3 +102,11 @@ def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "labels.json").write_text(text)
     with pytest.raises(ValueError, match=rf"labels\.json.*{message}"):
         read_coco(tmp_path / "labels.json", tmp_path)
+
+
+def test_all_images_of_a_file_come_from_one_folder(tmp_path):
+    write_coco(tmp_path, coco_content())
+    file = write_coco(tmp_path, coco_content(), "valid/labels.json", "valid")
+    (tmp_path / "valid/0.png").unlink()
+    with pytest.raises(FileNotFoundError, match=r"0\.png, which is not in \S*valid, where others"):
+        read_coco(file, tmp_path)

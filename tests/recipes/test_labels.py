@@ -1,15 +1,23 @@
 import unicodedata
+from pathlib import Path
 
 import pytest
 
 from deepsup.recipes._labels import ImageFinder, Labels, choose_file, read_splits
 from tests.recipes.coco import write_image
 
+
+def labels(numbers, name="a", folder="."):
+    return Labels([name], {Path(folder, f"{i}.png"): i for i in numbers})
+
+
 FILES = {
-    None: Labels(["a"], list(range(10))),
-    "val": Labels(["a"], [20]),
-    "test": Labels(["a"], [30]),
-    "other": Labels(["b"], [40]),
+    None: labels(range(10)),
+    "val": labels([20]),
+    "test": labels([30]),
+    "other": labels([40], "b"),
+    "first three": labels([0, 1, 2], folder="elsewhere/.."),
+    "two and three": labels([2, 3]),
 }
 
 
@@ -19,17 +27,19 @@ FILES = {
         (None, None, {"train": [0, 1, 2, 3, 5, 6, 7, 8], "val": [4, 9], "test": [4, 9]}),
         (None, "test", {"train": [0, 1, 2, 3, 5, 6, 7, 8], "val": [4, 9], "test": [30]}),
         ("val", None, {"train": list(range(10)), "val": [20], "test": [20]}),
+        ("first three", None, {"train": [3, 4, 5, 6, 7, 8, 9], "val": [0, 1, 2], "test": [0, 1, 2]}),
+        (None, "first three", {"train": [3, 4, 5, 6, 8, 9], "val": [7], "test": [0, 1, 2]}),
+        ("first three", "two and three", {"train": [4, 5, 6, 7, 8, 9], "val": [0, 1], "test": [2, 3]}),
+        ("val", "val", {"train": list(range(10)), "val": [20], "test": [20]}),
     ],
 )
 def test_splits(val, test, expected):
     assert read_splits(FILES.get, None, val, test) == (["a"], expected)
 
 
-def test_splits_must_agree_on_names_and_have_something_to_validate():
+def test_splits_must_agree_on_names():
     with pytest.raises(ValueError, match=r"other names \['b'\]"):
         read_splits(FILES.get, None, "other", None)
-    with pytest.raises(ValueError, match="Label at least five"):
-        read_splits(FILES.get, "val", None, None)
 
 
 @pytest.mark.parametrize(
@@ -46,13 +56,24 @@ def test_splits_must_agree_on_names_and_have_something_to_validate():
 def test_an_image_is_found_whatever_system_named_it(tmp_path, name):
     path = write_image(tmp_path / "día 1" / "a.PNG")
     write_image(tmp_path / "a.PNG")
-    assert ImageFinder(tmp_path / "labels.csv", [tmp_path]).find(name).samefile(path)
+    assert ImageFinder(tmp_path / "labels.csv", [tmp_path], [name]).find(name).samefile(path)
 
 
 def test_a_namesake_in_another_folder_is_not_taken(tmp_path):
     write_image(tmp_path / "a.png")
     with pytest.raises(FileNotFoundError, match=r"labels\.csv names the image video/a\.png"):
-        ImageFinder(tmp_path / "labels.csv", [tmp_path]).find("video/a.png")
+        ImageFinder(tmp_path / "labels.csv", [tmp_path], ["video/a.png"]).find("video/a.png")
+
+
+@pytest.mark.parametrize("prefix", ["", "/moved/video/", "{}/video/"])
+def test_a_namesake_does_not_stand_in_for_a_missing_image(tmp_path, prefix):
+    for name in ("video/a.png", "a.png", "b.png"):
+        write_image(tmp_path / name)
+    a, b = (prefix.format(tmp_path) + name for name in ("a.png", "b.png"))
+    finder = ImageFinder(tmp_path / "labels.csv", [tmp_path / "video", tmp_path], [b, a])
+    assert finder.find(a) == tmp_path / "video/a.png"
+    with pytest.raises(FileNotFoundError, match=r"b\.png, which is not in"):
+        finder.find(b)
 
 
 def test_the_file_of_labels_is_found_but_never_guessed(tmp_path):

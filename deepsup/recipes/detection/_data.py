@@ -1,20 +1,19 @@
 """Images with a ragged list of boxes: from COCO JSON, or synthetic."""
 
 import logging
-from collections.abc import Sequence
-from functools import cached_property, partial
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2.functional import resize
 
 from deepsup.recipes._coco import CocoImage, read_coco
 from deepsup.recipes._files import read_image
-from deepsup.recipes._labels import Labels, choose_file, read_splits
-from deepsup.recipes._scenes import CLASSES, draw_scene
+from deepsup.recipes._labels import LabelledData, Labels, choose_file
+from deepsup.recipes._loading import make_loader
+from deepsup.recipes._scenes import draw_scene
 from deepsup.recipes.detection._grid import Objects
 
 _Sample = tuple[Tensor, Objects]
@@ -22,7 +21,7 @@ _SCENES = {"train": 2048, "val": 128, "test": 512}
 _log = logging.getLogger(__name__)
 
 
-class DetectionData(LightningDataModule):
+class DetectionData(LabelledData[CocoImage]):
     """Batches of ``(B, 3, size, size)`` images, with a list of each image's objects, as ``GridLoss`` takes.
 
     Args:
@@ -52,16 +51,11 @@ class DetectionData(LightningDataModule):
         batch_size: int = 16,
         num_workers: int = 0,
     ) -> None:
-        super().__init__()
-        if root is None and (labels or val_labels or test_labels):
-            raise ValueError("A file of labels is set, but root is not. Set root to the data's folder.")
+        super().__init__(root, labels, val_labels, test_labels)
         if not 0 <= crop < 1:
-            raise ValueError(f"crop is the share of a side that may be cut off: from 0 to below 1, not {crop}.")
-        self.root = None if root is None else Path(root).expanduser()
-        self.synthetic = root is None
+            raise ValueError(f"data.crop is the share of a side that may be cut off: from 0 to below 1, not {crop}.")
         self.size, self.crop, self.flip = size, crop, flip
         self.batch_size, self.num_workers = batch_size, num_workers
-        self._files = labels, val_labels, test_labels
 
     @property
     def class_names(self) -> list[str]:
@@ -72,27 +66,12 @@ class DetectionData(LightningDataModule):
     def num_classes(self) -> int:
         return len(self.class_names)
 
-    def train_dataloader(self) -> DataLoader[_Sample]:
-        return self._loader("train")
+    def _read(self, root: Path, name: str | None) -> Labels[CocoImage]:
+        return _read_boxes(choose_file(root, name, "*.json", "annotations/*.json"), root)
 
-    def val_dataloader(self) -> DataLoader[_Sample]:
-        return self._loader("val")
-
-    def test_dataloader(self) -> DataLoader[_Sample]:
-        return self._loader("test")
-
-    @cached_property
-    def _splits(self) -> tuple[Sequence[str], dict[str, list[CocoImage]]]:
-        return (CLASSES, {}) if self.root is None else read_splits(partial(_read, self.root), *self._files)
-
-    def _loader(self, split: str) -> DataLoader[_Sample]:
-        return DataLoader(
-            _Samples(split, self._splits[1].get(split), self.size, self.crop, self.flip),
-            self.batch_size,
-            shuffle=split == "train",
-            num_workers=self.num_workers,
-            collate_fn=_collate,
-        )
+    def _loader(self, split: str, items: list[CocoImage] | None) -> DataLoader[_Sample]:
+        samples = _Samples(split, items, self.size, self.crop, self.flip)
+        return make_loader(samples, self.batch_size, self.num_workers, shuffle=split == "train", collate_fn=_collate)
 
 
 class _Samples(Dataset[_Sample]):
@@ -116,8 +95,7 @@ class _Samples(Dataset[_Sample]):
         return resize(image, [self.size, self.size]), {**objects, "boxes": boxes}
 
 
-def _read(root: Path, name: str | None) -> Labels[CocoImage]:
-    file = choose_file(root, name, "*.json", "annotations/*.json")
+def _read_boxes(file: Path, root: Path) -> Labels[CocoImage]:
     coco = read_coco(file, root)
     boxes = [(image, annotation.box) for image in coco.images for annotation in image.annotations]
     if not boxes:
@@ -125,24 +103,19 @@ def _read(root: Path, name: str | None) -> Labels[CocoImage]:
     for image, box in boxes:
         if box is None:
             raise ValueError(f"{file} has an annotation of {image.path} without a bbox. Add it, or remove it.")
-        if box[0] > image.width or box[1] > image.height or min(box[2:]) < 0:
-            raise ValueError(
-                f"{file} has a box at {box[:2]} outside {image.path}, which is {image.width}×{image.height}. "
-                "Mend it, or remove it."
-            )
     if all(box is not None and max(box) <= 2 for _, box in boxes):
         raise ValueError(f"The boxes in {file} look like fractions of the image. COCO's are in pixels.")
-    if flat := [image.path for image, box in boxes if box is not None and not _has_area(box)]:
-        _log.warning(f"Leaving out the boxes without area in {file}: {len(flat)}, the first in {flat[0]}.")
-    return Labels([category.name for category in coco.categories], coco.images)
-
-
-def _has_area(box: Sequence[float]) -> bool:
-    return box[2] > box[0] and box[3] > box[1]
+    if flat := [image.path for image, box in boxes if box is not None and image.cut(box) is None]:
+        if len(flat) == len(boxes):
+            raise ValueError(f"No box in {file} has any area inside its image. Write x, y, width and height in pixels.")
+        _log.warning(
+            f"Leaving out the boxes without area inside their image in {file}: {len(flat)}, the first in {flat[0]}."
+        )
+    return Labels([category.name for category in coco.categories], {image.path: image for image in coco.images})
 
 
 def _objects(image: CocoImage) -> Objects:
-    kept = [each for each in image.annotations if each.box is not None and _has_area(each.box)]
+    kept = [replace(each, box=box) for each in image.annotations if each.box and (box := image.cut(each.box))]
     return {
         "boxes": torch.tensor([each.box for each in kept]).reshape(-1, 4),
         "labels": torch.tensor([each.category for each in kept], dtype=torch.int64),

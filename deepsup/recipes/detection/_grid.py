@@ -7,6 +7,7 @@ from torch import Tensor
 from torchvision.ops import batched_nms
 
 VALUES_PER_BOX = 5
+_MAX_OVERLAP = 0.5  # the IoU above which two boxes of a class are one object
 _MOST_DETECTIONS = 100  # COCO's mAP looks at no more
 
 Objects = dict[str, Tensor]
@@ -17,17 +18,17 @@ class Cells(NamedTuple):
     """One image's grid, row by row."""
 
     class_logits: Tensor  # (cells, classes)
-    boxes: Tensor  # (cells, boxes, 4)
-    confidence_logits: Tensor  # (cells, boxes)
+    boxes: Tensor  # (cells, num_boxes, 4)
+    confidence_logits: Tensor  # (cells, num_boxes)
     centres: Tensor  # (cells, 2)
 
 
 def read_cells(grid: Tensor, num_classes: int) -> Cells:
-    """Take a ``(num_classes + 5·boxes, rows, columns)`` grid apart."""
+    """Take a ``(num_classes + 5·num_boxes, rows, columns)`` grid apart."""
     channels, rows, columns = grid.shape
     if channels <= num_classes or (channels - num_classes) % VALUES_PER_BOX:
         raise ValueError(
-            f"A grid of {num_classes} classes has {num_classes} + 5·boxes channels, but this one has "
+            f"A grid of {num_classes} classes has {num_classes} + 5·num_boxes channels, but this one has "
             f"{channels}. Use the same classes for the network, the loss and the module."
         )
     values = grid.flatten(1).T
@@ -41,12 +42,12 @@ def read_cells(grid: Tensor, num_classes: int) -> Cells:
     return Cells(values[:, :num_classes], boxes, proposals[..., 4], (corners + 0.5) / counts)
 
 
-def find_objects(grid: Tensor, num_classes: int, min_score: float, max_overlap: float = 0.5) -> Objects:
+def find_objects(grid: Tensor, num_classes: int, min_score: float) -> Objects:
     """The objects in one image's grid, best first, after non-maximum suppression within each class."""
     cells = read_cells(grid.float(), num_classes)
     chances, classes = cells.class_logits.softmax(-1).max(-1, keepdim=True)
     scores = chances * cells.confidence_logits.sigmoid()
     likely = scores >= min_score
     boxes, scores, labels = cells.boxes[likely].clamp(0, 1), scores[likely], classes.expand_as(likely)[likely]
-    kept = batched_nms(boxes, scores, labels, max_overlap)[:_MOST_DETECTIONS]
+    kept = batched_nms(boxes, scores, labels, _MAX_OVERLAP)[:_MOST_DETECTIONS]
     return {"boxes": boxes[kept], "labels": labels[kept], "scores": scores[kept]}

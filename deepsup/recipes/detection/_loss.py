@@ -11,7 +11,7 @@ from deepsup.recipes.detection._grid import Objects, read_cells
 class GridLoss(nn.Module):
     """A YOLO-style loss for one image: use it in a term with ``per_sample=True``.
 
-    The head is ``(1, num_classes + 5·boxes, rows, columns)``. The target is a dict of ``boxes`` ``(N, 4)``,
+    The head is ``(1, num_classes + 5·num_boxes, rows, columns)``. The target is a dict of ``boxes`` ``(N, 4)``,
     x1, y1, x2, y2 as fractions of the image, ``labels`` ``(N,)`` and, optionally, ``iscrowd`` ``(N,)``.
 
     An object belongs to the cell of its centre (of several, the cell takes the largest), and there to the

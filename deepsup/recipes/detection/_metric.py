@@ -1,5 +1,7 @@
 """Mean average precision that is the same on any number of ranks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -16,7 +18,7 @@ class BoxMAP(Metric):
 
     ``update(found, true)`` takes what ``MeanAveragePrecision`` takes: two lists with a dict for each image.
     That class exchanges its state image by image, so it fails when ranks hold unequal numbers of images.
-    This one keeps flat tensors, and hands them to it at the end.
+    This one keeps flat tensors, and hands them to it at the end. ``kwargs`` go to torchmetrics' ``Metric``.
 
     >>> metric = BoxMAP()
     >>> true = {"boxes": torch.tensor([[0.0, 0.0, 10.0, 10.0]]), "labels": torch.tensor([0])}
@@ -32,8 +34,8 @@ class BoxMAP(Metric):
     true: list[Tensor]
     counts: list[Tensor]
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         require("pycocotools", "recipes")
         # All are vectors of floats, as is the empty state that torchmetrics makes up for an idle rank.
         for name in ("found", "true", "counts"):

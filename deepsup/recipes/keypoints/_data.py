@@ -1,17 +1,15 @@
 """Images with a heatmap for each keypoint: from a labelled project, or synthetic."""
 
-from collections.abc import Sequence
-from functools import cached_property, partial
 from pathlib import Path
 
 import torch
-from pytorch_lightning import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from deepsup.recipes._files import read_image
-from deepsup.recipes._labels import read_splits
-from deepsup.recipes._scenes import CLASSES, draw_scene
+from deepsup.recipes._labels import LabelledData, Labels
+from deepsup.recipes._loading import make_loader
+from deepsup.recipes._scenes import draw_scene
 from deepsup.recipes.keypoints._heatmaps import draw_heatmaps
 from deepsup.recipes.keypoints._project import read_project
 from deepsup.recipes.keypoints._subject import Subject
@@ -21,8 +19,8 @@ _Sample = dict[str, Tensor]
 _SCENES = {"train": 64, "val": 32, "test": 64}
 
 
-class KeypointData(LightningDataModule):
-    """Batches of square windows on the images: the whole image, padded, or with ``crop`` a subject's box.
+class KeypointData(LabelledData[list[Subject]]):
+    """Batches of square windows on the images: the whole image, padded, or with ``crop_to_box`` a subject's box.
 
     A batch is a dict:
 
@@ -37,11 +35,11 @@ class KeypointData(LightningDataModule):
         labels: The CSV or JSON file, from ``root``, where it can't be found without help.
         val_labels: Without it, every fifth labelled image is for validation.
         test_labels: Without it, the test split is the validation split.
-        crop: Make each COCO annotation a sample of its own, cut out by its box.
+        crop_to_box: Make each COCO annotation a sample of its own, cut out by its box.
         size: The network's input, in pixels.
         sigma: The Gaussians' standard deviation, in cells of the heatmap.
-        degrees, zoom, shift, brightness: The most that training turns, scales, moves and dims or brightens
-            a window; all but the first are fractions.
+        degrees, zoom_jitter, shift, brightness: The most that training turns, scales, moves and dims or
+            brightens a window; all but the first are fractions.
 
     >>> batch = next(iter(KeypointData(batch_size=2).val_dataloader()))
     >>> batch["heatmaps"].shape, batch["labelled"].shape
@@ -55,27 +53,26 @@ class KeypointData(LightningDataModule):
         labels: str | None = None,
         val_labels: str | None = None,
         test_labels: str | None = None,
-        crop: bool = False,
+        crop_to_box: bool = False,
         size: int = 256,
         sigma: float = 3.0,
         degrees: float = 12.0,
-        zoom: float = 0.15,
+        zoom_jitter: float = 0.15,
         shift: float = 0.08,
         brightness: float = 0.25,
         batch_size: int = 4,
         num_workers: int = 0,
     ) -> None:
-        super().__init__()
-        if root is None and (labels or val_labels or test_labels):
-            raise ValueError("A file of labels is set, but root is not. Set root to the project's folder.")
+        super().__init__(root, labels, val_labels, test_labels)
+        if not isinstance(crop_to_box, bool):
+            raise ValueError(f"data.crop_to_box is true or false, not {crop_to_box!r}.")
         if size < 4 or size % 4 or sigma <= 0:
-            raise ValueError(f"size must be a multiple of 4 and sigma above 0, but got {size=} and {sigma=}.")
-        self.root = None if root is None else Path(root).expanduser()
-        self.synthetic = root is None
-        self.crop, self.size, self.sigma = crop, size, sigma
-        self.degrees, self.zoom, self.shift, self.brightness = degrees, zoom, shift, brightness
+            raise ValueError(f"data.size must be a multiple of 4 and data.sigma above 0, not {size} and {sigma}.")
+        if not isinstance(zoom_jitter, int | float) or zoom_jitter < 0:
+            raise ValueError(f"data.zoom_jitter is one number from 0 up, such as 0.15, not {zoom_jitter!r}.")
+        self.crop_to_box, self.size, self.sigma = crop_to_box, size, sigma
+        self.degrees, self.zoom_jitter, self.shift, self.brightness = degrees, zoom_jitter, shift, brightness
         self.batch_size, self.num_workers = batch_size, num_workers
-        self._files = labels, val_labels, test_labels
 
     @property
     def keypoint_names(self) -> list[str]:
@@ -85,32 +82,19 @@ class KeypointData(LightningDataModule):
     def num_keypoints(self) -> int:
         return len(self.keypoint_names)
 
-    def train_dataloader(self) -> DataLoader[_Sample]:
-        return self._loader("train")
+    def _read(self, root: Path, name: str | None) -> Labels[list[Subject]]:
+        return read_project(root, name, crop_to_box=self.crop_to_box)
 
-    def val_dataloader(self) -> DataLoader[_Sample]:
-        return self._loader("val")
-
-    def test_dataloader(self) -> DataLoader[_Sample]:
-        return self._loader("test")
-
-    @cached_property
-    def _splits(self) -> tuple[Sequence[str], dict[str, list[list[Subject]]]]:
-        if self.root is None:
-            return CLASSES, {}
-        return read_splits(partial(read_project, self.root, crop=self.crop), *self._files)
-
-    def _loader(self, split: str) -> DataLoader[_Sample]:
-        subjects = [subject for image in self._splits[1].get(split, []) for subject in image]
-        samples = _Samples(self, split, subjects)
-        return DataLoader(samples, self.batch_size, shuffle=split == "train", num_workers=self.num_workers)
+    def _loader(self, split: str, items: list[list[Subject]] | None) -> DataLoader[_Sample]:
+        samples = _Samples(self, split, [subject for image in items or () for subject in image])
+        return make_loader(samples, self.batch_size, self.num_workers, shuffle=split == "train")
 
 
 class _Samples(Dataset[_Sample]):
     def __init__(self, data: KeypointData, split: str, subjects: list[Subject]) -> None:
         self.split, self.subjects = split, subjects
         self.synthetic, self.size, self.sigma = data.synthetic, data.size, data.sigma
-        self.jitter, self.brightness = (data.degrees, data.zoom, data.shift), data.brightness
+        self.jitter, self.brightness = (data.degrees, data.zoom_jitter, data.shift), data.brightness
 
     def __len__(self) -> int:
         return _SCENES[self.split] if self.synthetic else len(self.subjects)
@@ -123,7 +107,7 @@ class _Samples(Dataset[_Sample]):
             image, window, points = scene.image, Window.around(0, 0, self.size, self.size), scene.keypoints
         else:
             subject = self.subjects[index]
-            image, window, points = read_image(subject.path), subject.window, subject.points
+            image, window, points = read_image(subject.path), subject.window, torch.tensor(subject.points)
         gain = 1.0
         if self.split == "train":
             window = window.jittered(*self.jitter)

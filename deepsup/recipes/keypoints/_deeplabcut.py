@@ -6,16 +6,13 @@ import math
 import re
 from pathlib import Path
 
-import torch
-
 from deepsup.recipes._files import image_size
 from deepsup.recipes._labels import ImageFinder, Labels, read_text
-from deepsup.recipes.keypoints._subject import Subject
+from deepsup.recipes.keypoints._subject import Point, Subject, checked_point, refuse_fractions
 from deepsup.recipes.keypoints._window import Window
 
 _HEADERS = ("scorer", "individuals", "bodyparts", "coords")
 _UNLABELLED = ("", "nan", "na", "n/a", "#n/a", "none", "null", "-")
-_OVERHANG = 0.1  # people do click a little outside the frame
 
 _Row = tuple[int, list[str]]  # a line's number, and its cells
 
@@ -30,24 +27,27 @@ def read_deeplabcut(files: list[Path], root: Path) -> Labels[list[Subject]]:
         names = names or list(columns)
         if odd := sorted(set(names) ^ set(columns)):
             raise ValueError(f"Only one of {files[0]} and {file} has {odd}. Give both the same body parts.")
-        # A file that lies among its frames may still name them from the project's folder.
-        finder = ImageFinder(file, [root, file.parent, file.parent.parent.parent])
         name_columns = next(i for i, cell in enumerate(headers["coords"]) if i > 0 and cell)
+        images = ["/".join(cells[:name_columns]) for _, cells in rows]
+        # A file that lies among its frames may still name them from the project's folder.
+        finder = ImageFinder(file, [root, file.parent, file.parent.parent.parent], images)
+        earlier = len(subjects)
         _refuse_thousands(file, rows)
-        for line, cells in rows:
+        for (line, cells), image in zip(rows, images, strict=True):
             place = f"{file}, line {line}"
             if any(cells[len(headers["coords"]) :]):
                 raise ValueError(f"{place} has more cells than the header. Quote any cell that has a comma.")
             cells += [""] * (len(headers["coords"]) - len(cells))
             if not any(cells[:name_columns]):
                 raise ValueError(f"{place} names no image. Add the image's path, or remove the line.")
-            path = finder.find("/".join(cells[:name_columns]))
-            if path in subjects:
+            path = finder.find(image)
+            if path.resolve() in subjects:
                 raise ValueError(f"{place} labels {path} a second time. Keep one of the two lines.")
             height, width = image_size(path)
             points = [_point([cells[i] for i in columns[name]], width, height, f"{place}, {name}") for name in names]
-            subjects[path] = Subject(path, Window.around(0, 0, width, height), torch.tensor(points))
-    return Labels(names, [[subjects[path]] for path in sorted(subjects)])
+            subjects[path.resolve()] = Subject(path, Window.around(0, 0, width, height), tuple(points))
+        refuse_fractions(file, list(subjects.values())[earlier:])
+    return Labels(names, {each.path: [each] for each in sorted(subjects.values(), key=lambda each: each.path)})
 
 
 def _read_table(file: Path) -> tuple[dict[str, list[str]], list[_Row]]:
@@ -111,7 +111,7 @@ def _refuse_thousands(file: Path, rows: list[_Row]) -> None:
             )
 
 
-def _point(cells: list[str], width: int, height: int, place: str) -> tuple[float, float]:
+def _point(cells: list[str], width: int, height: int, place: str) -> Point:
     try:
         x, y = (
             math.nan if cell.lower() in _UNLABELLED else float(cell.replace(",", ".").replace("−", "-"))
@@ -121,9 +121,4 @@ def _point(cells: list[str], width: int, height: int, place: str) -> tuple[float
         raise ValueError(f"{place}: {cells} are not two numbers. Write x and y, or leave both empty.") from None
     if math.isnan(x) != math.isnan(y):
         raise ValueError(f"{place}: {cells} is half a point. Write x and y, or leave both empty.")
-    if abs(x / width - 0.5) > 0.5 + _OVERHANG or abs(y / height - 0.5) > 0.5 + _OVERHANG:
-        raise ValueError(
-            f"{place}: ({x:g}, {y:g}) is outside the image, which is {width}×{height}. "
-            "Use the image as it was labelled, or mend the label."
-        )
-    return x, y
+    return checked_point(x, y, width, height, place)

@@ -1,5 +1,7 @@
 """How far predicted keypoints lie from the labelled ones."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -9,7 +11,8 @@ class KeypointError(Metric):
     """``pixel_error``, the mean distance, and ``pck``, the share within ``threshold`` × a reference length.
 
     ``update(predicted, labelled, lengths)`` takes ``(B, K, 2)`` points, NaN where unlabelled, and the
-    ``(B,)`` reference lengths, all in pixels. Every labelled keypoint counts once.
+    ``(B,)`` reference lengths, all in pixels. Every labelled keypoint counts once. ``kwargs`` go to
+    torchmetrics' ``Metric``.
 
     >>> metric = KeypointError(threshold=0.05)
     >>> labelled = torch.tensor([[[3.0, 4.0], [0.0, 11.0], [torch.nan, torch.nan]]])
@@ -22,8 +25,8 @@ class KeypointError(Metric):
     correct: Tensor
     count: Tensor
 
-    def __init__(self, threshold: float = 0.05) -> None:
-        super().__init__()
+    def __init__(self, threshold: float = 0.05, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.threshold = threshold
         self.add_state("distance", torch.tensor(0.0), dist_reduce_fx="sum")
         self.add_state("correct", torch.tensor(0), dist_reduce_fx="sum")

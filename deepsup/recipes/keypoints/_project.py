@@ -1,20 +1,19 @@
 """Find a project's labels, and read them in whichever format they are."""
 
+import math
 from pathlib import Path
 
-import torch
-
-from deepsup.recipes._coco import read_coco
+from deepsup.recipes._coco import Annotation, CocoImage, read_coco
 from deepsup.recipes._labels import Labels, choose_file, match_files
 from deepsup.recipes.keypoints._deeplabcut import read_deeplabcut
-from deepsup.recipes.keypoints._subject import Subject
+from deepsup.recipes.keypoints._subject import Subject, checked_point, refuse_fractions
 from deepsup.recipes.keypoints._window import Window
 
 _PER_VIDEO = "labeled-data/*/CollectedData*.csv"
 _BOX_MARGIN = 1.25  # as COCO's top-down baselines have it
 
 
-def read_project(root: Path, name: str | None, *, crop: bool) -> Labels[list[Subject]]:
+def read_project(root: Path, name: str | None, *, crop_to_box: bool) -> Labels[list[Subject]]:
     """Each labelled image's subjects, from the file ``name``, or from what ``root`` holds."""
     if name is None and not match_files(root, "CollectedData*.csv") and match_files(root, _PER_VIDEO):
         files = match_files(root, _PER_VIDEO)
@@ -23,18 +22,18 @@ def read_project(root: Path, name: str | None, *, crop: bool) -> Labels[list[Sub
         files = [choose_file(root, name, *patterns)]
 
     if files[0].suffix.lower() == ".json":
-        labels = _read_coco_keypoints(files[0], root, crop)
-    elif crop:
-        raise ValueError(f"crop needs COCO's boxes, and {files[0]} has none. Set crop to false.")
+        labels = _read_coco_keypoints(files[0], root, crop_to_box)
+    elif crop_to_box:
+        raise ValueError(f"data.crop_to_box needs COCO's boxes, and {files[0]} has none. Set it to false.")
     else:
         labels = read_deeplabcut(files, root)
-    labelled = [subjects for subjects in labels.items if any(s.points.isfinite().any() for s in subjects)]
+    labelled = {path: subjects for path, subjects in labels.items.items() if any(s.labelled for s in subjects)}
     if not labelled:
         raise ValueError(f"{files[0]} has no labelled keypoint. Label some images first.")
     return Labels(labels.names, labelled)
 
 
-def _read_coco_keypoints(file: Path, root: Path, crop: bool) -> Labels[list[Subject]]:
+def _read_coco_keypoints(file: Path, root: Path, crop_to_box: bool) -> Labels[list[Subject]]:
     coco = read_coco(file, root)
     skeletons = {tuple(category.keypoints) for category in coco.categories if category.keypoints}
     if len(skeletons) != 1:
@@ -43,28 +42,46 @@ def _read_coco_keypoints(file: Path, root: Path, crop: bool) -> Labels[list[Subj
             "Give the categories that have keypoints one list of names."
         )
     names = list(skeletons.pop())
-    items = []
+    items = {}
     for image in coco.images:
-        subjects = []
-        for annotation in image.annotations:
-            points = torch.tensor(annotation.keypoints)
-            if annotation.crowd or not points.isfinite().any():
-                continue
-            if len(points) != len(names):
-                raise ValueError(
-                    f"{file} names {len(names)} keypoints, but an annotation of {image.path} has "
-                    f"{len(points)}. Write 0, 0, 0 for each one that is unlabelled."
-                )
-            window = Window.around(0, 0, image.width, image.height)
-            if crop:
-                if annotation.box is None or annotation.box[:2] == annotation.box[2:]:
-                    raise ValueError(f"crop needs a bbox, and {file} lacks one for {image.path}. Add it.")
-                window = Window.around(*annotation.box, margin=_BOX_MARGIN)
-            subjects.append(Subject(image.path, window, points))
-        if len(subjects) > 1 and not crop:
+        found = (_subject(file, image, annotation, names, crop_to_box) for annotation in image.annotations)
+        items[image.path] = subjects = [subject for subject in found if subject is not None]
+        if len(subjects) > 1 and not crop_to_box:
             raise ValueError(
                 f"{file} has {len(subjects)} subjects in {image.path}, and a heatmap finds one. "
-                "Set crop to true, to train on the box around each."
+                "Set data.crop_to_box=true, to train on the box around each."
             )
-        items.append(subjects)
+    refuse_fractions(file, (subject for subjects in items.values() for subject in subjects))
     return Labels(names, items)
+
+
+def _subject(
+    file: Path, image: CocoImage, annotation: Annotation, names: list[str], crop_to_box: bool
+) -> Subject | None:
+    """``None`` for a crowd, and for an annotation without a labelled keypoint."""
+    if annotation.crowd or all(math.isnan(x) for x, _ in annotation.keypoints):
+        return None
+    if len(annotation.keypoints) != len(names):
+        raise ValueError(
+            f"{file} names {len(names)} keypoints, but an annotation of {image.path} has "
+            f"{len(annotation.keypoints)}. Write 0, 0, 0 for each one that is unlabelled."
+        )
+    points = tuple(
+        checked_point(x, y, image.width, image.height, f"{file}, {name} in {image.path}")
+        for name, (x, y) in zip(names, annotation.keypoints, strict=True)
+    )
+    whole = Subject(image.path, Window.around(0, 0, image.width, image.height), points)
+    if not whole.labelled:
+        return None
+    if not crop_to_box:
+        return whole
+    box = annotation.box
+    window = None if box is None else Window.around(*box, margin=_BOX_MARGIN)
+    if window is None or not any(
+        max(abs(x - window.x), abs(y - window.y)) < window.side / 2 for x, y in whole.labelled
+    ):
+        raise ValueError(
+            f"data.crop_to_box needs a bbox around each subject, and {file} lacks one for {image.path}. "
+            "Write x, y, width and height in pixels."
+        )
+    return Subject(image.path, window, points)

@@ -107,7 +107,7 @@ def test_a_per_sample_term_takes_the_mean_over_a_ragged_list():
 @pytest.mark.parametrize(
     ("channels", "target", "message"),
     [
-        (14, objects(), r"3 \+ 5·boxes channels, but this one has 14"),
+        (14, objects(), r"3 \+ 5·num_boxes channels, but this one has 14"),
         (13, objects([[10, 10, 50, 50]], [0]), "Divide pixels"),
         (13, objects([[0.5, 0.5, 0.2, 0.2]], [0]), "x1, y1, x2, y2"),
         (13, objects([[0, 0, 1, 1]], [3]), "with label 3"),

@@ -7,7 +7,7 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from deepsup import DeepSupervisionLoss, PerSampleBackward
-from deepsup.recipes.detection import BoxImages, DetectionData, DetectionModule, GridDetector, GridLoss
+from deepsup.recipes.detection import BoxImages, BoxMAP, DetectionData, DetectionModule, GridDetector, GridLoss
 from tests.ranks import on_ranks
 from tests.recipes.coco import coco_content, quiet_trainer, write_coco, write_image
 
@@ -24,7 +24,7 @@ def make_module(optimizer=None):
 
 
 def make_data(root):
-    return DetectionData(root, val_labels="labels.json", size=12, crop=0, flip=False, batch_size=5)
+    return DetectionData(root, val_labels="copy/labels.json", size=12, crop=0, flip=False, batch_size=5)
 
 
 def scores_of(root, weights, devices):
@@ -40,8 +40,9 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("project")
     content = coco_content()
     del content["annotations"][2]
-    write_coco(root, content)
-    write_image(root / "2.png")
+    for folder in (root, root / "copy"):
+        write_coco(folder, content)
+        write_image(folder / "2.png")
     return root
 
 
@@ -93,3 +94,8 @@ def test_the_network_exports_for_any_batch_and_size():
     program = torch.export.export(network, (torch.rand(2, 3, 16, 16),), dynamic_shapes=({0: free, 2: free, 3: free},))
     images = torch.rand(3, 3, 21, 30)
     torch.testing.assert_close(program.module()(images), network(images))
+
+
+def test_the_options_of_the_network_and_the_metric():
+    assert GridDetector(2, num_boxes=3, widths=(4, 4))(torch.rand(2, 3, 8, 8))["aux"].shape[1] == 2 + 5 * 3
+    assert not BoxMAP(sync_on_compute=False).sync_on_compute

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -28,9 +30,9 @@ def test_crops_of_one_image_stay_in_one_split(tmp_path):
         {**last, "keypoints": [0] * 6},
     ]
     write_coco(tmp_path, content)
-    with pytest.raises(ValueError, match=r"2 subjects in .*4\.png.*Set crop to true"):
+    with pytest.raises(ValueError, match=r"2 subjects in .*4\.png.*crop_to_box=true"):
         KeypointData(tmp_path).train_dataloader()
-    data = KeypointData(tmp_path, crop=True, size=16)
+    data = KeypointData(tmp_path, crop_to_box=True, size=16)
     (batch,) = data.val_dataloader()
     assert len(data.train_dataloader().dataset) == 4
     assert batch["side"].tolist() == [20, 10]
@@ -53,7 +55,11 @@ def test_augmented_keypoints_stay_on_their_objects(tmp_path):
     ("section", "change", "crop", "message"),
     [
         ("annotations", {"keypoints": [1, 2, 2]}, False, r"names 2 keypoints, but .*0\.png has 1"),
-        ("annotations", {"bbox": []}, True, r"crop needs a bbox.*0\.png"),
+        ("annotations", {"bbox": []}, True, r"crop_to_box needs a bbox.*0\.png"),
+        ("annotations", {"bbox": [5, 6, 0, 0]}, True, "needs a bbox"),
+        ("annotations", {"bbox": [0.1, 0.2, 0.4, 0.4]}, True, "needs a bbox"),
+        ("annotations", {"bbox": [40, 5, 9, 9]}, True, "needs a bbox"),
+        ("annotations", {"keypoints": [500, 6, 2, 0, 0, 0]}, False, r"nose in .*0\.png: \(500, 6\) is outside"),
         ("categories", {"keypoints": []}, False, "0 different lists of 'keypoints'"),
     ],
 )
@@ -62,21 +68,52 @@ def test_unusable_coco_keypoints(tmp_path, section, change, crop, message):
     content[section][0].update(change)
     write_coco(tmp_path, content)
     with pytest.raises(ValueError, match=message):
-        KeypointData(tmp_path, crop=crop).train_dataloader()
+        KeypointData(tmp_path, crop_to_box=crop).train_dataloader()
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"labels": "a.csv"}, "root is not"), ({"size": 30}, "multiple of 4"), ({"sigma": 0}, "sigma above 0")],
+    [
+        ({"labels": "a.csv"}, "root is not"),
+        ({"size": 30}, "multiple of 4"),
+        ({"sigma": 0}, "sigma above 0"),
+        ({"crop_to_box": 0.2}, "true or false, not 0.2"),
+        ({"zoom_jitter": [0.7, 1.4]}, "one number"),
+    ],
 )
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         KeypointData(**options)
 
 
+def test_coco_points_in_fractions_are_refused(tmp_path):
+    content = coco_content()
+    for annotation in content["annotations"]:
+        annotation["keypoints"][:2] = [0.25, 0.5]
+    write_coco(tmp_path, content)
+    with pytest.raises(ValueError, match=r"labels\.json .* look like fractions"):
+        KeypointData(tmp_path).train_dataloader()
+
+
+@pytest.mark.parametrize("tail", [[-1, -1, 2], [500, 500, 0]])
+def test_unlabelled_coco_points(tmp_path, tail):
+    content = coco_content()
+    content["annotations"][4]["keypoints"][3:] = tail
+    write_coco(tmp_path, content)
+    (batch,) = KeypointData(tmp_path, size=8).val_dataloader()
+    assert batch["labelled"].flatten().tolist() == [True, False]
+
+
+def test_workers_are_sent_no_tensors(tmp_path):
+    """Each would hold a file descriptor open."""
+    write_coco(tmp_path, coco_content())
+    assert b"_rebuild_tensor" in pickle.dumps(torch.ones(1))
+    assert b"_rebuild_tensor" not in pickle.dumps(KeypointData(tmp_path).train_dataloader().dataset)
+
+
 @pytest.mark.data
 def test_guessing_the_mean_position_on_mirror_mouse(real_data):
-    data = KeypointData(real_data / "mirror-mouse", size=8, degrees=0, zoom=0, shift=0, batch_size=90)
+    data = KeypointData(real_data / "mirror-mouse", size=8, degrees=0, zoom_jitter=0, shift=0, batch_size=90)
     (train,), (val,) = data.train_dataloader(), data.val_dataloader()
     assert (train["keypoints"].shape, val["keypoints"].shape) == ((72, 17, 2), (18, 17, 2))
     errors = (val["keypoints"] - train["keypoints"].nanmean(0)).norm(dim=-1) * val["side"][:, None]

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from deepsup.recipes.keypoints import KeypointData
 from deepsup.recipes.keypoints._project import read_project
 from tests.recipes.coco import write_image
 
@@ -25,8 +26,8 @@ def read(tmp_path):
 
     def read(text, name="CollectedData.csv", encoding="utf-8"):
         (tmp_path / name).write_bytes(text.encode(encoding))
-        labels = read_project(tmp_path, None, crop=False)
-        return labels.names, torch.stack([subject.points for (subject,) in labels.items])
+        labels = read_project(tmp_path, None, crop_to_box=False)
+        return labels.names, torch.tensor([subject.points for (subject,) in labels.items.values()])
 
     return read
 
@@ -47,6 +48,7 @@ SAME = {
     "a repeated header": CLEAN + CLEAN[: CLEAN.index("labeled")],
     "merged cells": CLEAN.replace("nez,nez,côté,côté", "nez,,côté,"),
     "NaN": CLEAN.replace("2.25,,", "2.25,NaN,NA"),
+    "minus one": CLEAN.replace("2.25,,", "2.25,-1,-1.0"),
     "a short row": CLEAN.replace("2.25,,", "2.25"),
     "an unlabelled frame": CLEAN + "labeled-data/v 2/a.png,,,,\n",
     "one individual": CLEAN.replace("bodyparts", "individuals,m,m,m,m\nbodyparts"),
@@ -108,3 +110,21 @@ def test_the_files_of_all_videos_are_joined_by_body_part(read):
 def test_a_fault_is_named_with_its_file_and_line(read, old, new, message):
     with pytest.raises((ValueError, FileNotFoundError), match=rf"CollectedData\.csv,? {message}"):
         read(CLEAN.replace(old, new))
+
+
+def test_one_video_in_fractions_is_refused(read):
+    read(CLEAN, "labeled-data/v 1/CollectedData.csv")
+    with pytest.raises(ValueError, match=r"v 2.CollectedData\.csv .* look like fractions"):
+        read("bodyparts,nez,nez,côté,côté\ncoords,x,y,x,y\na.png,0.25,0.5,,", "labeled-data/v 2/CollectedData.csv")
+
+
+@pytest.mark.parametrize("video", ["v 1", "v 2"])
+def test_the_video_for_validation_is_not_trained_on(read, tmp_path, video):
+    for each in ("v 1", "v 2"):
+        read(CLEAN.replace("v 1", each), f"labeled-data/{each}/CollectedData.csv")
+    data = KeypointData(tmp_path, val_labels=f"labeled-data/{video}/CollectedData.csv")
+    train, val = (
+        [subject.path.parent.name for subject in loader.dataset.subjects]
+        for loader in (data.train_dataloader(), data.val_dataloader())
+    )
+    assert (len(train), video in train, val, data.tests_on_val) == (2, False, [video] * 2, True)

@@ -1,9 +1,12 @@
 import csv
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -61,7 +64,8 @@ def test_two_ranks_score_five_images_as_one_does(project):
 
 
 def test_the_metric_counts_keypoints_and_not_batches():
-    metric = KeypointError(threshold=0.1)
+    metric = KeypointError(threshold=0.1, sync_on_compute=False)
+    assert not metric.sync_on_compute
     metric.update(torch.zeros(1, 2, 2), torch.tensor([[[3.0, 4], [6, 8]]]), torch.tensor([60.0]))
     metric.update(torch.zeros(1, 2, 2), torch.tensor([[[0, 15], [torch.nan] * 2]]), torch.tensor([200.0]))
     assert metric.compute() == pytest.approx({"pixel_error": 10, "pck": 2 / 3})
@@ -88,3 +92,12 @@ def test_it_learns_the_labelled_keypoint_only_and_draws_it(tmp_path):
     assert trainer.callback_metrics["val/pixel_error"] < 2
     assert not module(torch.rand(2, 3, 32, 32))[-1][0][:, 1].any()
     assert EventAccumulator(logger.log_dir).Reload().Tags()["images"] == ["keypoints"]
+
+
+@pytest.mark.parametrize("expected", [[2, 4], [1, 1, 2, 4], [1, 1, 1, 2, 4], [1, 1, 1, 1, 2, 4]])
+def test_the_configured_weights_follow_the_number_of_scales(expected):
+    config = OmegaConf.load(Path(__file__).parents[3] / "conf/criterion/keypoints.yaml")
+    batch = next(iter(KeypointData(size=64, batch_size=2).val_dataloader()))
+    outputs = StackedHourglass(4, stacks=2, widths=[4] * (len(expected) - 1))(batch["image"])
+    weights = instantiate(config, _convert_="all").breakdown(outputs, batch).weights
+    assert list(weights.values()) == [weight / 2 for weight in expected] + expected
