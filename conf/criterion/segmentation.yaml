@@ -1,8 +1,8 @@
 _target_: deepsup.DeepSupervisionLoss
-_args_:
-  - _target_: deepsup.losses.DiceCE
-    ignore_index: ${data.ignore_index}
-    batch_dice: true  # a patch often lacks a class, and its own Dice for that class says nothing
+loss_or_terms:
+  _target_: deepsup.losses.DiceCE
+  ignore_index: ${data.ignore_index}
+  batch_dice: true  # a patch often lacks a class, and its own Dice for that class says nothing
 weights: halving
 main: "0"
 side_weight: 1.0

@@ -1,5 +1,6 @@
 _target_: deepsup.recipes.segmentation.SegmentationData
 root: null  # holds images/ with labels/, or imagesTr/ with labelsTr/; null draws synthetic cases
+val_root: null  # a second such folder, validated and tested whole; null takes every fifth case of root
 patch_size: [64, 64]  # two sides for pictures, three for NIfTI volumes
 num_classes: null  # background included; null counts them in the label files
 ignore_index: null  # the label of unlabelled pixels, such as 255

@@ -1,5 +1,7 @@
 """Users' folders and pictures, read as people really have them."""
 
+import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,7 @@ from torch import Tensor
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 
+_MAX_PIXELS = 100_000_000
 _SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 _Item = TypeVar("_Item")
 
@@ -65,17 +68,42 @@ def load_upright(path: str | Path) -> Image.Image:
 
 def image_size(path: str | Path) -> tuple[int, int]:
     """The height and width that ``read_image`` gives, from the file's header."""
+    return size_and_turn(path)[0]
+
+
+def size_and_turn(path: str | Path) -> tuple[tuple[int, int], bool]:
+    """``image_size``, and whether an EXIF tag turns or mirrors the picture."""
     with _opened(path) as picture:
         width, height = picture.size
+        orientation = picture.getexif().get(ExifTags.Base.Orientation)
         # Pillow reports a TIFF's size upright already.
-        if picture.format != "TIFF" and picture.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS:
-            return width, height
-        return height, width
+        if picture.format != "TIFF" and orientation in _SIDEWAYS:
+            width, height = height, width
+        return (height, width), orientation in range(2, 9)
+
+
+def is_lossy(path: str | Path) -> bool:
+    """Whether compression may have altered the pixels, going by the file's content and not by its name."""
+    with _opened(path) as picture:
+        if picture.format == "WEBP":
+            return _has_lossy_chunk(Path(path).expanduser())
+        compression = picture.info.get("compression")
+        return picture.format in ("JPEG", "MPO", "AVIF") or compression in ("jpeg", "tiff_jpeg", "webp")
 
 
 def split_fifths(items: Sequence[_Item]) -> tuple[list[_Item], list[_Item]]:
     """The items for training, and every fifth one (index 4, 9, ...) for validation."""
     return [item for index, item in enumerate(items) if index % 5 != 4], list(items[4::5])
+
+
+def _has_lossy_chunk(webp: Path) -> bool:
+    """Pillow doesn't say which of its two codecs a WebP file uses."""
+    with webp.open("rb") as file:
+        file.seek(12)
+        while (chunk := file.read(8)) and not chunk.startswith(b"VP8 "):
+            length = int.from_bytes(chunk[4:], "little")
+            file.seek(length + length % 2, os.SEEK_CUR)
+    return bool(chunk)
 
 
 def _refuse_stack(picture: Image.Image) -> None:
@@ -91,12 +119,18 @@ def _refuse_stack(picture: Image.Image) -> None:
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
-        with Path(path).expanduser().open("rb") as file, Image.open(file) as picture:
-            if picture.format == "TIFF":
-                _refuse_stack(picture)
-            yield picture
+        with warnings.catch_warnings(), Path(path).expanduser().open("rb") as file:
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # it starts below our limit
+            with Image.open(file) as picture:
+                if picture.width * picture.height > _MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                if picture.format == "TIFF":
+                    _refuse_stack(picture)
+                yield picture
+    except Image.DecompressionBombError:
+        raise ValueError(f"{path} has more than {_MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it.") from None
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no image {path}. Check the path.") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError) as error:
         reason = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise ValueError(f"{path} can't be read as an image ({reason}). Replace it or remove it.") from error

@@ -96,3 +96,16 @@ def test_a_missing_file_is_named(tmp_path):
 
 def test_every_fifth_item_is_for_validation():
     assert split_fifths(range(11)) == ([0, 1, 2, 3, 5, 6, 7, 8, 10], [4, 9])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("height", [10_001, 30_000])  # Pillow would warn of the one, and refuse the other
+def test_too_large_a_picture_is_refused_from_its_header(tmp_path, height):
+    Image.new("L", (1, 1)).save(tmp_path / "a.bmp")
+    content = (tmp_path / "a.bmp").read_bytes()
+    for name, rows in (("full.bmp", 10_000), ("over.bmp", height)):
+        (tmp_path / name).write_bytes(content[:18] + np.array([10_000, rows], "<i4").tobytes() + content[26:])
+    assert image_size(tmp_path / "full.bmp") == (10_000, 10_000)
+    for read in (image_size, read_image):
+        with pytest.raises(ValueError, match=r"over\.bmp has more than 100,000,000 pixels"):
+            read(tmp_path / "over.bmp")

@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from deepsup import rescale
-
 
 class ForegroundDice(Metric):
     """Dice, 2|P ∩ T| / (|P| + |T|), averaged over a case's foreground classes and then over the cases.
 
     ``update`` takes logits ``(B, C, *S)`` and labels ``(B, *S)`` or ``(B, 1, *S)``; class 0 is the
-    background. Logits of another size are first resized linearly to the labels, so a coarse head is judged
-    on the same pixels as the finest. A class that is neither labelled nor predicted in a case doesn't count
-    there, and nor does a case without any class that counts. A false alarm scores 0.
+    background. A class that is neither labelled nor predicted in a case doesn't count there, and nor does a
+    case without any class that counts. A false alarm scores 0.
 
     >>> logits = torch.tensor([[[[1.0, 0, 0, 0]], [[0, 1, 1, 1]]]])  # predicts 0, 1, 1, 1
     >>> ForegroundDice()(logits, torch.tensor([[[0, 0, 1, 1]]]))
@@ -37,12 +34,13 @@ class ForegroundDice(Metric):
     def update(self, logits: Tensor, labels: Tensor) -> None:
         if labels.ndim == logits.ndim:
             labels = labels.squeeze(1)
-        if labels.ndim != logits.ndim - 1 or len(labels) != len(logits):
+        if labels.shape != (len(logits), *logits.shape[2:]):
             raise ValueError(
-                f"Logits {tuple(logits.shape)} need labels (B, *S) or (B, 1, *S), got {tuple(labels.shape)}."
+                f"Logits {tuple(logits.shape)} need labels (B, *S) or (B, 1, *S), got {tuple(labels.shape)}. "
+                "Enlarge a coarse head with deepsup.rescale."
             )
         classes = logits.shape[1]
-        predictions = rescale(logits.float(), labels.shape[1:], "linear").argmax(1)
+        predictions = logits.argmax(1)
         for predicted, truth in zip(predictions.flatten(1), labels.long().flatten(1), strict=True):
             if self.ignore_index is not None:
                 counted = truth != self.ignore_index

@@ -1,6 +1,7 @@
 """Label maps kept as pictures."""
 
 import colorsys
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -8,37 +9,49 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from deepsup.recipes._files import load_upright
+from deepsup.recipes._files import is_lossy, load_upright
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps any run of classes far apart in colour
-_JPEG_RINGING = 64  # how far compression may move a pixel from black or white
+_RINGING = 64  # how far lossy compression may move a pixel from black or white
+_BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
+
+Colour = tuple[int, ...]
 
 
-def read_mask(path: Path, *, white_is_one: bool) -> Tensor:
-    """``(H, W)`` int64: a palette picture's indices, or else its grey values.
+@dataclass(frozen=True)
+class Mask:
+    """What one label file holds. Whether white is a class depends on the other files too.
 
-    With ``white_is_one``, a mask in nothing but black and white reads as 0 and 1.
+    Args:
+        values: ``(*S,)`` int64: palette indices, or grey or alpha values.
+        white: which pixels are white, if all the others are black.
+        colours: the palette's entries that are in use, by index.
     """
+
+    values: Tensor
+    white: Tensor | None = None
+    colours: dict[int, Colour] = field(default_factory=dict)
+
+
+def read_mask(path: Path) -> Mask:
+    """A palette picture's indices, or else its grey values, or its alpha if only that says anything."""
     picture = load_upright(path)
-    if path.suffix.lower() in (".jpg", ".jpeg"):
+    if (alpha := _alpha_alone(picture)) is not None:
+        values = alpha
+    elif is_lossy(path):
         values = _black_and_white(np.array(picture.convert("L")), path)
+    elif picture.mode in ("P", "PA"):
+        return _palette_mask(picture)
     elif len(picture.getbands()) == 1:
         values = np.array(picture)
     else:
-        colours = np.array(picture.convert("RGB"))
-        values = colours[..., 0]
-        if (colours != values[..., None]).any():
-            raise ValueError(
-                f"{path} is in colour, which doesn't say each pixel's class number. "
-                "Save it as a palette PNG, or as a grey one with the values 0, 1, 2, ..."
-            )
+        values = _grey(np.array(picture.convert("RGB")), path)
     if values.dtype.kind == "f" and (values % 1 != 0).any():
         raise ValueError(f"{path} holds values that are not whole numbers. Save class numbers: 0, 1, 2, ...")
     labels = torch.from_numpy(values.astype(np.int64))
-    white = int(labels.max())
-    if white_is_one and white in (255, 65535) and ((labels == 0) | (labels == white)).all():
-        return labels // white
-    return labels
+    top, marked = int(labels.max()), labels != 0
+    two_tone = picture.mode == "1" or (top in (0, 255, 65535) and bool((labels[marked] == top).all()))
+    return Mask(labels, marked if two_tone else None)
 
 
 def write_mask(labels: Tensor, path: Path) -> None:
@@ -52,13 +65,42 @@ def write_mask(labels: Tensor, path: Path) -> None:
     picture.save(path)
 
 
+def _alpha_alone(picture: Image.Image) -> np.ndarray | None:
+    """The alpha channel of a picture in one colour, if it varies or hides everything."""
+    if picture.mode not in ("P", "PA", "LA", "RGBA") or not picture.has_transparency_data:
+        return None
+    pixels = np.array(picture.convert("RGBA"))
+    colours, alpha = pixels[..., :3], pixels[..., 3]
+    return alpha if (colours == colours[0, 0]).all() and not 0 < alpha.min() == alpha.max() else None
+
+
+def _palette_mask(picture: Image.Image) -> Mask:
+    indices = np.array(picture.getchannel(0))
+    palette = np.reshape([*(picture.getpalette() or ()), *_BLACK * 256], (-1, 3))
+    colours = {index: tuple(palette[index].tolist()) for index in np.unique(indices).tolist()}
+    # With a colour waiting at index 1, this is an empty mask on a white background, and not a full one.
+    empty = colours == {0: _WHITE} and len(set(palette[1])) > 1
+    two_tone = set(colours.values()) <= {_BLACK, _WHITE} and not empty
+    white = torch.from_numpy(palette[indices, 0] > 0) if two_tone else None
+    return Mask(torch.from_numpy(indices).long(), white, colours)
+
+
+def _grey(colours: np.ndarray, path: Path) -> np.ndarray:
+    if (colours != colours[..., :1]).any():
+        raise ValueError(
+            f"{path} is in colour, which doesn't say each pixel's class number. "
+            "Save it as a palette PNG, or as a grey one with the values 0, 1, 2, ..."
+        )
+    return colours[..., 0]
+
+
 def _black_and_white(grey: np.ndarray, path: Path) -> np.ndarray:
-    """Undo JPEG's noise, which is possible only for a mask of two far-apart values."""
-    between = (grey > _JPEG_RINGING) & (grey < 255 - _JPEG_RINGING)
+    """Undo lossy compression's noise, which is possible only for a mask of two far-apart values."""
+    between = (grey > _RINGING) & (grey < 255 - _RINGING)
     white = grey > 127
     if (grey.any() and not white.any()) or between.sum() > white.sum() / 4:
         raise ValueError(
-            f"{path} is a JPEG that is not black and white, and JPEG alters class numbers. "
+            f"{path} has lossy compression, which alters class numbers, and is not black and white. "
             "Export the labels again as PNG."
         )
     return white * 255

@@ -41,9 +41,9 @@ class SegmentationModule(DeepSupervisionModule):
         **options: Any,
     ) -> None:
         if spatial_dims not in (2, 3):
-            raise ValueError(f"spatial_dims must be 2 (images) or 3 (volumes), got {spatial_dims}.")
+            raise ValueError(f"module.spatial_dims must be 2 (images) or 3 (volumes), got {spatial_dims}.")
         if window is not None and (len(window) != spatial_dims or min(window) < 1):
-            raise ValueError(f"With spatial_dims={spatial_dims}, window needs as many positive sides: {window}.")
+            raise ValueError(f"With spatial_dims={spatial_dims}, module.window needs as many positive sides: {window}.")
         options.setdefault("metrics", {"dice": ForegroundDice(ignore_index)})
         super().__init__(criterion, model, **options)
         self.spatial_dims, self.window = spatial_dims, window
@@ -55,7 +55,7 @@ class SegmentationModule(DeepSupervisionModule):
     def metric_inputs(self, head: Tensor, target: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
         """The head enlarged to the whole labels, so that all heads are judged on the same pixels."""
         labels = self.split_batch(batch)[1]
-        return rescale(head, labels.shape[2 - head.ndim :], "linear"), labels
+        return rescale(head.float(), labels.shape[2 - head.ndim :], "linear"), labels
 
     def predict_file(self, source: Path, destination: Path) -> Path:
         """Write each pixel's class: a palette PNG for a picture, NIfTI on the same grid for a volume."""

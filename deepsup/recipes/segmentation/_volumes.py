@@ -1,5 +1,7 @@
 """NIfTI files. Whatever order a file keeps its axes in, tensors run to the right, front and top (RAS)."""
 
+import itertools
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +16,26 @@ from deepsup._extras import require
 
 VOLUME_SUFFIXES = (".nii.gz", ".nii")
 
+_MAX_VOXELS = 1_000_000_000
+_SLACK = 0.25  # in voxels: far more than the rounding in headers, and too little to move a label
+
 
 def volume_shape(path: Path) -> tuple[int, ...]:
     """The shape that ``read_volume`` gives, from the file's header."""
     with _opened(path) as volume:
         axes = _orientation(volume)[:, 0].argsort()
         return (int(np.prod(volume.shape[3:])), *(volume.shape[axis] for axis in axes))
+
+
+def check_same_grid(scan: Path, labels: Path) -> None:
+    """Refuse two volumes of one size whose voxels, once turned to RAS order, lie at different places."""
+    (corners, spacing), (label_corners, _) = _corners(scan), _corners(labels)
+    if not np.linalg.norm(corners - label_corners, axis=1).max() <= _SLACK * spacing:
+        raise ValueError(
+            f"{labels} and {scan} have different affines, so the labels don't lie over the scan. If their arrays "
+            "match voxel for voxel, save the labels with the scan's: nibabel.Nifti1Image(array, scan.affine). "
+            "Otherwise resample them to the scan's grid."
+        )
 
 
 def read_volume(path: Path) -> Tensor:
@@ -67,19 +83,38 @@ def _voxels(path: Path) -> Tensor:
     return torch.from_numpy(np.moveaxis(voxels, -1, 0).copy())
 
 
+def _corners(path: Path) -> tuple[np.ndarray, float]:
+    """Where the volume's eight corners lie ``(8, 3)``, in RAS order, and the shortest side of a voxel."""
+    with _opened(path) as volume:
+        orientation = _orientation(volume)
+        affine = volume.affine @ require("nibabel", "recipes").orientations.inv_ornt_aff(orientation, volume.shape)
+    ends = [(-0.5, volume.shape[axis] - 0.5) for axis in orientation[:, 0].argsort()]
+    corners = np.array(list(itertools.product(*ends, [1]))) @ affine[:3].T
+    return corners, float(np.linalg.norm(affine[:3, :3], axis=0).min())
+
+
 def _orientation(volume: Any) -> Any:
     return require("nibabel", "recipes").io_orientation(volume.affine)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    with _naming_faults(path):
+        volume = require("nibabel", "recipes").load(path)
+        if volume.ndim < 3:
+            raise ValueError(f"its shape is {volume.shape}")
+    if math.prod(map(int, volume.shape)) > _MAX_VOXELS:
+        raise ValueError(f"{path} has more than {_MAX_VOXELS:,} voxels: {volume.shape}. Crop it, or resample it.")
+    with _naming_faults(path):
+        yield volume
+
+
+@contextmanager
+def _naming_faults(path: Path) -> Iterator[None]:
     nibabel = require("nibabel", "recipes")
     faults = (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError)
     try:
-        volume = nibabel.load(path)
-        if volume.ndim < 3:
-            raise ValueError(f"its shape is {volume.shape}")
-        yield volume
+        yield
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no volume {path}. Check the path.") from None
     except (*faults, OSError, EOFError, ValueError, zlib.error) as error:

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 
 import nibabel
@@ -58,7 +59,8 @@ def test_a_folder_as_people_have_it_gives_the_same_batches(pictures):
     exif[0x0112] = 6
     Image.open(images / "4.png").rotate(90, expand=True).convert("RGBA").save(images / "4.png", exif=exif)
     images.rename(pictures / "Images")
-    torch.testing.assert_close(everything(pictures), clean)
+    with pytest.warns(UserWarning, match="EXIF"):
+        torch.testing.assert_close(everything(pictures), clean)
 
 
 def test_the_cache_gives_the_same_batches_without_the_files(pictures):
@@ -130,8 +132,79 @@ def test_the_wrong_experiment_for_a_folder_is_told_the_right_one(pictures, volum
     "option", [{"patch_size": [8]}, {"flip_axes": [2]}, {"warp": 15}, {"num_classes": 1}, {"num_classes": 3}]
 )
 def test_impossible_settings_are_named(option):
-    with pytest.raises(ValueError, match=next(iter(option))):
+    with pytest.raises(ValueError, match=f"data.{next(iter(option))}"):
         SegmentationData(**{"patch_size": (16, 16), **option})
+
+
+@pytest.mark.parametrize(
+    "affine", [np.diag([-1, -2, 3, 1]), np.eye(4), nibabel.affines.from_matvec(np.diag([1, 2, 3]), [1, 0, 0])]
+)
+def test_labels_that_lie_elsewhere_than_their_scan_are_refused(volumes, affine):
+    nibabel.Nifti1Image(np.ones((7, 12, 9)), affine).to_filename(volumes / "labelsTr/03.nii.gz")
+    with pytest.raises(ValueError, match=r"labelsTr.03\.nii\.gz and .*imagesTr.03\.nii\.gz .*scan\.affine"):
+        SegmentationData(volumes, patch_size=(8, 8, 8), num_classes=3).setup("fit")
+
+
+def test_labels_on_the_same_grid_may_keep_another_order_of_axes(volumes):
+    labels = nibabel.load(path := volumes / "labelsTr/04.nii.gz")
+    expected = labels.get_fdata()
+    turned = labels.as_reoriented([[2, -1], [0, 1], [1, -1]])
+    nibabel.Nifti1Image(np.array(turned.dataobj), turned.affine + np.diag([1e-3] * 3 + [0])).to_filename(path)
+    np.testing.assert_array_equal(
+        SegmentationData(volumes, patch_size=(8, 8, 8)).val_dataloader().dataset[0][1], expected
+    )
+
+
+def test_images_turned_without_their_masks_draw_one_warning(pictures):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    for name in ("images/1.png", "images/2.png", "images/3.png", "labels/3.png"):
+        Image.open(pictures / name).save(pictures / name, exif=exif)
+    with pytest.warns(UserWarning, match=r"masks have none: 2, first .*1\.png") as caught:
+        everything(pictures)
+    assert len(caught) == 1
+
+
+@pytest.fixture
+def held_out(pictures, tmp_path):
+    """Two of the pictures, moved to a folder of their own under names that the training folder has too."""
+    for folder in ("images", "labels"):
+        (tmp_path / "val" / folder).mkdir(parents=True)
+        for index in (0, 1):
+            (pictures / folder / f"{index + 4}.png").rename(tmp_path / "val" / folder / f"{index}.png")
+    return tmp_path / "val"
+
+
+def test_a_second_folder_is_scored_whole_and_the_first_trained_on_whole(pictures, held_out):
+    save(held_out / "labels/0.png", np.full((14, 15), 3))
+    data = SegmentationData(pictures, val_root=held_out, patch_size=(8, 8))
+    assert (len(data.train_dataloader().dataset), data.num_classes, data.tests_on_val) == (4, 4, True)
+    alone = SegmentationData(val_root=held_out, patch_size=(8, 8))
+    for loader in (data.val_dataloader(), data.test_dataloader(), alone.test_dataloader()):
+        assert [labels.shape[1:] for _, labels in loader] == [(14, 15), (15, 14)]
+    with pytest.raises(ValueError, match=r"set data\.root too"):
+        alone.setup("fit")
+
+
+def test_a_second_folder_that_overlaps_or_is_missing_is_refused(pictures, held_out):
+    for folder in ("images", "labels"):
+        shutil.copy(pictures / folder / "2.png", held_out / folder / "copy.png")
+    with pytest.raises(ValueError, match=r"copy\.png is the same image as .*2\.png"):
+        everything(pictures, val_root=held_out)
+    with pytest.raises(ValueError, match="overlaps"):
+        everything(pictures, val_root=pictures)
+    with pytest.raises(FileNotFoundError, match=r"Check data\.val_root"):
+        everything(pictures, val_root=held_out / "missing")
+
+
+def test_only_synthetic_cases_have_a_test_split(pictures):
+    assert [SegmentationData(root, patch_size=(8, 8)).tests_on_val for root in (None, pictures)] == [False, True]
+
+
+def test_the_cache_reaches_a_spawned_worker_without_tensors(pictures):
+    cases = SegmentationData(pictures, patch_size=(8, 8), cache=True).val_dataloader().dataset
+    assert b"_rebuild_tensor" in pickle.dumps(cases[0])
+    assert b"_rebuild_tensor" not in pickle.dumps(cases)
 
 
 @pytest.mark.data

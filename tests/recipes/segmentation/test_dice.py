@@ -10,14 +10,13 @@ def one_hot(labels, classes=4):
     return F.one_hot(labels, classes).movedim(-1, 1).float()
 
 
-@pytest.mark.parametrize(("head", "mode"), [((9, 8), "bilinear"), ((5, 4), "bilinear"), ((3, 4, 2), "trilinear")])
-def test_equals_monai_over_unequal_batches_and_on_coarse_heads(head, mode):
-    size = (9, 8, 7)[: len(head)]
-    logits, labels = torch.randn(5, 4, *head), torch.randint(4, (5, *size))
+@pytest.mark.parametrize("size", [(9, 8), (9, 8, 7)])
+def test_equals_monai_over_unequal_batches(size):
+    logits, labels = torch.randn(5, 4, *size), torch.randint(4, (5, *size))
     metric = ForegroundDice()
     metric.update(logits[:4], labels[:4])
     metric.update(logits[4:], labels[4:, None].float())
-    predicted = F.interpolate(logits, size, mode=mode).argmax(1)
+    predicted = logits.argmax(1)
     expected = compute_dice(one_hot(predicted), one_hot(labels), include_background=False).mean()
     torch.testing.assert_close(metric.compute(), expected)
 
@@ -36,5 +35,7 @@ def test_ignored_pixels_do_not_count():
 def test_labels_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="Label 255 is not one of the 4 classes"):
         ForegroundDice().update(torch.rand(1, 4, 2), torch.tensor([[0, 255]]))
+    with pytest.raises(ValueError, match="Enlarge a coarse head"):
+        ForegroundDice().update(torch.rand(1, 4, 2), torch.zeros(1, 4))
     with pytest.raises(ValueError, match=r"got \(1, 4, 2\)"):
         ForegroundDice().update(torch.rand(1, 4, 2), torch.zeros(1, 4, 2))

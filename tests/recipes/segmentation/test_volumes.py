@@ -67,3 +67,14 @@ def test_a_corrupt_file_is_named(tmp_path, name, kept):
     (tmp_path / name).write_bytes(whole[: int(kept * len(whole))])
     with pytest.raises(ValueError, match=f"{name} can't be read"):
         read_volume(tmp_path / name)
+
+
+def test_too_large_a_volume_is_refused_from_its_header(tmp_path):
+    header = nibabel.Nifti1Header()
+    for name, depth in (("full.nii", 1000), ("over.nii", 1001)):
+        header.set_data_shape((1000, 1000, depth))
+        (tmp_path / name).write_bytes(header.binaryblock + bytes(4))
+    assert volume_shape(tmp_path / "full.nii") == (1, 1000, 1000, 1000)
+    for read in (volume_shape, read_volume, read_label_volume):
+        with pytest.raises(ValueError, match=r"over\.nii has more than 1,000,000,000 voxels"):
+            read(tmp_path / "over.nii")
