@@ -44,7 +44,7 @@ def export(composed: DictConfig) -> None:
     model = OneHead(module, pick).eval()
     with torch.no_grad():
         model(*example)  # a wrong head name is best reported before tracing
-    for name in ("torch.onnx", "torch.export", "onnxscript"):
+    for name in ("torch.onnx", "torch.export", "torch.fx.experimental.symbolic_shapes", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporters' remarks on their own insides; the results are checked below

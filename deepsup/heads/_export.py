@@ -23,11 +23,19 @@ class OneHead(nn.Module):
         return head if isinstance(head, Tensor) else tuple(tensors_in(head))
 
 
+class _OneInput(OneHead):
+    """Torch 2.9 writes guards that can't find ``*inputs``."""
+
+    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:  # type: ignore[override]
+        return super().forward(x)
+
+
 def export_pruned(model: OneHead, example: tuple[Tensor, ...], *, dynamic: bool) -> ExportedProgram:
     """With ``dynamic``, the batch and spatial axes stay open wherever the network allows."""
     axes = tuple({axis: Dim.AUTO for axis in range(x.ndim) if axis != 1} for x in example)
+    traced, shapes = (_OneInput(model.network, model._pick).eval(), axes) if len(example) == 1 else (model, (axes,))
     with torch.no_grad():
-        program: ExportedProgram = torch.export.export(model, example, dynamic_shapes=(axes,) if dynamic else None)
+        program: ExportedProgram = torch.export.export(traced, example, dynamic_shapes=shapes if dynamic else None)
     program = program.run_decompositions({})  # with no in-place operation left, unused ones are plainly dead
     graph = program.graph
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
