@@ -1,9 +1,11 @@
 """A deeply supervised network on three custom autograd Functions."""
 
+from typing import Any
+
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule, check
 
@@ -12,14 +14,14 @@ class Maxout(torch.autograd.Function):
     """The maximum over each group of `pieces` channels."""
 
     @staticmethod
-    def forward(ctx, x, pieces):
+    def forward(ctx: Any, x: Tensor, pieces: int) -> Tensor:
         best, winner = x.unflatten(1, (-1, pieces)).max(2)
         ctx.save_for_backward(winner)  # one winner: with `x == best`, a tie would count twice
         ctx.pieces = pieces
         return best
 
     @staticmethod
-    def backward(ctx, grad):
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (winner,) = ctx.saved_tensors
         routes = F.one_hot(winner, ctx.pieces).movedim(-1, 2)
         return (grad.unsqueeze(2) * routes).flatten(1, 2), None  # one for each input of forward
@@ -27,11 +29,11 @@ class Maxout(torch.autograd.Function):
 
 class GaussianNoise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x, sigma):
+    def forward(ctx: Any, x: Tensor, sigma: float) -> Tensor:
         return x + sigma * torch.randn_like(x)
 
     @staticmethod
-    def backward(ctx, grad):
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
 
@@ -39,23 +41,23 @@ class Sample(torch.autograd.Function):
     """Draws a class from each row of probabilities. The gradient passes straight through."""
 
     @staticmethod
-    def forward(ctx, probabilities):
+    def forward(ctx: Any, probabilities: Tensor) -> tuple[Tensor, Tensor]:
         index = torch.multinomial(probabilities, 1).squeeze(1)
         ctx.mark_non_differentiable(index)
         return F.one_hot(index, probabilities.shape[1]).to(probabilities.dtype), index
 
     @staticmethod
-    def backward(ctx, grad, _grad_index):  # one for each output of forward
+    def backward(ctx: Any, grad: Tensor, _grad_index: Tensor) -> Tensor:  # one for each output of forward
         return grad
 
 
 class Net(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.features, self.early = nn.Linear(2, 32), nn.Linear(16, 2)
         self.route, self.late = nn.Linear(16, 4), nn.Linear(20, 2)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> dict[str, Any]:
         hidden = Maxout.apply(self.features(x), 2)
         hidden = GaussianNoise.apply(hidden, 0.1 if self.training else 0.0)
         probabilities = self.route(hidden).softmax(1)
