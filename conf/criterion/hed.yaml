@@ -1,6 +1,6 @@
 _target_: deepsup.DeepSupervisionLoss
-_args_:
-  - _target_: deepsup.losses.BalancedBCE
-    ignore_index: 2  # pixels that too few people marked
+loss_or_terms:
+  _target_: deepsup.losses.BalancedBCE
+  ignore_index: 2  # pixels that too few people marked
 main: fuse
 side_weight: 1.0

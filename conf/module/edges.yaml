@@ -1,5 +1,6 @@
 _target_: deepsup.recipes.edges.EdgeModule
 backbone_lr_scale: 1.0
-benchmark: []  # of val and test, the stages that get the BSDS500 benchmark; the others get the quick relaxed_f
+benchmark: []  # of val and test, the stages that get the BSDS500 benchmark, beside val/relaxed_f
 thresholds: 99
+metrics: null  # torchmetrics by name, in place of relaxed_f
 metric_heads: null  # "side*" scores the side outputs too

@@ -50,7 +50,7 @@ class Backbone(nn.Module):
             features = self(self.mean.expand(1, 3, side, side))
         except AssertionError as error:
             raise ValueError(
-                f"The backbone takes images of one size only ({error}). Free it with backbone_options: "
+                f"The backbone takes images of one size only ({error}). Free it with model.backbone_options: "
                 "{dynamic_img_size: true} for a ViT, {strict_img_size: false} for a Swin."
             ) from error
         self.channels = [feature.shape[1] for feature in features]
@@ -87,21 +87,21 @@ class _Stages(nn.ModuleList):
 
 def build_backbone(name: str, pretrained: bool, stages: int | None, options: Mapping[str, Any]) -> Backbone:
     if stages is not None and stages < 1:
-        raise ValueError(f"stages must be at least 1, or None for all; got {stages}.")
+        raise ValueError(f"model.stages must be at least 1, or null for all; got {stages}.")
     if name not in _OWN:
         return _timm(name, pretrained, stages, options)
     if options:
-        raise ValueError(f"backbone_options go to timm, and {name!r} is not from timm. Leave them out.")
+        raise ValueError(f"model.backbone_options go to timm, and {name!r} is not from timm. Leave them out.")
     parts = list(_OWN[name](pretrained))
     if (stages or 0) > len(parts):
-        raise ValueError(f"{name!r} has {len(parts)} stages, but stages={stages}. Ask for fewer.")
+        raise ValueError(f"{name!r} has {len(parts)} stages, but model.stages={stages}. Ask for fewer.")
     body = _Stages(parts[:stages])
     return Backbone(body, [2**stage for stage in range(len(body))], _IMAGENET)
 
 
 def _small(pretrained: bool) -> Iterable[nn.Module]:
     if pretrained:
-        raise ValueError("The 'small' backbone has no pretrained weights. Set pretrained to false.")
+        raise ValueError("The 'small' backbone has no pretrained weights. Set model.pretrained=false.")
     for stage, (narrow, wide) in enumerate(pairwise((3, *_SMALL_WIDTHS))):
         layers: list[nn.Module] = [nn.MaxPool2d(2)] if stage else []
         for inputs in (narrow, wide):

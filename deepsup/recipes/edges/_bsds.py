@@ -2,6 +2,7 @@
 
 import tarfile
 import tempfile
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,7 @@ def download(url: str, root: Path) -> None:
             ) from error
         data = locate(unpacked)
         if data is None:
-            raise ValueError(f"The archive at {url} has no BSR/BSDS500/data folder. Check the url.")
+            raise ValueError(f"The archive at {url} has no BSR/BSDS500/data folder. Check data.url.")
         (root / "BSR/BSDS500").mkdir(parents=True, exist_ok=True)
         data.rename(root / "BSR/BSDS500/data")
 
@@ -49,13 +50,18 @@ def list_split(data: Path, split: str) -> list[tuple[Path, Path]]:
     """Each image of a split, with the file of its boundaries."""
     folder = data / "groundTruth" / split
     images = list_files(data / "images" / split, IMAGE_SUFFIXES)
-    labels = {path.stem: path for path in list_files(folder, (".mat",))}
+    labels = {_name(path): path for path in list_files(folder, (".mat",))}
     for image in images:
-        if image.stem not in labels:
+        if _name(image) not in labels:
             raise FileNotFoundError(
                 f"{image} has no boundaries. Add {folder / (image.stem + '.mat')}, or remove the image."
             )
-    return [(image, labels[image.stem]) for image in images]
+    return [(image, labels[_name(image)]) for image in images]
+
+
+def _name(path: Path) -> str:
+    """macOS writes an accent apart from its letter, and other systems as one character."""
+    return unicodedata.normalize("NFC", path.stem)
 
 
 def read_boundaries(path: Path) -> Tensor:

@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from deepsup.recipes._files import read_image
+from deepsup.recipes._loading import make_loader
 from deepsup.recipes._scenes import draw_scene
 from deepsup.recipes.edges import _bsds
 
@@ -56,11 +57,11 @@ class EdgeData(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         if download and root is None:
-            raise ValueError("download=True needs a folder to download into. Set root as well.")
+            raise ValueError("data.download needs a folder to download into. Set data.root as well.")
         if not 0 < consensus <= 1:
-            raise ValueError(f"consensus is a share of the people, above 0 and at most 1; got {consensus}.")
+            raise ValueError(f"data.consensus is a share of the people, above 0 and at most 1; got {consensus}.")
         if len(zoom) != 2 or not 0 < zoom[0] <= zoom[1]:
-            raise ValueError(f"zoom is a range of positive factors, such as [0.7, 1.4]; got {zoom}.")
+            raise ValueError(f"data.zoom is a range of positive factors, such as [0.7, 1.4]; got {zoom}.")
         self.root = None if root is None else Path(root).expanduser()
         self.synthetic = root is None
         self.download, self.url = download, url
@@ -72,10 +73,16 @@ class EdgeData(pl.LightningDataModule):
         if self.download and self.root is not None and _bsds.locate(self.root) is None:
             _bsds.download(self.url, self.root)
 
+    @property
+    def tests_on_val(self) -> bool:
+        """Whether the folder has no test images, so that testing scores the validation split."""
+        return self.root is not None and not (self._folder(self.root) / "images/test").is_dir()
+
     def setup(self, stage: str) -> None:
         for split in {"fit": ("train", "val"), "validate": ("val",)}.get(stage, ("test",)):
-            if split not in self._splits:
-                self._splits[split] = self._open(split)
+            self._dataset(split)
+        if stage == "fit" and self.root is not None and not self.tests_on_val:
+            _bsds.list_split(self._folder(self.root), "test")  # a missing file is better found before training
 
     def train_dataloader(self) -> DataLoader[Sample]:
         return self._loader("train")
@@ -86,27 +93,30 @@ class EdgeData(pl.LightningDataModule):
     def test_dataloader(self) -> DataLoader[Sample]:
         return self._loader("test")
 
-    def _open(self, split: str) -> Dataset[Sample]:
+    def _loader(self, split: str) -> DataLoader[Sample]:
+        batch_size = self.batch_size if split == "train" or self.synthetic else 1
+        return make_loader(self._dataset(split), batch_size, self.num_workers, shuffle=split == "train")
+
+    def _dataset(self, split: str) -> Dataset[Sample]:
         if self.root is None:
             return _Scenes(split, self.scenes if split == "train" else max(1, self.scenes // 8), self.size)
-        data = _bsds.locate(self.root)
+        if split == "test" and self.tests_on_val:
+            split = "val"
+        if split not in self._splits:
+            files = _bsds.list_split(self._folder(self.root), split)
+            augment = _Augment(self.size, self.zoom) if split == "train" else None
+            self._splits[split] = _Photographs(files, self.consensus, augment)
+        return self._splits[split]
+
+    @staticmethod
+    def _folder(root: Path) -> Path:
+        data = _bsds.locate(root)
         if data is None:
             raise FileNotFoundError(
-                f"{self.root} does not hold BSDS500: found no images and groundTruth folders in it, or in "
+                f"{root} does not hold BSDS500: found no images and groundTruth folders in it, or in "
                 "BSR/BSDS500/data below it. Correct data.root, or add data.download=true."
             )
-        augment = _Augment(self.size, self.zoom) if split == "train" else None
-        return _Photographs(_bsds.list_split(data, split), self.consensus, augment)
-
-    def _loader(self, split: str) -> DataLoader[Sample]:
-        training = split == "train"
-        return DataLoader(
-            self._splits[split],
-            batch_size=self.batch_size if training or self.synthetic else 1,
-            shuffle=training,
-            num_workers=self.num_workers,
-            persistent_workers=training and self.num_workers > 0,
-        )
+        return data
 
 
 class _Augment:
@@ -135,14 +145,15 @@ class _Photographs(Dataset[Sample]):
 
     def __init__(self, files: list[tuple[Path, Path]], consensus: float, augment: _Augment | None) -> None:
         self.files, self.augment = files, augment
-        self.edges = [_vote(_bsds.read_labels(image, labels), consensus) for image, labels in files]
+        # Arrays, since a spawned worker would need a file descriptor for each tensor.
+        self.edges = [_vote(_bsds.read_labels(image, labels), consensus).numpy() for image, labels in files]
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> Sample:
         image_file, labels_file = self.files[index]
-        image, edges = read_image(image_file), self.edges[index]
+        image, edges = read_image(image_file), torch.from_numpy(self.edges[index])
         if self.augment is None:
             return {"image": image, "edges": edges.float(), "boundaries": _bsds.read_boundaries(labels_file)}
         image, edges = self.augment(image, edges)

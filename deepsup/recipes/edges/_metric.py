@@ -115,7 +115,12 @@ class BoundaryF(Metric):
 class RelaxedF(Metric):
     """``BoundaryF``'s ODS without the one-to-one rule: any pixel within the tolerance is a match.
 
-    It is a few points higher, and far cheaper.
+    It is a few points higher, and far cheaper. ``update`` takes what ``BoundaryF``'s does.
+
+    >>> line = torch.zeros(200, 200)
+    >>> line[20:180, 100] = 1
+    >>> RelaxedF()([line], [line.bool()[None]])
+    tensor(1.)
     """
 
     is_differentiable = False

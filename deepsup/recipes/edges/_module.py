@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from deepsup import DeepSupervisionModule
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule
 from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
 from deepsup.recipes.edges._metric import BoundaryF, RelaxedF
 from deepsup.recipes.edges._picture import draw_curve
@@ -18,12 +18,13 @@ from deepsup.recipes.edges._picture import draw_curve
 class EdgeModule(DeepSupervisionModule):
     """Trains a network of edge logits on the batches of ``EdgeData``.
 
-    It takes the arguments of ``DeepSupervisionModule``, and:
+    It takes the arguments of ``DeepSupervisionModule``. ``metrics`` replace ``RelaxedF``, and are updated with
+    probabilities ``(B, H, W)`` and boundaries ``(B, people, H, W)``.
 
     Args:
         backbone_lr_scale: a factor on the learning rate of ``model.backbone``.
         benchmark: the stages, of ``"val"`` and ``"test"``, that get ``BoundaryF``'s ``ods``, ``ois`` and
-            ``ap``. The others get ``relaxed_f``, which drops the one-to-one rule and is far cheaper.
+            ``ap``. The others, and validation always, get ``relaxed_f``: ODS without the one-to-one rule, and cheap.
         thresholds: how many thresholds either metric tries.
 
     >>> from deepsup import DeepSupervisionLoss
@@ -38,15 +39,17 @@ class EdgeModule(DeepSupervisionModule):
 
     def __init__(
         self,
-        *args: Any,
+        criterion: DeepSupervisionLoss,
+        model: nn.Module | None = None,
+        *,
         backbone_lr_scale: float = 1.0,
         benchmark: Sequence[str] = (),
         thresholds: int = 99,
-        **kwargs: Any,
+        **options: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(criterion, model, **options)
         if not set(benchmark) <= {"val", "test"}:
-            raise ValueError(f"benchmark is a list of stages, such as [test] or [val, test]; got {benchmark!r}.")
+            raise ValueError(f"module.benchmark is a list of stages, such as [test] or [val, test]; got {benchmark!r}.")
         self.backbone_lr_scale, self.benchmark, self.thresholds = backbone_lr_scale, benchmark, thresholds
 
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
@@ -63,9 +66,14 @@ class EdgeModule(DeepSupervisionModule):
         return [group for group in groups if group["params"]]
 
     def configure_metrics(self, stage: str) -> dict[str, Metric]:
+        given: Any = super().configure_metrics(stage)
+        metrics: dict[str, Metric] = dict(given.items()) if given else {}
         if stage in self.benchmark:
-            return {"boundary_f": BoundaryF(self.thresholds)}
-        return {"relaxed_f": RelaxedF(self.thresholds)}
+            metrics["boundary_f"] = BoundaryF(self.thresholds)
+        # Validation keeps it beside the benchmark, since a checkpoint may monitor it.
+        if not given and (stage == "val" or not metrics):
+            metrics["relaxed_f"] = RelaxedF(self.thresholds)
+        return metrics
 
     def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
         return head[:, 0].float().sigmoid(), batch["boundaries"]

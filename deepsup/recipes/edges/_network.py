@@ -40,7 +40,7 @@ class HED(nn.Module):
     ) -> None:
         super().__init__()
         if top_down < 0:
-            raise ValueError(f"top_down is a number of channels, or 0 for none; got {top_down}.")
+            raise ValueError(f"model.top_down is a number of channels, or 0 for none; got {top_down}.")
         self.backbone = build_backbone(backbone, pretrained, stages, backbone_options or {})
         channels = self.backbone.channels
         self.top_down = _TopDown(channels, self.backbone.strides, top_down) if top_down else nn.Identity()

@@ -25,9 +25,7 @@ def pack(folder, path):
     return path
 
 
-@pytest.mark.parametrize(
-    "level", [".", "BSR", "BSR/BSDS500", DATA, f"{DATA}/images", f"{DATA}/groundTruth/val"]
-)
+@pytest.mark.parametrize("level", [".", "BSR", "BSR/BSDS500", DATA, f"{DATA}/images", f"{DATA}/groundTruth/val"])
 def test_any_level_of_the_archive_gives_whole_images(archive, level):
     batches = validation(archive / level)
     assert [batch["image"].shape for batch in batches] == [(1, 3, 24, 36), (1, 3, 36, 24)]
@@ -61,8 +59,8 @@ def test_clutter_and_other_spellings_change_nothing(archive):
     images, labels = archive / DATA / "images/val", archive / DATA / "groundTruth/val"
     for clutter in (images / "Thumbs.db", images / "._1.jpg", labels / "._1.mat"):
         clutter.write_bytes(b"\0\5")
-    (labels / "1.mat").rename(labels / "1.MAT")
-    (images / "1.jpg").rename(images / "1.JPG")
+    (labels / "1.mat").rename(labels / "1e\u0301.MAT")
+    (images / "1.jpg").rename(images / "1\u00e9.JPG")
     Image.open(images / "2.jpg").convert("RGBA").save(images / "2.png")
     (images / "2.jpg").unlink()
     torch.testing.assert_close(validation(archive), clean, rtol=0, atol=0)
@@ -79,6 +77,7 @@ def test_clutter_and_other_spellings_change_nothing(archive):
             r"2\.mat.*\(5, 6\)",
         ),
         ("images/val/2.jpg", lambda path: path.write_text("<html>"), r"2\.jpg"),
+        ("groundTruth/test/2.mat", lambda path: path.unlink(), r"2\.jpg has no boundaries"),
         ("images/val", shutil.rmtree, "val"),
         ("groundTruth", shutil.rmtree, "does not hold BSDS500.*download"),
     ],
@@ -87,6 +86,14 @@ def test_a_bad_file_is_named_before_training(archive, path, spoil, message):
     spoil(archive / DATA / path)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         EdgeData(archive).setup("fit")
+
+
+def test_a_folder_without_test_images_is_tested_on_val(archive):
+    assert not EdgeData(archive).tests_on_val
+    shutil.rmtree(archive / DATA / "images/test")
+    data = EdgeData(archive)
+    assert data.tests_on_val
+    torch.testing.assert_close(list(data.test_dataloader()), validation(archive))
 
 
 def test_download_happens_on_request_and_once(archive, tmp_path):
@@ -104,7 +111,7 @@ def test_a_broken_download_leaves_nothing_behind(archive, tmp_path):
     with pytest.raises(OSError, match=r"Could not get BSDS500 from .*bsr\.tgz"):
         validation(root, download=True, url=packed.as_uri())
     pack(archive / DATA / "images", packed)
-    with pytest.raises(ValueError, match="Check the url"):
+    with pytest.raises(ValueError, match=r"Check data\.url"):
         validation(root, download=True, url=packed.as_uri())
     assert not list(root.iterdir())
 
@@ -117,8 +124,6 @@ def test_a_bad_option_is_named(options):
 
 def test_without_a_root_the_scenes_are_synthetic_and_splits_differ(archive):
     data = EdgeData(scenes=32, size=32)
-    data.setup("fit")
-    data.setup("test")
     (val,), (test,) = data.val_dataloader(), data.test_dataloader()
     assert data.synthetic
     assert not EdgeData(archive).synthetic

@@ -5,9 +5,8 @@ from PIL import Image
 from torchmetrics import MetricCollection
 
 from deepsup.recipes._scenes import draw_scene
-from deepsup.recipes.edges import BoundaryF, _metric
+from deepsup.recipes.edges import BoundaryF, RelaxedF, _metric
 from deepsup.recipes.edges._bsds import read_boundaries
-from deepsup.recipes.edges._metric import RelaxedF
 from tests.ranks import on_ranks
 
 
@@ -108,9 +107,7 @@ def test_two_ranks_equal_one_even_when_one_has_no_image():
 def test_several_processes_equal_one(monkeypatch):
     alone, pools, start = score(BoundaryF(9), *noisy_scenes(3)), [], _metric.ProcessPoolExecutor
     monkeypatch.setattr(_metric, "_WORTH_PROCESSES", 0)
-    monkeypatch.setattr(
-        _metric, "ProcessPoolExecutor", lambda workers: pools.append(workers) or start(workers)
-    )
+    monkeypatch.setattr(_metric, "ProcessPoolExecutor", lambda workers: pools.append(workers) or start(workers))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert score(BoundaryF(9), *noisy_scenes(3)) == alone
     assert pools == [2]

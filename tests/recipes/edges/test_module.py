@@ -11,7 +11,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from deepsup import DeepSupervisionLoss
 from deepsup.losses import BalancedBCE
-from deepsup.recipes.edges import HED, BoundaryF, EdgeData, EdgeModule
+from deepsup.recipes.edges import HED, BoundaryF, EdgeData, EdgeModule, RelaxedF
 from tests.ranks import on_ranks
 
 
@@ -58,6 +58,21 @@ def test_the_benchmark_scores_and_draws_each_head(archive, tmp_path):
         (curve,) = events.Tensors(f"test/precision_recall/{head}")
         assert make_ndarray(curve.tensor_proto)[4:, 1:-1] == pytest.approx(np.stack(metric.curve()))
     assert scores["test/ods"] > 0
+
+
+def test_the_benchmark_in_validation_keeps_the_monitored_score():
+    quick, full = (
+        trainer().validate(module(benchmark=stages), EdgeData(size=32, scenes=16), verbose=False)[0]
+        for stages in ([], ["val"])
+    )
+    assert full.keys() - quick.keys() == {"val/ods", "val/ois", "val/ap"}
+    assert full["val/relaxed_f"] == quick["val/relaxed_f"]
+
+
+def test_given_metrics_replace_the_relaxed_score():
+    edges = module(metrics={"mine": RelaxedF(3)}, benchmark=["val"])
+    (scores,) = trainer().validate(edges, EdgeData(size=32, scenes=16), verbose=False)
+    assert {tag[4:] for tag in scores if tag.startswith("val/")} == {"loss", "mine", "ods", "ois", "ap"}
 
 
 def scores_on(devices):
