@@ -1,5 +1,6 @@
 """A trained module from its checkpoint alone."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ def restore(composed: DictConfig) -> tuple[Any, DictConfig]:
             f"{path} carries no config, as it was not written by deepsup-train. Load it in Python with "
             "YourModule.load_from_checkpoint."
         )
-    own = set(composed) - {"data"}
-    overrides = [override for override in typed_overrides() if key_of(override).partition(".")[0] not in own]
+    # The other overrides are the command's own.
+    overrides = [each for each in typed_overrides() if re.fullmatch(r"data|(?!trainer\.)\w+\..*", key_of(each))]
     config = lay_over(_not_pretrained(stored), composed, overrides)
     module = build_module(config)
     module._run = {"from_data": record["from_data"]}
