@@ -105,8 +105,8 @@ class BoundaryF(Metric):
                 results = pool.map(count, levels, people)
             else:
                 results = map(count, levels, people)
-            quiet = not rich.get_console().is_terminal
-            images = list(track(results, "Matching boundaries", len(levels), transient=True, disable=quiet))
+            shown = rich.get_console().is_terminal
+            images = list(track(results, "Matching boundaries", len(levels), transient=True) if shown else results)
         self.counts = self.counts + self.counts.new_tensor(sum(images))
         self.best_counts = self.best_counts + self.counts.new_tensor(sum(map(_scores.best_row, images)))
         self.levels, self.people = [], []
