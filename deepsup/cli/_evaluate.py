@@ -18,9 +18,9 @@ def main() -> None:
 
 
 def evaluate(composed: DictConfig) -> None:
-    module, config = restore(composed)
+    module, config, facts = restore(composed)
     data = build_data(config)
-    check_facts(data, module._run["from_data"])
+    check_facts(data, facts)
     split = composed.split or ("test" if has_loader(data, "test") else "val")
     if split not in ("val", "test") or not has_loader(data, split):
         splits = [name for name in ("val", "test") if has_loader(data, name)]

@@ -31,7 +31,7 @@ def main() -> None:
 
 
 def export(composed: DictConfig) -> None:
-    module, _ = restore(composed)
+    module, *_ = restore(composed)
     pattern = None if composed.head is None else str(composed.head)
     paths = _paths(composed, pattern)
     examples = _examples(module, composed)

@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from rich.progress import track
 from torch import Tensor
 
-from ..recipes._files import IMAGE_SUFFIXES, list_files, read_image
+from ..recipes._files import IMAGE_SUFFIXES, list_files, read_image, stem_of
 from ..supervision._rescale import resize
 from ..supervision._tree import gather
 from . import _command
@@ -27,7 +27,7 @@ def main() -> None:
 def predict(composed: DictConfig) -> None:
     if composed.input is None:
         raise ValueError("Name a file or a folder to predict on: input=<path>")
-    module, _ = restore(composed)
+    module, *_ = restore(composed)
     module.to(composed.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     source, output = Path(composed.input).expanduser(), Path(composed.output).expanduser()
     suffixes = getattr(module, "input_suffixes", (*IMAGE_SUFFIXES, ".npy"))
@@ -36,7 +36,7 @@ def predict(composed: DictConfig) -> None:
     files = list_files(source, suffixes) if source.is_dir() else [source]
     if output.resolve() == files[0].parent.resolve():
         raise ValueError(f"Results in {output} could overwrite the inputs. Choose another folder with output=.")
-    stems = {file: _stem(file, suffixes) for file in files}
+    stems = {file: stem_of(file, suffixes) for file in files}
     starts = tuple(f"{stem.casefold()}." for stem in stems.values())
     if not composed.overwrite and (
         found := [old.name for old in output.glob("*") if old.name.casefold().startswith(starts)]
@@ -62,11 +62,6 @@ def predict(composed: DictConfig) -> None:
     say(f"Wrote results for {len(files) - failures} of {len(files)} files to {output}")
     if failures:
         sys.exit(1)
-
-
-def _stem(file: Path, suffixes: tuple[str, ...]) -> str:
-    suffix = max((suffix for suffix in suffixes if file.name.lower().endswith(suffix)), key=len, default=file.suffix)
-    return file.name[: len(file.name) - len(suffix)]
 
 
 def _predict_array(module: Any, source: Path, destination: Path) -> Path:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from ..heads._side_heads import WithSideHeads
 from ..training._record import read_record
@@ -13,8 +13,8 @@ from ._build import build_module
 from ._config import key_of, lay_over, typed_overrides
 
 
-def restore(composed: DictConfig) -> tuple[Any, DictConfig]:
-    """The module in eval mode with all its heads on, and its run's config under the command line's overrides."""
+def restore(composed: DictConfig) -> tuple[Any, DictConfig, dict[str, Any]]:
+    """The module in eval mode with all its heads on; its config, overridden; and what that took from the data."""
     if composed.ckpt_path is None:
         raise ValueError("Name the checkpoint: ckpt_path=<run_dir>/checkpoints/best.ckpt")
     path = Path(composed.ckpt_path).expanduser()
@@ -30,13 +30,11 @@ def restore(composed: DictConfig) -> tuple[Any, DictConfig]:
     overrides = [each for each in typed_overrides() if re.fullmatch(r"data|(?!trainer\.)\w+\..*", key_of(each))]
     config = lay_over(_not_pretrained(stored), composed, overrides)
     module = build_module(config)
-    module._run = {"from_data": record["from_data"]}
     _checkpoints.load_into(module, checkpoint, path)
     for part in module.modules():
         if isinstance(part, WithSideHeads):
             part.eval_heads = True
-    OmegaConf.set_struct(config, False)
-    return module.eval(), config
+    return module.eval(), config, record["from_data"]
 
 
 def _not_pretrained(node: Any) -> Any:

@@ -1,6 +1,5 @@
 """A run's folder, and the checkpoint and config that it starts from."""
 
-import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -110,10 +109,11 @@ def _resolved(config: DictConfig, group: str) -> Any:
 
 def _unused(folder: Path) -> Path:
     """A new folder, also when several runs start in the same second."""
-    for candidate in itertools.chain([folder], (folder.with_name(f"{folder.name}_{i}") for i in itertools.count(2))):
+    candidate, number = folder, 1
+    while True:
         try:
             candidate.mkdir(parents=True)
+            return candidate
         except FileExistsError:
-            continue
-        return candidate
-    raise AssertionError
+            number += 1
+            candidate = folder.with_name(f"{folder.name}_{number}")

@@ -38,6 +38,12 @@ def list_files(folder: str | Path, suffixes: Iterable[str]) -> list[Path]:
     return files
 
 
+def stem_of(path: Path, suffixes: Iterable[str]) -> str:
+    """The file's name without the longest of ``suffixes`` that it ends in, such as ``.nii.gz``, or else its own."""
+    suffix = max((suffix for suffix in suffixes if path.name.lower().endswith(suffix)), key=len, default=path.suffix)
+    return path.name[: len(path.name) - len(suffix)]
+
+
 def read_image(path: str | Path) -> Tensor:
     """The picture as a viewer shows it: ``(3, H, W)`` floats in [0, 1], upright, without its alpha channel.
 

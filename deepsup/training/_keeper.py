@@ -119,8 +119,8 @@ class KeeperMixin(CriterionCallback):
         if len(self._curves):
             self._curves.read()
             # Set directly: self.log takes longer than the criterion's whole bookkeeping.
-            self._trainer.callback_metrics["train/loss"] = torch.tensor(self._curves.loss())
-            self._trainer.progress_bar_metrics["train/loss"] = self._curves.loss()
+            loss = self._trainer.progress_bar_metrics["train/loss"] = self._curves.loss()
+            self._trainer.callback_metrics["train/loss"] = torch.tensor(loss)
 
     def _log_scores(self, pl_module: Any, batches_by_loader: list[Any]) -> None:
         for index, scores in sorted(self.scores.items()):

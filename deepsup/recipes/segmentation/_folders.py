@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from deepsup.recipes._files import IMAGE_SUFFIXES, list_files, read_image, size_and_turn
+from deepsup.recipes._files import IMAGE_SUFFIXES, list_files, read_image, size_and_turn, stem_of
 from deepsup.recipes.segmentation._numbering import Numbering
 from deepsup.recipes.segmentation._volumes import VOLUME_SUFFIXES, check_same_grid, read_volume, volume_shape
 
@@ -140,9 +140,8 @@ def _check_dimensions(folder: Path, spatial_dims: int) -> None:
 def _by_stem(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
     files: dict[str, Path] = {}
     for path in list_files(folder, suffixes):
-        suffix = next(suffix for suffix in suffixes if path.name.lower().endswith(suffix))
         # macOS spells an accent in a file's name as two characters, and other systems as one.
-        stem = unicodedata.normalize("NFC", path.name[: -len(suffix)])
+        stem = unicodedata.normalize("NFC", stem_of(path, suffixes))
         if files.setdefault(stem, path) != path:
             raise ValueError(f"{files[stem]} and {path} are both the case {stem}. Remove or rename one.")
     return files
