@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from hydra.utils import instantiate
+from omegaconf import OmegaConf
 from PIL import Image
 from torch.testing import assert_close
 
+from deepsup.cli._export import _paths
 from tests.cli.commands import DISCS, ROOT, command, load, succeed
 
 SIDE_HEADS = """
@@ -137,3 +139,11 @@ def test_every_recipe_checks_trains_evaluates_and_predicts(tmp_path, experiment)
         Image.new("RGB", (50, 37)).save(source := tmp_path / "case.jpg")
     succeed(tmp_path, "predict", checkpoint, f"input={source}")
     assert [path.name.partition(".")[0] for path in (tmp_path / "predictions").iterdir()] == ["case"]
+
+
+def test_odd_head_names_give_distinct_files_beside_the_checkpoint():
+    config = OmegaConf.create({"ckpt_path": "run/best.ckpt", "output": None})
+    heads = ["a b", "a_b", "a/b", "a.b", "../a", "a%2Fb", "узел"]
+    files = {_paths(config, head)[0] for head in heads}
+    assert len(files) == len(heads)
+    assert {file.parent.name for file in files} == {"run"}

@@ -47,3 +47,16 @@ def test_volumes_are_drawn_and_class_logits_are_not(tmp_path):
     data = DataLoader([(torch.randn(4), 1)], batch_size=1)
     classifier = DeepSupervisionModule(DeepSupervisionLoss(nn.CrossEntropyLoss()), nn.Linear(4, 3))
     assert not sheets(tmp_path / "b", classifier, data, data)
+
+
+def test_odd_head_names_stay_distinct_in_tensorboard(tmp_path):
+    names = ["a b", "a_b", "a/b", "a.b", "[ab]?", "узел", "头"]
+
+    class Named(Pyramid):
+        def forward(self, x):
+            return dict.fromkeys(names, super().forward(x)[0])
+
+    assert sheets(tmp_path, regressor(Named), loader(4), loader(4))
+    tags = EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"]
+    for prefix in ("head_loss/train/", "head_loss/val/", "head_weight/"):
+        assert sorted(tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix)) == sorted(names)

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import MeanAbsoluteError
 
-from deepsup import GradientLogger, PerSampleBackward
+from deepsup import GradientLogger, PerSampleBackward, WithSideHeads
 from deepsup.losses import DiceCE, ExternalLoss
 from deepsup.training import _keeper
 from tests.ranks import on_ranks
@@ -99,6 +99,7 @@ SETUPS = {
     ),
     "uncertainty": lambda: ({"combine": scalarizer("UW", 3)}, {"callbacks": [GradientLogger(1)]}, ()),
     "dwa": lambda: ({"combine": scalarizer("DWA", 0.1)}, {"max_epochs": 3}, ()),
+    "side heads": lambda: ({"model": lambda: WithSideHeads(Pyramid(), "down.0", 2, [1, 1, 8, 8])}, {}, ()),
     "static graph": lambda: ({}, {"callbacks": both(max_norm=1.0)}, ()),
     "compiled": lambda: ({}, {"callbacks": both(max_norm=1.0)}, ()),
     "fsdp": lambda: ({}, {"callbacks": [GradientLogger(1, at="stem")], "accumulate_grad_batches": 2}, ()),
