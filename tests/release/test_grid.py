@@ -1,0 +1,36 @@
+"""Every result of a release stays, or is one of the corrections that the manual lists."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.release.grid import SUBJECTS, record
+
+HERE = Path(__file__).parent
+RELEASED = json.loads((HERE / "59df92a.json").read_text(encoding="utf-8"))
+# case: [the correction's title in the manual, the right result]
+CORRECTED = json.loads((HERE / "corrected.json").read_text(encoding="utf-8"))
+
+
+def agree(found, expected):
+    return found == pytest.approx(expected, rel=3e-4, abs=2e-5)
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_results_are_the_released_or_the_corrected_ones(subject):
+    expected = {case: result for case, result in RELEASED.items() if case.startswith(f"{subject}|")}
+    expected |= {case: result for case, (_, result) in CORRECTED.items() if case in expected}
+    found = record(subject)
+    assert found.keys() == expected.keys()
+    assert {case: (found[case], expected[case]) for case in found if not agree(found[case], expected[case])} == {}
+
+
+def test_a_correction_changes_a_result_refuses_none_and_stands_once_in_the_manual():
+    for case, (_, result) in CORRECTED.items():
+        assert result != "refused", case
+        assert not agree(result, RELEASED[case]), case
+    for title in {title for title, _ in CORRECTED.values()}:
+        page = (HERE.parents[1] / "docs/upgrading.md").read_text(encoding="utf-8")
+        assert len(re.findall(rf"^\| {re.escape(title)} \|", page, re.MULTILINE)) == 1, title
