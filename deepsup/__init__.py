@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from .checking._check import check
 from .checking._report import Problem, Report
+from .gradients._head_gradients import head_gradients
+from .gradients._sample_gradients import SampleGradients
 from .heads._side_heads import WithSideHeads
-from .supervision._criterion import Breakdown, DeepSupervisionLoss
-from .supervision._errors import SupervisionError
+from .supervision._criterion import DeepSupervisionLoss
+from .supervision._engine import Breakdown
+from .supervision._errors import SupervisionError, SupervisionWarning
 from .supervision._rescale import rescale
 from .supervision._term import Term
 from .supervision._tree import gather
@@ -25,12 +28,15 @@ __all__ = [
     "PerSampleBackward",
     "Problem",
     "Report",
+    "SampleGradients",
     "SideOutputImages",
     "SupervisionError",
+    "SupervisionWarning",
     "Term",
     "WithSideHeads",
     "check",
     "gather",
+    "head_gradients",
     "rescale",
 ]
 

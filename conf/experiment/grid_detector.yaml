@@ -32,3 +32,4 @@ callbacks:
     _target_: deepsup.PerSampleBackward
     norms: false
     max_norm: null
+    mean_over: sample

@@ -1,3 +1,4 @@
 _target_: deepsup.DeepSupervisionModule
 metrics: null  # torchmetrics by name
 metric_heads: null
+metrics_at: null  # target enlarges a coarse head to the labels; head shrinks the labels

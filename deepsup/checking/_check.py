@@ -1,26 +1,25 @@
 """``check``: two dry steps, and everything that they show to be wrong."""
 
 import traceback
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._preserve import preserved
+from .._torch_private import allow_second_backward, function_of
 from ..gradients._graph import GraphNode, leaves_of, nodes_below
-from ..gradients._probing import allow_second_backward, norm_of
-from ..supervision._criterion import DeepSupervisionLoss
-from ..supervision._errors import SupervisionError, describe, listing
-from ..supervision._head import Head
+from ..gradients._probing import norm_of
+from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
+from ..supervision._engine import Scorer, Step
+from ..supervision._entry import Entry, Score
+from ..supervision._errors import SupervisionError, listing
 from ..supervision._nested import as_arguments, map_tensors, tensors_in
 from ..supervision._ranks import this_rank_only
-from ..supervision._targets import Targets
-from ..supervision._term import loss_name
-from ..supervision._tree import walk
-from . import _functions, _heads
-from ._report import Report, Row, first_line
-from ._state import preserved
+from ..supervision._traits import loss_name
+from . import _functions, _heads, _mismatches
+from ._report import Findings, Report, Row, first_line
 
 
 def check(
@@ -42,15 +41,12 @@ def check(
     >>> report.problems
     []
     """
-    if not isinstance(criterion, DeepSupervisionLoss):
-        raise TypeError(f"criterion is {describe(criterion)}. Wrap it: DeepSupervisionLoss(your_loss).")
+    require_criterion(criterion)
     named = [surrogate] if isinstance(surrogate, str) or callable(surrogate) else surrogate
     surrogates = {item if isinstance(item, str) else loss_name(getattr(item, "fn", item)) for item in named}
     allow_second_backward()
-    with preserved(model, criterion), this_rank_only(), torch.enable_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Head .* is supervised")  # the report says so
-        with torch.compiler.set_stance("force_eager"):
-            return _DrySteps(model, criterion, inputs, targets, surrogates).run()
+    with preserved(model, criterion), this_rank_only(), torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+        return _DrySteps(model, criterion, inputs, targets, surrogates).run()
 
 
 class _DrySteps:
@@ -60,7 +56,7 @@ class _DrySteps:
         self._model, self._criterion = model, criterion
         self._batch = (as_arguments(inputs), targets)
         self._surrogates = surrogates
-        self._report = Report()
+        self._findings = Findings()
         owners = {**dict(criterion.named_modules(prefix="criterion")), **dict(model.named_modules())}
         self._modules = {module: name for name, module in owners.items()}
         self._parameters = {
@@ -71,18 +67,18 @@ class _DrySteps:
         }
 
     def run(self) -> Report:
-        report = self._report
+        findings = self._findings
         if not self._model.training:
             self._model.train()
         with _functions.recording(self._model) as calls:
             step = self._first_step()
-        breaking = _functions.examine(calls, self._surrogates, report)
+        breaking = _functions.examine(calls, self._surrogates, findings)
         if step is not None:
             total, weighted = step
             graph = nodes_below(total.grad_fn)
             self._find_unreached(self._backward(weighted, breaking) | set(leaves_of(graph)))
             self._find_kept(graph, {row.head for row, _ in weighted})
-        return report
+        return findings.report()
 
     def _forward(self) -> tuple[Any, Any]:
         arguments, targets = map_tensors(lambda tensor: tensor.detach().clone(), self._batch)
@@ -90,29 +86,44 @@ class _DrySteps:
 
     def _first_step(self) -> tuple[Tensor, list[tuple[Row, Tensor]]] | None:
         """The total, and the weighted loss of each head that could be scored."""
-        report = self._report
+        findings = self._findings
         try:
             outputs, targets = self._forward()
         except Exception as error:
             frames = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename]
             where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in frames[-1:])
-            report._add("Forward", f"it raises {first_line(error)}{where}.", "Check the input's shape and dtype.")
+            findings.add("Forward", f"it raises {first_line(error)}{where}.", _forward_advice(error))
             return None
         try:
-            selection, heads = self._criterion._plan(walk(outputs), Targets(outputs, targets, training=True), True)
-            rows, scores = zip(*(_heads.examine(head, self._surrogates, report) for head in heads), strict=True)
-            report._rows += rows
-            scored = {head.name: score for head, score in zip(heads, scores, strict=True) if score is not None}
-            usable = [
-                head if head.name in scored else Head(head.name, head.node, head.term, 0.0, head.targets)
-                for head in heads
-            ]
-            result = self._criterion._add_up(selection, usable, scored, tensors_in(outputs)[0])
+            step = self._step(outputs, targets, self._examine)
         except SupervisionError as error:
-            report._add_error("Criterion", error)
+            findings.add_error("Criterion", error)
             return None
-        weighted = [(row, result.losses[row.head] * result.weights[row.head]) for row in rows if row.head in scored]
+        _mismatches.examine(step.plan, self._batch[0], findings)
+        result = step.breakdown
+        weighted = [
+            (row, result.losses[row.head] * result.weights[row.head])
+            for row in findings.rows
+            if row.head in step.scores
+        ]
         return result.total, weighted
+
+    def _step(self, outputs: Any, targets: Any, scorer: Scorer) -> Step:
+        """The criterion's own step, with the scoring in our hands."""
+
+        def note(message: str) -> None:
+            if "carries no gradient" not in message:  # which is among the problems
+                self._findings.note(message)
+
+        with engine_of(self._criterion).aside(scorer, note) as steps:
+            self._criterion(outputs, targets)
+        return steps[-1]
+
+    def _examine(self, entries: list[Entry]) -> tuple[dict[str, Score], None]:
+        """Score each entry by itself, so that one fault hides no other."""
+        examined = [_heads.examine(entry, self._surrogates, self._findings) for entry in entries]
+        self._findings.rows += [row for row, _ in examined]
+        return {row.head: score for row, score in examined if score is not None}, None
 
     def _backward(self, weighted: list[tuple[Row, Tensor]], breaking: set[Any]) -> set[Tensor]:
         """Fill in each head's gradient norm. Returns the parameters that got a gradient."""
@@ -121,12 +132,12 @@ class _DrySteps:
             place = f"Head {row.head!r}"
             if not loss.requires_grad:
                 continue
-            explained = any(getattr(node, "_forward_cls", None) in breaking for node in nodes_below(loss.grad_fn))
+            explained = any(function_of(node) in breaking for node in nodes_below(loss.grad_fn))
             try:
                 loss.backward(retain_graph=True)  # not autograd.grad, which reentrant checkpointing refuses
             except Exception as error:
                 if not explained:
-                    self._report._add(place, f"its backward raises {first_line(error)}.", _advice(error))
+                    self._findings.add(place, f"its backward raises {first_line(error)}.", _advice(error))
                 continue
             finally:
                 gradients = {parameter: parameter.grad for parameter in self._parameters if parameter.grad is not None}
@@ -138,11 +149,11 @@ class _DrySteps:
             row.grad_norm = f"{norm:.4g}"
             if norm == 0 and loss.item() != 0:
                 fix = "Look for dead activations, a factor of 0, or rounding between its layers and the loss."
-                self._report._add(place, "its gradient is exactly zero.", fix)
+                self._findings.add(place, "its gradient is exactly zero.", fix)
             elif not norm < torch.inf and loss.isfinite() and not explained:
                 broken = [self._parameters[p] for p, value in norms.items() if not value < torch.inf]
                 fix = "Look for sqrt, log, norm or division at 0 behind it; debug=anomaly names the operation."
-                self._report._add(place, f"its gradient is not finite for {listing(broken[-3:])}.", fix)
+                self._findings.add(place, f"its gradient is not finite for {listing(broken[-3:])}.", fix)
         return reached
 
     def _find_unreached(self, reached: set[Tensor]) -> None:
@@ -151,7 +162,7 @@ class _DrySteps:
             if parameter not in reached:
                 by_module.setdefault(name.rpartition(".")[0], []).append(name)
         for module, names in by_module.items():
-            self._report._add(
+            self._findings.add(
                 f"Module {module or type(self._model).__name__!r}",
                 f"no head reaches {listing(names)}, which DDP would reject at the second step.",
                 "Remove or freeze it, or supervise the head that it feeds (weight 0 will do).",
@@ -162,24 +173,33 @@ class _DrySteps:
         holders = [
             (f"{name}.{key}".lstrip("."), tensor.grad_fn)
             for module, name in self._modules.items()
-            for key, value in (*vars(module).items(), *module._buffers.items())
+            for key, value in (*vars(module).items(), *module.named_buffers(recurse=False))
             for tensor in (tensors_in(value) if key not in ("_buffers", "_parameters") else ())
         ]
         try:
             outputs, targets = self._forward()
-            _, heads = self._criterion._plan(walk(outputs), Targets(outputs, targets, training=True), True)
-            ends = [head.score()[0] if head.name in scored else head.node.value for head in heads]
-            second = {node for tensor in tensors_in(ends) for node in nodes_below(tensor.grad_fn)}
+            step = self._step(
+                outputs, targets, lambda entries: ({e.name: e.score() for e in entries if e.name in scored}, None)
+            )
+            second = set(nodes_below(step.breakdown.total.grad_fn))
         except Exception as error:
-            self._report._add("Second step", f"it raises {first_line(error)}.", "Look for state that forward keeps.")
+            self._findings.add("Second step", f"it raises {first_line(error)}.", "Look for state that forward keeps.")
             return
         if shared := {node for node in first if node in second and not hasattr(node, "variable")}:
             names = [name for name, node in holders if node in shared]
-            self._report._add(
+            self._findings.add(
                 f"Attribute {listing(names)}" if names else "A tensor outside the model's attributes",
                 "it is kept from one step, and the next step's backward reaches its graph, which is freed by then.",
                 "Store tensor.detach(), or compute it anew in each forward.",
             )
+
+
+def _forward_advice(error: Exception) -> str:
+    if "dirty" in str(error) or "leaf Variable that requires grad" in str(error):
+        return "Give ctx.mark_dirty only inputs that forward changes and returns, and no parameter. Or work on a copy."
+    if isinstance(error, TypeError) and "required positional argument" in str(error):
+        return "Give several inputs as a tuple; in a batch, nest them, as in ((a, b), target)."
+    return "Check the input's shape and dtype."
 
 
 def _advice(error: Exception) -> str:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
+from .._preserve import RandomState
 from ..supervision._nested import tensors_in
 from ._differences import Incomparable, disagreement
-from ._report import Report, first_line, plural
-from ._state import RandomState
+from ._report import Findings, first_line, plural
 
 _CALLS_EXAMINED = 8  # of each Function
 
@@ -85,7 +85,7 @@ def _copy(value: Any) -> Any:
     return value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
 
 
-def examine(calls: list[Call], surrogates: set[str], report: Report) -> set[Any]:
+def examine(calls: list[Call], surrogates: set[str], findings: Findings) -> set[Any]:
     """Report each Function's faults once, at the first call that shows them.
 
     Returns the Functions that break a backward pass, as against giving it a wrong gradient.
@@ -94,13 +94,13 @@ def examine(calls: list[Call], surrogates: set[str], report: Report) -> set[Any]
     for call in calls:
         if call.function in breaking or call.function in wrong:
             continue
-        before = len(report.problems)
-        runs = _backward_runs(call, report)
-        if len(report.problems) > before:
+        before = len(findings.problems)
+        runs = _backward_runs(call, findings)
+        if len(findings.problems) > before:
             breaking.add(call.function)
         if runs and call.function.__name__ not in surrogates:
-            _compare(call, report)
-        if len(report.problems) > before:
+            _compare(call, findings)
+        if len(findings.problems) > before:
             wrong.add(call.function)
     return breaking
 
@@ -109,11 +109,12 @@ def _trained(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _backward_runs(call: Call, report: Report) -> bool:
+def _backward_runs(call: Call, findings: Findings) -> bool:
     try:
         outputs = call.replay(list(call.arguments))
     except Exception:
         return False  # the forward pass has reported this
+    _examine_dirty(call, findings)
     inputs, trained = list(filter(_trained, call.arguments)), list(filter(_trained, outputs))
     if not trained:
         return False
@@ -124,25 +125,37 @@ def _backward_runs(call: Call, report: Report) -> bool:
         before = [tensor.detach().clone() for tensor in (*saved, *seeds)]
         gradients = torch.autograd.grad(trained, inputs, seeds, retain_graph=True, allow_unused=True)
     except Exception as error:
-        report._add(
+        findings.add(
             call.place, *_explain(error, call.function.backward, len(call.arguments) + len(call.keywords), len(outputs))
         )
         return False
     changed = [not torch.allclose(now, then, 0, 0, True) for now, then in zip((*saved, *seeds), before, strict=True)]
     if any(changed[: len(saved)]):
         what = "backward changes a saved tensor in place, which other operations or a second backward still need."
-        report._add(call.place, what, "Work on a copy, or use the out-of-place operation (mul for mul_).")
+        findings.add(call.place, what, "Work on a copy, or use the out-of-place operation (mul for mul_).")
     if any(changed[len(saved) :]):
         what = "backward changes the incoming gradient in place, which other branches of the graph may share."
-        report._add(call.place, what, "Return a new tensor: grad * mask, not grad.mul_(mask) or grad[...] = 0.")
+        findings.add(call.place, what, "Return a new tensor: grad * mask, not grad.mul_(mask) or grad[...] = 0.")
     finite = all(tensor.isfinite().all() for tensor in (*inputs, *trained))
     if finite and not all(g.to_dense().isfinite().all() for g in gradients if g is not None):
-        report._add(call.place, "backward returns a gradient that is not finite.", "Guard its divisions and logs.")
+        findings.add(call.place, "backward returns a gradient that is not finite.", "Guard its divisions and logs.")
     for index, output in enumerate(outputs if len(trained) > 1 else ()):
         if _trained(output) and torch.equal(output, output.round()) and _is_ignored(call, index):
             what = f"output {index} holds whole numbers and backward ignores its gradient, yet it claims to have one."
-            report._add(call.place, what, "Call ctx.mark_non_differentiable on it in forward.")
+            findings.add(call.place, what, "Call ctx.mark_non_differentiable on it in forward.")
     return True
+
+
+def _examine_dirty(call: Call, findings: Findings) -> None:
+    """An input that ``forward`` changes in place must be marked, or autograd goes on using its old history."""
+    call.random.restore()
+    copies = [a.clone() if isinstance(a, Tensor) else a for a in call.arguments]
+    histories = [getattr(copy, "grad_fn", None) for copy in copies]
+    call.function.apply(*copies, **call.keywords)
+    for index, (before, after, history) in enumerate(zip(call.arguments, copies, histories, strict=True)):
+        if _trained(before) and after.grad_fn is history and not torch.allclose(before, after, 0, 0, True):
+            what = f"forward changes input {index} in place, and does not say so."
+            findings.add(call.place, what, "Call ctx.mark_dirty on that input and return it, or work on a copy.")
 
 
 def _is_ignored(call: Call, index: int) -> bool:
@@ -176,17 +189,17 @@ def _explain(error: Exception, backward: Any, inputs: int, outputs: int) -> tupl
     return f"backward raises {text}.", "Call it on a small input, as torch.autograd.gradcheck does, and mend that."
 
 
-def _compare(call: Call, report: Report) -> None:
+def _compare(call: Call, findings: Findings) -> None:
     for index, argument in enumerate(call.arguments):
         if not (_trained(argument) and argument.is_floating_point() and argument.numel()):
             continue
         try:
             found = _disagreement(call, index)
         except Incomparable as reason:
-            report._skip(call.place, reason)
+            findings.skip(call.place, reason)
             return
         if found:
-            report._add(
+            findings.add(
                 call.place,
                 f"its gradient for input {index} is wrong: {found}.",
                 f"Correct backward (tied maxima share one gradient), or if it differs on purpose, pass "

@@ -1,7 +1,9 @@
 """What ``check`` found."""
 
+import html
 import textwrap
 from dataclasses import astuple, dataclass, field, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -30,36 +32,57 @@ class Row:
 
 @dataclass
 class Report:
-    """``str(report)`` is a table of the heads, then each problem with its place and its fix.
+    """``str(report)`` is a table of the heads, then notes, then each problem with its place and its fix.
 
     Attributes:
         problems: Empty when all is well. Each has the strings ``place``, ``what`` and ``fix``.
     """
 
     problems: list[Problem] = field(default_factory=list)
-    _rows: list[Row] = field(default_factory=list, init=False, repr=False)
-    _notes: list[str] = field(default_factory=list, init=False, repr=False)
+    _table_and_notes: str = field(default="", repr=False, kw_only=True)
 
     def __str__(self) -> str:
-        cells = [[column.name.replace("_", " ") for column in fields(Row)], *map(astuple, self._rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if self._rows else []
         problems = [f"{i}. {textwrap.indent(str(p), '   ').lstrip()}" for i, p in enumerate(self.problems, 1)]
         verdict = f"{plural(len(problems), 'problem')}:" if problems else "No problems found."
-        return "\n\n".join(filter(None, ["\n".join(table), "\n".join(self._notes), verdict, *problems]))
+        return "\n\n".join(filter(None, [self._table_and_notes, verdict, *problems]))
 
-    def _add(self, place: str, what: str, fix: str) -> None:
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What IPython and Jupyter show."""
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+
+class Findings:
+    """A report in the making. Each problem and note stands once."""
+
+    def __init__(self) -> None:
+        self.problems: list[Problem] = []
+        self.rows: list[Row] = []
+        self._notes: dict[str, None] = {}
+
+    def report(self) -> Report:
+        cells = [[column.name.replace("_", " ") for column in fields(Row)], *map(astuple, self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] if self.rows else []
+        return Report(self.problems, _table_and_notes="\n\n".join("\n".join(x) for x in (table, self._notes) if x))
+
+    def note(self, text: str) -> None:
+        """Something that may well be meant."""
+        self._notes[f"Note: {text}"] = None
+
+    def add(self, place: str, what: str, fix: str) -> None:
         if (problem := Problem(place, what, fix)) not in self.problems:
             self.problems.append(problem)
 
-    def _add_error(self, place: str, error: Exception) -> None:
+    def add_error(self, place: str, error: Exception) -> None:
         """One of our own errors, whose last sentence is the fix."""
         what, _, fix = str(error).removeprefix(f"{place}: ").rpartition(". ")
-        self._add(place, f"{what or fix.rstrip('.')}.", fix if what else "See the message.")
+        self.add(place, f"{what or fix.rstrip('.')}.", fix if what else "See the message.")
 
-    def _skip(self, place: str, reason: object) -> None:
-        if (note := f"{place} was not compared with finite differences: {reason}.") not in self._notes:
-            self._notes.append(note)
+    def skip(self, place: str, reason: object) -> None:
+        self.note(f"{place} was not compared with finite differences: {reason}.")
 
 
 def plural(number: int, noun: str) -> str:

@@ -17,6 +17,8 @@ from .._extras import require
 from ..heads._export import OneHead, export_pruned
 from ..supervision._errors import SupervisionError
 from ..supervision._nested import tensors_in
+from ..supervision._select import one
+from ..training._module import heads_of, trained_inputs
 from . import _command
 from ._report import say
 from ._restore import restore
@@ -38,8 +40,8 @@ def export(composed: DictConfig) -> None:
     example = examples[0]
 
     def pick(outputs: Any) -> Any:
-        selection = module.criterion._select(outputs, example)
-        return (selection.answer() if pattern is None else selection.one("head", pattern)).value
+        plan = heads_of(module, outputs, example)
+        return (plan.require_main() if pattern is None else one(plan.selection.as_they_came(), "head", pattern)).value
 
     model = OneHead(module, pick).eval()
     with torch.no_grad():
@@ -81,7 +83,7 @@ def _paths(composed: DictConfig, pattern: str | None) -> list[Path]:
 
 def _examples(module: Any, composed: DictConfig) -> list[tuple[Tensor, ...]]:
     """Random inputs: the one to trace, another batch size, another image size, and an odd one."""
-    specs = module._inputs
+    specs = trained_inputs(module)
     if composed.input_shape is not None:
         specs = [{"shape": list(composed.input_shape), "dtype": specs[0]["dtype"] if specs else "float32"}]
     if not specs:

@@ -15,6 +15,7 @@ from torch import Tensor
 from ..recipes._files import IMAGE_SUFFIXES, list_files, read_image, stem_of
 from ..supervision._rescale import resize
 from ..supervision._tree import gather
+from ..training._module import heads_of, trained_inputs
 from . import _command
 from ._report import say
 from ._restore import restore
@@ -68,16 +69,16 @@ def _predict_array(module: Any, source: Path, destination: Path) -> Path:
     """The main head as it is, enlarged to the input's size if it is a map, in a NumPy file."""
     is_array = source.suffix.lower() == ".npy"
     x = torch.from_numpy(np.load(source)) if is_array else read_image(source)
-    if module._inputs:
-        (_, channels, *axes), dtype = module._inputs[0]["shape"], module._inputs[0]["dtype"]
+    if trained := trained_inputs(module):
+        (_, channels, *axes), dtype = trained[0]["shape"], trained[0]["dtype"]
         if not is_array and channels == 1:
             x = x.mean(0, keepdim=True)
-        if len(module._inputs) > 1 or x.ndim != 1 + len(axes) or (axes and len(x) != channels):
-            shapes = " and ".join(str(tuple(each["shape"][1:])) for each in module._inputs)
+        if len(trained) > 1 or x.ndim != 1 + len(axes) or (axes and len(x) != channels):
+            shapes = " and ".join(str(tuple(each["shape"][1:])) for each in trained)
             raise ValueError(f"it has shape {tuple(x.shape)}, but the network was trained on samples like {shapes}.")
         x = x.to(getattr(torch, dtype))
     x = x[None].to(module.device)
-    head = module.criterion._select(module.infer(x), x).answer().value
+    head = heads_of(module, module.infer(x), x).require_main().value
     if not isinstance(head, Tensor):
         path = destination.with_name(f"{destination.name}.npz")
         arrays: dict[str, Any] = {name: part[0].float().cpu().numpy() for name, part in gather(head).items()}

@@ -1,6 +1,7 @@
 """What a run prints: its heads at the start, its scores at the end."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import pytorch_lightning as pl
@@ -10,8 +11,9 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from ..supervision._criterion import Breakdown
-from ..supervision._term import loss_name
+from ..supervision._criterion import engine_of
+from ..supervision._engine import Step
+from ..supervision._traits import loss_name
 
 
 def say(line: str) -> None:
@@ -52,28 +54,33 @@ class RunReport(pl.Callback):
 
     def __init__(self) -> None:
         self.scores: dict[int, dict[str, float]] = {}
+        self._listening = ExitStack()
+        self._has_shown_heads = False
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        self._hooks = pl_module.criterion._hooks.after
-        if trainer.is_global_zero:
-            self._hooks.append(self._show_heads)
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *_: Any) -> None:
+        if trainer.is_global_zero and not self._has_shown_heads:
+            self._listening.enter_context(engine_of(pl_module.criterion).listening(self._show_heads))
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._listening.close()
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not trainer.sanity_checking:
             self.scores[trainer.global_step] = scores_in(trainer, "val")
 
-    def _show_heads(self, breakdown: Breakdown) -> None:
-        self._hooks.remove(self._show_heads)
-        main, rows = breakdown._selection.main, []
-        for head in breakdown._heads:
-            value, mode = head.node.value, head.fit().mode if head.weight else ""
+    def _show_heads(self, step: Step) -> None:
+        if self._has_shown_heads or not step.learns:
+            return
+        self._has_shown_heads, main, rows = True, step.plan.main, []
+        for entry in step.plan.entries:
+            value, mode = entry.node.value, entry.prepared().mode if entry.weight else ""
             rows.append(
                 [
-                    head.name + (" (main)" if main is not None and main.name == head.node.name != "main" else ""),
+                    entry.name + (" (main)" if main is not None and main.name == entry.node.name != "main" else ""),
                     str(tuple(value.shape)) if isinstance(value, Tensor) else type(value).__name__,
-                    loss_name(head.term.loss),
+                    loss_name(entry.term.loss),
                     mode if isinstance(mode, str) else loss_name(mode),
-                    number(float(breakdown.weights[head.name])),
+                    number(float(step.breakdown.weights[entry.name])),
                 ]
             )
         show_table(["head", "shape", "loss", "rescale", "weight"], rows)

@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 import torch
 
 from ..supervision._ranks import sum_over_ranks
+from ..training._lightning_private import last_saved_step
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -36,10 +37,7 @@ class StopOnSignal(pl.Callback):
             self._stop_if_asked(trainer, save=True)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        saved = any(
-            getattr(c, "_last_global_step_saved", None) == trainer.global_step for c in trainer.checkpoint_callbacks
-        )
-        if saved:
+        if trainer.global_step in map(last_saved_step, trainer.checkpoint_callbacks):
             self._stop_if_asked(trainer, save=False)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from pytorch_lightning.utilities import rank_zero_only
 
 from ..supervision._errors import listing
+from ..training._module import carry_in_checkpoints
 from ..training._packages import is_a
 from . import _checkpoints, _command
 from ._build import build, check_facts, facts_of, unused_groups
@@ -44,7 +45,7 @@ def train(composed: DictConfig) -> None:
             _run_apart()
             return
     stored = as_plain(config)
-    module._run = {"config": stored, "overrides": run.overrides, "from_data": run.facts | facts_of(data, config)}
+    carry_in_checkpoints(module, config=stored, overrides=run.overrides, from_data=run.facts | facts_of(data, config))
     if leads:
         write_config(run.folder, stored)
         _introduce(run, data, module)

@@ -11,6 +11,7 @@ from lightning_utilities.core.overrides import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
 from ..supervision._errors import listing
+from ..training._lightning_private import shard_over_all_devices
 from ..training._packages import is_a, package_of
 from ._checkpoints import write_safely
 
@@ -18,7 +19,7 @@ _OUR_CALLBACKS = r"^deepsup\.(GradientLogger|PerSampleBackward|SideOutputImages)
 
 
 def build_trainer(config: DictConfig, module: Any, *own_callbacks: Any) -> Any:
-    package = "lightning.pytorch" if package_of(module) == "lightning" else "pytorch_lightning"
+    package = package_of(module)
     pl = importlib.import_module(package)
     if "monitor_mode" in config and config.monitor_mode is None:
         config = config.copy()
@@ -46,11 +47,8 @@ def build_trainer(config: DictConfig, module: Any, *own_callbacks: Any) -> Any:
 
     trainer = factory.func(**options)
     strategy = trainer.strategy
-    if is_a(strategy, "ModelParallelStrategy") and (
-        strategy._data_parallel_size,
-        strategy._tensor_parallel_size,
-    ) == ("auto", 1):
-        strategy._data_parallel_size = trainer.num_nodes * trainer.num_devices  # Lightning's "auto" counts nodes only
+    if is_a(strategy, "ModelParallelStrategy"):
+        shard_over_all_devices(trainer)
     if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         strategy.checkpoint_io.save_checkpoint = write_safely
     return trainer

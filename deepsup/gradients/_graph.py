@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._torch_private import running_backward
+
 GraphNode = Any  # torch.autograd.graph.Node, whose subclasses have further attributes
 
 
@@ -52,20 +54,24 @@ def refuse_reentrant(nodes: list[GraphNode], who: str) -> None:
         )
 
 
-def refuse_hidden(model: nn.Module, nodes: list[GraphNode], who: str) -> ExitStack:
-    """Until the result is closed, a gradient for a parameter that the graph does not show raises.
+def refuse_hidden(parameters: nn.Module | dict[Tensor, str], nodes: list[GraphNode], who: str) -> ExitStack:
+    """Until the result is closed, a gradient from a nested backward for a parameter that ``nodes`` lack raises.
 
     That comes from a Function that calls ``backward`` inside its own, as reversible layers do.
     """
+    own_pass = running_backward()
 
     def refuse(name: str, _: Tensor) -> None:
-        raise RuntimeError(
-            f"{who} can't see {name!r}, whose gradient comes from a backward inside a backward. "
-            "Pass that parameter to the Function as an input, or use checkpoint(..., use_reentrant=False)."
-        )
+        if running_backward() != own_pass:
+            raise RuntimeError(
+                f"{who} can't see {name!r}, whose gradient comes from a backward inside a backward. "
+                "Pass that parameter to the Function as an input, or use checkpoint(..., use_reentrant=False)."
+            )
 
+    if isinstance(parameters, nn.Module):
+        parameters = {parameter: name for name, parameter in parameters.named_parameters()}
     shown, hooks = set(leaves_of(nodes)), ExitStack()
-    for name, parameter in model.named_parameters():
+    for parameter, name in parameters.items():
         if parameter.requires_grad and parameter not in shown:
             hooks.enter_context(parameter.register_hook(partial(refuse, name)))
     return hooks

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import shape_at
+from ..supervision._errors import Warn
+from ..supervision._nested import widen
+from ..supervision._plan import Plan
 from ..supervision._ranks import from_every_rank, sum_over_ranks, world_size
-from ..supervision._targets import widen
 
 
 class HeadGradients:
@@ -24,15 +27,20 @@ class HeadGradients:
         self._products: dict[str, Tensor] = {}
         self._main: list[str] = []
 
-    def add(self, losses: dict[str, Tensor], main: list[str], inputs: Sequence[Any], scale: Tensor | float) -> None:
-        """Probe one batch's weighted ``losses``. The gradient of ``main``, a list of their names, is the reference."""
+    def add(
+        self, losses: dict[str, Tensor], main: list[str], inputs: Sequence[Any], scales: Sequence[Tensor | float]
+    ) -> None:
+        """Probe one batch's weighted ``losses``. The gradient of ``main``, a list of their names, is the reference.
+
+        Each loss is multiplied by the first of ``scales`` at which its gradient is finite, to keep float16 in range.
+        """
         self._main = from_every_rank(main)[0]
         vectors = {}
         for name in sorted(losses):  # under FSDP every rank must probe in the same order
-            found: Sequence[Tensor | None] = [None] * len(inputs)  # as for an image with no boxes, on one rank
-            if losses[name].requires_grad:
-                found = torch.autograd.grad(losses[name] * scale, inputs, retain_graph=True, allow_unused=True)
-            vectors[name] = _flatten(found, inputs, losses[name]) / scale
+            for i, scale in enumerate(scales, 1):
+                vectors[name] = _gradient(losses[name] * scale, inputs) / scale
+                if i == len(scales) or vectors[name].isfinite().all():
+                    break
         if self._shared:
             self._vectors |= {name: self._vectors.get(name, 0) + vector for name, vector in vectors.items()}
         else:
@@ -62,12 +70,25 @@ class HeadGradients:
         return {name: torch.stack([v.square().sum(), (v * main).sum(), main_square]) for name, v in vectors.items()}
 
 
-def _flatten(gradients: Sequence[Tensor | None], inputs: Sequence[Any], like: Tensor) -> Tensor:
-    pieces = []
-    for gradient, place in zip(gradients, inputs, strict=True):
-        if gradient is None:
-            shape = place.shape if isinstance(place, Tensor) else place.node._input_metadata[place.output_nr].shape
-            gradient = like.new_zeros(shape)
+def main_names(plan: Plan, who: str, warn: Warn) -> list[str]:
+    """The entries whose gradient the others are compared with."""
+    names = [] if plan.main is None else [entry.name for entry in plan.main_entries()]
+    if not names:
+        cause = "several heads tie for the main one" if plan.main is None else "no term scores the main head"
+        warn(f"{who} gives no cosines, as {cause}. Set main=.")
+    return names
+
+
+def _gradient(loss: Tensor, inputs: Sequence[Any]) -> Tensor:
+    """As one vector, with zeros where there is none, as for an image with no boxes, or a parameter that is frozen."""
+    trained = [place for place in inputs if not isinstance(place, Tensor) or place.requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(trained)
+    if loss.requires_grad and trained:
+        found = torch.autograd.grad(loss, trained, retain_graph=True, allow_unused=True)
+    gradients, pieces = dict(zip(map(id, trained), found, strict=True)), []
+    for place in inputs:
+        if (gradient := gradients.get(id(place))) is None:
+            gradient = torch.zeros_like(place) if isinstance(place, Tensor) else loss.new_zeros(shape_at(place))
         gradient = widen(gradient.to_dense())
         pieces.append((torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient).flatten())
     return torch.cat(pieces)

@@ -1,16 +1,21 @@
 """Exact per-sample gradient norms: by a rule for each layer where one is proven to apply, else sample by sample."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..supervision._targets import widen
+from .._torch_private import function_of, has_gradient_hook, hooks_its_parameters, is_view, running_backward, version_of
+from ..supervision._criterion import DeepSupervisionLoss, engine_of
+from ..supervision._errors import listing
+from ..supervision._nested import widen
 from ._graph import GraphNode, consumers_of, leaves_of, nodes_below, refuse_reentrant
 from ._mixing import keep_samples_apart, may_change
 from ._probing import norm_of, probing
@@ -18,13 +23,18 @@ from ._rules import Rule, has_rule, rule_for
 
 JOINS_RANKS = (
     "Per-sample norms can't be taken through SyncBatchNorm or another layer that joins the ranks' samples. "
-    "Use GroupNorm, or PerSampleBackward() without norms and max_norm."
+    "Use GroupNorm, or go without norms and max_norm."
 )
 _EXAMINATIONS_KEPT = 16
+_ROUNDING = 2e-2  # between a sum of gradients and the gradient of the sum, in half precision
+
+_examinations: WeakKeyDictionary[nn.Module, dict[Any, list[bool]]] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
-class _Call:
+class Call:
+    """One call of a layer that has a rule."""
+
     layer: nn.Module
     rule: Rule
     x: Tensor
@@ -40,133 +50,147 @@ class _Call:
 
 
 class SampleNorms:
-    """Watches a model's forward pass, to give ``‖∇Lᵢ‖`` over all its trained parameters afterwards.
+    """Records a model's forward pass, to give ``‖∇Lᵢ‖`` over its and the criterion's trained parameters afterwards.
+
+    ``seed`` is the gradient that the step's own backward brings to the losses, so that a probe overflows when it would.
 
     Attributes:
-        slow: The names of the parameters that took a backward pass per sample in the last step.
+        slow: The names of the model's parameters that took a backward pass per sample in the last step.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, criterion: DeepSupervisionLoss, who: str) -> None:
         self.slow: list[str] = []
-        self._model = model
-        self._calls: list[_Call] = []
-        self._handles: list[Any] = []
-        self._examined: dict[Any, list[bool]] = {}
+        self._model, self._criterion, self._who = model, criterion, who
+        self._calls: list[Call] = []
 
-    def watch(self) -> None:
-        """Call this before the forward pass."""
-        self.forget()
-        layers = [layer for layer in self._model.modules() if has_rule(layer)]
-        self._handles = [layer.register_forward_hook(self._record, prepend=True) for layer in layers]
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.take_calls)
+            for layer in filter(has_rule, self._model.modules()):
+                stack.enter_context(layer.register_forward_hook(self._record, prepend=True))
+            yield
 
-    def forget(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self._calls = [], []
+    def take_calls(self) -> list[Call]:
+        """Those recorded since they were last taken."""
+        calls, self._calls = self._calls, []
+        return calls
 
-    def of(self, losses: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-        """The norm for each of ``losses``, shape ``(B,)``, by a backward pass of its own. The graph stays usable.
-
-        ``scale`` multiplies the gradients on their way, as a GradScaler does to keep float16 from underflowing.
-        """
-        seed = _seed(losses, scale)
-        calls, squares = self._divide(losses, seed)
-        with probing(self._model, losses.device), torch.no_grad():
+    def of(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call], seed: Tensor) -> Tensor:
+        """The norm for each of ``losses``, shape ``(B,)``, by a backward pass of its own. The graph stays usable."""
+        seed = torch.where(seed == 0, 1 / len(seed), seed)
+        calls, squares = self._divide(losses, nodes, calls, seed)
+        with probing(self._model, losses.device, nodes), torch.no_grad():
             gradients = _backward(losses, [call.output for call in calls], seed)
             for call in reversed(calls):
                 squares += call.squares(gradients.pop()) / seed.square()
         return squares.sqrt()
 
-    def on_the_way(self, losses: Tensor, scale: Tensor | float = 1.0) -> Callable[[], Tensor]:
-        """Like :meth:`of`, but from the step's own backward, which must start from ``losses`` alone.
+    @contextmanager
+    def on_the_way(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call], seed: Tensor) -> Iterator[Tensor]:
+        """The squared norms, which fill up as the step's own backward runs. It must start from ``losses`` alone."""
+        calls, squares = self._divide(losses, nodes, calls, seed)
 
-        Returns what gives the norms once that has run.
-        """
-        calls, squares = self._divide(losses, _seed(losses, scale))
-        seeds: list[Tensor] = []
+        def add(call: Call, gradients: tuple[Tensor | None, ...]) -> None:
+            with torch.autocast(squares.device.type, enabled=False):
+                squares.add_(call.squares(gradients[call.output.output_nr]) / seed.square())
 
-        def add(call: _Call, gradients: tuple[Tensor | None, ...]) -> None:
-            if seeds:  # else this is someone's probe, which does not pass through `losses`
-                with torch.autocast(squares.device.type, enabled=False):
-                    squares.add_(call.squares(gradients[call.output.output_nr]) / seeds[-1].square())
+        with ExitStack() as hooks:
+            for call in calls:
+                hooks.enter_context(call.output.node.register_prehook(partial(add, call)))
+            yield squares
 
-        handles = [call.output.node.register_prehook(partial(add, call)) for call in calls]
-        handles.append(losses.register_hook(seeds.append))
-
-        def finish() -> Tensor:
-            for handle in handles:
-                handle.remove()
-            return squares.sqrt()
-
-        return finish
-
-    def _divide(self, losses: Tensor, seed: Tensor) -> tuple[list[_Call], Tensor]:
+    def _divide(
+        self, losses: Tensor, nodes: list[GraphNode], calls: list[Call], seed: Tensor
+    ) -> tuple[list[Call], Tensor]:
         """The calls that rules cover, and the squared norms over all other parameters."""
-        calls = self._calls
-        self.forget()
-        nodes = nodes_below(losses.grad_fn)
-        refuse_reentrant(nodes, "PerSampleBackward(norms=True)")
+        refuse_reentrant(nodes, f"{self._who}(norms=True)")
         if any(map(_joins_ranks, nodes)):
             raise RuntimeError(JOINS_RANKS)
-        squares = torch.zeros_like(seed)
-        with probing(self._model, losses.device), torch.no_grad():
+        of_criterion = {parameter: f"criterion.{name}" for name, parameter in self._criterion.named_parameters()}
+        names = of_criterion | {parameter: name for name, parameter in self._model.named_parameters()}
+        reached = leaves_of(nodes)
+        if any(isinstance(leaf, nn.Parameter) and leaf not in names for leaf in reached):
+            engine_of(self._criterion).warn(
+                f"The loss depends on trained parameters outside the model that {self._who} was given, which the norms "
+                "leave out. Give it a module that holds them all, or freeze them."
+            )
+        with probing(self._model, losses.device, nodes), torch.no_grad():
             calls = self._separate(losses, nodes, _sole_users(calls, nodes, len(losses)))
-            reached = set(leaves_of(nodes)) - {parameter for call in calls for parameter in call.layer.parameters()}
-            slow = {name: parameter for name, parameter in self._model.named_parameters() if parameter in reached}
-            self.slow = list(slow)
-            for i, alone in enumerate(seed.diag() if slow else ()):
-                found = [g for g in _backward(losses, list(slow.values()), alone) if g is not None]
-                squares[i] = sum(norm_of(gradient).square() for gradient in found)
-        return calls, squares / seed.square()
+            left = set(reached) - {parameter for call in calls for parameter in call.layer.parameters()}
+            slow: dict[Tensor, str] = {parameter: name for parameter, name in names.items() if parameter in left}
+            self.slow = [name for parameter, name in slow.items() if parameter not in of_criterion]
+            return calls, self._one_by_one(losses, slow, seed) / seed.square()
+
+    def _one_by_one(self, losses: Tensor, parameters: dict[Tensor, str], seed: Tensor) -> Tensor:
+        squares = torch.zeros_like(seed)
+        hooked = [parameter for parameter in parameters if has_gradient_hook(parameter)]
+        sums, sizes = dict.fromkeys(hooked, seed.new_zeros(())), dict.fromkeys(hooked, seed.new_zeros(()))
+        for i, alone in enumerate(seed.diag() if parameters else ()):
+            for parameter, gradient in zip(parameters, _backward(losses, list(parameters), alone), strict=True):
+                if gradient is not None:
+                    squares[i] += (norm := norm_of(gradient)).square()
+                    if parameter in sums:
+                        sums[parameter], sizes[parameter] = (
+                            sums[parameter] + gradient.to_dense(),
+                            sizes[parameter] + norm,
+                        )
+        # A hook has run on each sample's gradient. That is the sample's share of the step only if the hook is linear.
+        wholes = zip(hooked, _backward(losses, hooked, seed), strict=True)
+        if odd := [p for p, g in wholes if g is not None and norm_of(sums[p] - g.to_dense()) > _ROUNDING * sizes[p]]:
+            raise RuntimeError(
+                f"{self._who} can't split the gradient of {listing(parameters[p] for p in odd)} by sample, as a hook "
+                "changes it in a way that is not linear. Change .grad after the backward instead."
+            )
+        return squares
 
     def _record(self, layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor | None:
-        if torch.compiler.is_compiling() or not inputs or not output.requires_grad:
+        if torch.compiler.is_compiling() or not inputs or not output.requires_grad or running_backward() is not None:
             return None
         x = inputs[0]
         rule = rule_for(layer, x)
         if rule is None or not any(parameter.requires_grad for parameter in layer.parameters()):
             return None
-        if output._is_view():  # an in-place operation on a view would cut its node out of the graph
+        if is_view(output):
             output = output.clone()
         entry = get_gradient_edge(x).node if x.requires_grad else None
-        self._calls.append(_Call(layer, rule, x.detach(), x._version, entry, get_gradient_edge(output)))
+        self._calls.append(Call(layer, rule, x.detach(), version_of(x), entry, get_gradient_edge(output)))
         return output
 
-    def _separate(self, losses: Tensor, nodes: list[GraphNode], calls: list[_Call]) -> list[_Call]:
+    def _separate(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call]) -> list[Call]:
         """The calls in whose output row i is reached by the loss of sample i alone."""
         names = tuple(node.name() for node in nodes)
         training = tuple(module.training for module in self._model.modules())
         key = (len(losses), names, training, tuple(id(call.layer) for call in calls))
-        if key not in self._examined or may_change(names):
-            if len(self._examined) == _EXAMINATIONS_KEPT:
-                self._examined.clear()
-            self._examined[key] = keep_samples_apart(losses, nodes, [call.output for call in calls])
-        return [call for call, apart in zip(calls, self._examined[key], strict=True) if apart]
+        examined = _examinations.setdefault(self._model, {})
+        if key not in examined or may_change(names):
+            if len(examined) == _EXAMINATIONS_KEPT:
+                examined.clear()
+            examined[key] = keep_samples_apart(losses, nodes, [call.output for call in calls])
+        return [call for call, apart in zip(calls, examined[key], strict=True) if apart]
 
 
 def _joins_ranks(node: GraphNode) -> bool:
-    module = getattr(node, "_forward_cls", type(node)).__module__
+    module = function_of(node).__module__
     return module.startswith("torch.distributed") or node.name() == "SyncBatchNormBackward"
-
-
-def _seed(losses: Tensor, scale: Tensor | float) -> Tensor:
-    """The gradient that the step's own backward starts with, so that a probe overflows when that would."""
-    return torch.ones_like(losses) * scale / len(losses)
 
 
 def _backward(losses: Tensor, inputs: list[Any], seed: Tensor) -> list[Any]:
     return list(torch.autograd.grad(losses, inputs, seed, retain_graph=True, allow_unused=True)) if inputs else []
 
 
-def _sole_users(calls: list[_Call], nodes: list[GraphNode], batch: int) -> list[_Call]:
-    """The calls on a whole, still unchanged batch, outside which nothing uses the layer's parameters."""
-    consumers, uses = consumers_of(nodes), Counter(call.layer for call in calls)
+def _sole_users(calls: list[Call], nodes: list[GraphNode], batch: int) -> list[Call]:
+    """The calls on a whole, still unchanged batch, outside which nothing uses or hooks the layer's parameters."""
+    consumers = consumers_of(nodes)
+    calls = [call for call in calls if call.output.node in consumers]
+    uses = Counter(call.layer for call in calls)
 
-    def is_sole(call: _Call) -> bool:
-        top, *rest = inside = nodes_below(call.output.node, stop=call.entry)
+    def is_sole(call: Call) -> bool:
+        _, *rest = inside = nodes_below(call.output.node, stop=call.entry)
         trained = {parameter for parameter in call.layer.parameters() if parameter.requires_grad}
         private = all(consumer in inside for node in rest for consumer in consumers[node])
-        return top in consumers and private and set(leaves_of(inside)) == trained
+        hooked = hooks_its_parameters(call.layer) or any(map(has_gradient_hook, trained))
+        return private and not hooked and set(leaves_of(inside)) == trained
 
-    intact = [call for call in calls if len(call.x) == batch and call.x._version == call.version]
+    intact = [call for call in calls if len(call.x) == batch and version_of(call.x) == call.version]
     return [call for call in intact if uses[call.layer] == 1 and is_sole(call)]

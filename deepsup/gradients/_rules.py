@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._torch_private import padding_of, parameter_slots
+
 Rule = Callable[[Any, Tensor, Tensor], Tensor]
 
 _PATCH_BUDGET = 1 << 18  # elements of unfolded input at a time, to stay near the cache
@@ -68,7 +70,7 @@ def _with_bias(layer: Any, g: Tensor, weight: Callable[[], Tensor]) -> Tensor:
 
 
 def _convolution(layer: Any, x: Tensor, g: Tensor) -> Tensor:
-    padding, mode = layer._reversed_padding_repeated_twice, layer.padding_mode.replace("zeros", "constant")
+    padding, mode = padding_of(layer), layer.padding_mode.replace("zeros", "constant")
     return _with_bias(layer, g, lambda: _windows(layer, F.pad(x, padding, mode) if any(padding) else x, g))
 
 
@@ -135,7 +137,7 @@ _RULES: dict[type[nn.Module], tuple[Rule, int]] = {
 
 def has_rule(layer: nn.Module) -> bool:
     """Whether this is a stock layer whose ``weight`` and ``bias`` are its parameters."""
-    names = layer._parameters.keys()
+    names = parameter_slots(layer)
     return type(layer) in _RULES and "weight" in names and names <= {"weight", "bias"} and "forward" not in vars(layer)
 
 

@@ -7,34 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..supervision._entry import Entry, Score, mean_of
 from ..supervision._errors import SupervisionError
-from ..supervision._head import Head, Scored, mean_of
-from ..supervision._nested import map_tensors, tensors_in
+from ..supervision._nested import map_tensors, tensors_in, widen
 from ..supervision._ranks import sum_over_ranks, this_rank_only, world_size
-from ..supervision._targets import widen
 from ._graph import leaves_of, nodes_below
+from ._means import MeanOver, SampleLoss, Samples, with_batch_divisor
 
 
-def sample_losses(heads: Sequence[Head]) -> tuple[dict[str, tuple[Tensor, Scored]], float]:
-    """Each head's loss for each sample, shape ``(B,)``, with its mean and parts; and the :func:`batch_share`.
+def sample_losses(entries: Sequence[Entry], mean_over: MeanOver) -> tuple[dict[str, Tensor], dict[str, Score], float]:
+    """Each entry's loss for each sample, shape ``(B,)``; their means; and this rank's share of the batch.
 
     A sample's losses are computed and sent backward to the heads before the next sample's, so only one such
     graph is alive at a time. The results hold the gradients, and hand them to the network in its one backward.
+    The share is the factor that makes DDP's mean over ranks a mean over all samples: 1 where the batches are equal.
     """
-    ledgers = [_Ledger(head) for head in heads]
-    if len({len(ledger.samples) for ledger in ledgers}) > 1:
-        sizes = ", ".join(f"{ledger.head.name!r} has {len(ledger.samples)}" for ledger in ledgers)
+    samples = {entry: entry.samples() for entry in entries}
+    size, *other_sizes = {len(each) for each in samples.values()}
+    if other_sizes:
+        sizes = ", ".join(f"{entry.name!r} has {len(each)}" for entry, each in samples.items())
         raise SupervisionError(f"The heads differ in their number of samples: {sizes}. Put the batch axis first.")
+    count = int(sum_over_ranks(torch.tensor(size, device="cpu")))
+    ledgers = [
+        _Ledger(entry, each, with_batch_divisor(entry, each, count) if mean_over == "batch" else entry.score_on)
+        for entry, each in samples.items()
+    ]
     with this_rank_only():
-        for i in range(len(ledgers[0].samples) if ledgers else 0):
+        for i in range(size):
             _send_back(ledgers, i)
-    share = batch_share(len(ledgers[0].samples)) if ledgers else 1.0
-    return {ledger.head.name: ledger.result(share) for ledger in ledgers}, share
-
-
-def batch_share(samples: int) -> float:
-    """The factor that makes DDP's mean over ranks a mean over all samples: 1 where the batches are equal."""
-    return samples * world_size() / int(sum_over_ranks(torch.tensor(samples, device="cpu")))
+    share, losses, scores = size * world_size() / count, {}, {}
+    for entry, ledger in zip(entries, ledgers, strict=True):
+        losses[entry.name] = ledger.losses()
+        scores[entry.name] = Score(losses[entry.name].mean() * share, mean_of(ledger.scores).parts)
+    return losses, scores, share
 
 
 def _send_back(ledgers: list["_Ledger"], i: int) -> None:
@@ -59,12 +64,11 @@ def _send_back(ledgers: list["_Ledger"], i: int) -> None:
 class _Ledger:
     """One head's losses and gradients, sample by sample."""
 
-    def __init__(self, head: Head) -> None:
-        self.head = head
-        self.samples = head.samples()
-        self._sources = tensors_in(head.node.value)
-        self._scored: list[Scored] = []
-        batch = (len(self.samples),)
+    def __init__(self, entry: Entry, samples: Samples, loss: SampleLoss) -> None:
+        self.scores: list[Score] = []
+        self._samples, self._loss = samples, loss
+        self._sources = tensors_in(entry.node.value)
+        batch = (len(samples),)
         # In float32 until the scaler's factor arrives: in float16 most would underflow. Rows that no loss reaches
         # stay 0, so that DDP still finds their parameters used.
         self._rows = {t: widen(torch.zeros_like(t)) for t in self._sources if t.requires_grad and t.shape[:1] == batch}
@@ -72,7 +76,7 @@ class _Ledger:
 
     def score(self, i: int) -> tuple[Tensor, dict[Tensor, Tensor]]:
         """The loss on a detached copy of sample ``i``, and the head's tensor behind each leaf of that copy."""
-        value, fit = self.samples[i]
+        value, prepared = self._samples[i]
         originals, sources = iter(self._sources), {}
 
         def cut(piece: Tensor) -> Tensor:
@@ -82,9 +86,9 @@ class _Ledger:
                 sources[piece] = source
             return piece
 
-        loss, parts = self.head.score_on(map_tensors(cut, value), fit)
-        self._scored.append((loss.detach(), parts))
-        return loss, sources
+        score = self._loss(map_tensors(cut, value), prepared)
+        self.scores.append(Score(score.loss.detach(), score.parts))
+        return score.loss, sources
 
     def enter(self, i: int, source: Tensor, gradient: Tensor | None, *, is_head: bool) -> None:
         if gradient is not None and is_head and source in self._rows:
@@ -92,8 +96,8 @@ class _Ledger:
         elif gradient is not None:
             self._shared[source][i] = gradient.to_dense() + self._shared[source].get(i, 0)
 
-    def result(self, share: float) -> tuple[Tensor, Scored]:
-        values = torch.stack([loss for loss, _ in self._scored])
+    def losses(self) -> Tensor:
+        values = torch.stack([score.loss for score in self.scores])
         losses: Tensor = _ToHeads.apply(values, list(self._rows.values()), *self._rows)
         if self._shared:  # a node of its own: asking for these gradients then costs no pass over the heads
             stacks = [
@@ -101,7 +105,7 @@ class _Ledger:
                 for source, each in self._shared.items()
             ]
             losses = losses + _ToShared.apply(values, stacks, *self._shared)
-        return losses, (losses.mean() * share, mean_of(self._scored)[1])
+        return losses
 
 
 class _ToHeads(torch.autograd.Function):
@@ -115,7 +119,7 @@ class _ToHeads(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factors: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError("Losses under PerSampleBackward have no second derivative. Drop the callback.")
+            raise RuntimeError("Losses that are sent backward sample by sample have no second derivative.")
         return None, None, *(rows * factors.view(-1, *[1] * (rows.ndim - 1)) for rows in ctx.saved_tensors)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from .._torch_private import metadata_assertion
 from ..supervision._nested import tensors_in
 
 
@@ -16,10 +17,10 @@ class OneHead(nn.Module):
     def __init__(self, network: nn.Module, pick: Callable[[Any], Any]) -> None:
         super().__init__()
         self.network = network
-        self._pick = pick
+        self.pick = pick
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        head = self._pick(self.network(*inputs))
+        head = self.pick(self.network(*inputs))
         return head if isinstance(head, Tensor) else tuple(tensors_in(head))
 
 
@@ -33,12 +34,12 @@ class _OneInput(OneHead):
 def export_pruned(model: OneHead, example: tuple[Tensor, ...], *, dynamic: bool) -> ExportedProgram:
     """With ``dynamic``, the batch and spatial axes stay open wherever the network allows."""
     axes = tuple({axis: Dim.AUTO for axis in range(x.ndim) if axis != 1} for x in example)
-    traced, shapes = (_OneInput(model.network, model._pick).eval(), axes) if len(example) == 1 else (model, (axes,))
+    traced, shapes = (_OneInput(model.network, model.pick).eval(), axes) if len(example) == 1 else (model, (axes,))
     with torch.no_grad():
         program: ExportedProgram = torch.export.export(traced, example, dynamic_shapes=shapes if dynamic else None)
     program = program.run_decompositions({})  # with no in-place operation left, unused ones are plainly dead
     graph = program.graph
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+    for node in graph.find_nodes(op="call_function", target=metadata_assertion()):
         graph.erase_node(node)  # these would keep the other heads alive
     graph.eliminate_dead_code()
     unused = {node.name: node for node in graph.find_nodes(op="placeholder") if not node.users}

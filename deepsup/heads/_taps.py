@@ -1,7 +1,6 @@
 """Reading the outputs of named submodules during a forward pass."""
 
 import difflib
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._torch_private import add_forward_hook, in_function_forward
 from ..supervision._errors import SupervisionError, describe, listing
 from ..supervision._nested import tensors_in
 from ..supervision._tree import is_head
-
-# Of torch's own hook keys none is negative. A fixed key, unlike a fresh handle, lets torch.compile keep its graph.
-_HOOK_KEY = -1
 
 
 def check_names(model: nn.Module, taps: Sequence[str]) -> None:
@@ -32,15 +29,15 @@ def check_names(model: nn.Module, taps: Sequence[str]) -> None:
 def run_tapped(model: nn.Module, taps: Sequence[str], *inputs: Any, **named: Any) -> tuple[Any, list[Tensor]]:
     """The model's output and a copy of each tap's. The hooks last for this call only, so the model stays plain."""
     seen: list[list[Any]] = [[] for _ in taps]
-    modules = [model.get_submodule(tap) for tap in taps]
-    own_hooks = [module._forward_hooks for module in modules]
-    for module, tap, outputs in zip(modules, taps, seen, strict=True):
-        module._forward_hooks = OrderedDict({**module._forward_hooks, _HOOK_KEY: partial(_keep, tap, outputs)})
+    removers = [
+        add_forward_hook(model.get_submodule(tap), partial(_keep, tap, outputs))
+        for tap, outputs in zip(taps, seen, strict=True)
+    ]
     try:
         output = model(*inputs, **named)
     finally:
-        for module, hooks in zip(modules, own_hooks, strict=True):
-            module._forward_hooks = hooks
+        for remove in removers:
+            remove()
     for tap, outputs in zip(taps, seen, strict=True):
         if len(outputs) != 1:
             raise SupervisionError(
@@ -57,12 +54,7 @@ def _keep(tap: str, outputs: list[Any], module: nn.Module, inputs: Any, output: 
             f"The tap {tap!r} returns {len(tensors)} tensors ({', '.join(map(describe, tensors))}). "
             "Choose a submodule in or after it that returns one."
         )
-    # Only inside an autograd Function is forward-mode differentiation off.
-    if (
-        not torch.compiler.is_compiling()
-        and not torch._C._is_fwd_grad_enabled()
-        and not torch.is_inference_mode_enabled()
-    ):
+    if not torch.compiler.is_compiling() and in_function_forward():
         raise SupervisionError(
             f"The tap {tap!r} runs inside reentrant checkpointing, where its output has no gradient. "
             "Call checkpoint(..., use_reentrant=False)."

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from ._kernel import pixel_sums, times
-from ._loss import Count, DenseLoss, divisor
+from ._kernel import times
+from ._loss import DenseLoss, PixelMean, divisor
 from ._sigmoid import WeightedBCE
 from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 
-class BalancedBCE(DenseLoss[tuple[WeightedBCE, Count]]):
+class BalancedBCE(DenseLoss):
     """Binary cross-entropy on logits, in which an image's few positives weigh as much as its negatives.
 
     With p = sigmoid(head), and β the share of negatives among an image's counted pixels, it is the mean
@@ -27,11 +27,12 @@ class BalancedBCE(DenseLoss[tuple[WeightedBCE, Count]]):
     """
 
     rescale = "max"
+    _activation = "sigmoid"
 
     def __init__(self, ignore_index: int | None = None) -> None:
         super().__init__(ignore_index)
 
-    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> tuple[WeightedBCE, Count]:
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> PixelMean:
         dtype = sum_dtype(head)
         target, weight = drop_uncounted(
             fit_target(head, target), fit_mask(head, mask, self._check), self.ignore_index, dtype
@@ -42,8 +43,4 @@ class BalancedBCE(DenseLoss[tuple[WeightedBCE, Count]]):
         positive = times(target, weight)
         share = (positive.sum((1, 2)) / divisor(count)).view(-1, 1, 1)
         both = times(torch.lerp(share, 1 - share, target), weight)
-        return WeightedBCE(positive, 1 - share, both), Count(count.sum())
-
-    def _score(self, head: Tensor, prepared: tuple[WeightedBCE, Count]) -> Tensor:
-        kernel, count = prepared
-        return count.mean(head, *pixel_sums(kernel, head))
+        return PixelMean.of(WeightedBCE(positive, 1 - share, both), count.sum())

@@ -17,14 +17,47 @@ from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 _FEW_CLASSES = 12  # up to here, DenseSoftmax is the quicker kernel for labels
 
 
-class _Truth(NamedTuple):
+class _DiceStages(NamedTuple):
+    options: "_Dice"
     kernel: Kernel
     volume: Tensor  # Σ w·t, (B, C, 1)
     pixels: Tensor  # what the cross-entropy's sum is divided by
     class_weight: Tensor | None  # (C, 1)
 
+    def loss(self, head: Tensor) -> Tensor:
+        dice, entropy, pixels = self._sums(head)
+        return torch.addcdiv(dice, entropy, pixels, value=self.options.ce_weight)
 
-class _Dice(DenseLoss[_Truth]):
+    def terms(self, head: Tensor) -> tuple[Tensor, Tensor]:
+        dice, entropy, pixels = self._sums(head)
+        return dice, self.options.ce_weight * entropy / pixels
+
+    def _sums(self, head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The weighted Dice term, the cross-entropy's sum, and its divisor."""
+        overlap, predicted, entropy = pixel_sums(self.kernel, head)
+        size, pixels, batch_dice = predicted + self.volume, self.pixels, self.options.batch_dice
+        if batch_dice:
+            overlap, size, entropy, pixels = over_ranks(head, overlap.sum(0), size.sum(0), entropy, pixels)
+        losses = self._dice_losses(overlap, size)
+        if batch_dice or (sharing_ranks(head) == 1 and len(head) > 0):
+            dice = losses.mean()
+        else:
+            terms = losses.new_full((), losses.numel())
+            total, terms, entropy, pixels = over_ranks(head, losses.sum(), terms, entropy, pixels)
+            dice = total / divisor(terms)
+        return self.options.dice_weight * dice, entropy, divisor(pixels)
+
+    def _dice_losses(self, overlap: Tensor, size: Tensor) -> Tensor:
+        """1 − Dice of the classes that are scored, from sums ``(..., C, 1)``."""
+        smooth = self.options.smooth
+        losses = torch.sub(size, overlap, alpha=2) / (size + smooth if smooth else divisor(size))
+        first = 0 if self.options.include_background or losses.shape[-2] == 1 else 1
+        if losses.shape[-2] - first > 1:  # as in MONAI, a lone class has no other to be weighed against
+            losses = times(losses, self.class_weight)
+        return losses[..., first:, :] if first else losses
+
+
+class _Dice(DenseLoss):
     rescale = "nearest"
     class_weight: Tensor | None
 
@@ -50,28 +83,6 @@ class _Dice(DenseLoss[_Truth]):
         self.include_background, self.batch_dice, self.smooth = include_background, batch_dice, smooth
         self.dice_weight, self.ce_weight = dice_weight, ce_weight
         self.register_buffer("class_weight", _as_class_weight(class_weight), persistent=False)
-
-    def _score(self, head: Tensor, prepared: _Truth) -> Tensor:
-        overlap, predicted, entropy = pixel_sums(prepared.kernel, head)
-        size, pixels = predicted + prepared.volume, prepared.pixels
-        if self.batch_dice:
-            overlap, size, entropy, pixels = over_ranks(head, overlap.sum(0), size.sum(0), entropy, pixels)
-        losses = self._dice_losses(overlap, size, prepared.class_weight)
-        if self.batch_dice or (sharing_ranks(head) == 1 and len(head) > 0):
-            dice = losses.mean()
-        else:
-            terms = losses.new_full((), losses.numel())
-            total, terms, entropy, pixels = over_ranks(head, losses.sum(), terms, entropy, pixels)
-            dice = total / divisor(terms)
-        return torch.addcdiv(self.dice_weight * dice, entropy, divisor(pixels), value=self.ce_weight)
-
-    def _dice_losses(self, overlap: Tensor, size: Tensor, class_weight: Tensor | None) -> Tensor:
-        """1 − Dice of the classes that are scored, from sums ``(..., C, 1)``."""
-        losses = torch.sub(size, overlap, alpha=2) / (size + self.smooth if self.smooth else divisor(size))
-        first = 0 if self.include_background or losses.shape[-2] == 1 else 1
-        if losses.shape[-2] - first > 1:  # as in MONAI, a lone class has no other to be weighed against
-            losses = times(losses, class_weight)
-        return losses[..., first:, :] if first else losses
 
     def _class_weight(self, head: Tensor) -> Tensor | None:
         if self.class_weight is None:
@@ -107,7 +118,9 @@ class DiceCE(_Dice):
     tensor(1.1931)
     """
 
-    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> _Truth:
+    _activation = "softmax"
+
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> _DiceStages:
         target = fit_target(head, target, labels=True)
         if head.shape[1] == 1:
             raise SupervisionError(
@@ -118,7 +131,7 @@ class DiceCE(_Dice):
         prepare = self._from_labels if target.shape[1] == 1 else self._from_probabilities
         return prepare(head, target, weight)
 
-    def _from_labels(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _Truth:
+    def _from_labels(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _DiceStages:
         classes, dtype, class_weight = head.shape[1], sum_dtype(head), self._class_weight(head)
         target, weight = drop_uncounted(target, weight, self.ignore_index, dtype)
         self._check.labels(target, classes)
@@ -130,9 +143,9 @@ class DiceCE(_Dice):
             share = weight if class_weight is None else times(class_weight.squeeze(1)[labels], weight)
             kernel = IndexedSoftmax(labels, weight, share)
         volume = kernel.volume(classes, dtype)
-        return _Truth(kernel, volume, times(volume, class_weight).sum(), class_weight)
+        return _DiceStages(self, kernel, volume, times(volume, class_weight).sum(), class_weight)
 
-    def _from_probabilities(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _Truth:
+    def _from_probabilities(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _DiceStages:
         if self.ignore_index in (0, 1):
             raise SupervisionError(
                 f"ignore_index={self.ignore_index} is also a probability, and the target has a channel for "
@@ -144,7 +157,7 @@ class DiceCE(_Dice):
         target = target.to(dtype)
         kernel, classes = DenseSoftmax(target, weight, class_weight), head.shape[1]
         pixels = counted(target, weight).sum() / classes
-        return _Truth(kernel, kernel.volume(classes, dtype), pixels, class_weight)
+        return _DiceStages(self, kernel, kernel.volume(classes, dtype), pixels, class_weight)
 
 
 class DiceBCE(_Dice):
@@ -161,14 +174,18 @@ class DiceBCE(_Dice):
     tensor(1.1931)
     """
 
-    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> _Truth:
+    _activation = "sigmoid"
+
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> _DiceStages:
         target = fit_target(head, target, advice="Give each region a channel; for a label map, use DiceCE.")
         dtype, class_weight = sum_dtype(head), self._class_weight(head)
         target, weight = drop_uncounted(target, fit_mask(head, mask, self._check), self.ignore_index, dtype)
         self._check.shares(target)
         target = target.to(dtype)
         volume = times(target, weight).sum(2, keepdim=True)
-        return _Truth(DenseSigmoid(target, weight, class_weight), volume, counted(target, weight).sum(), class_weight)
+        return _DiceStages(
+            self, DenseSigmoid(target, weight, class_weight), volume, counted(target, weight).sum(), class_weight
+        )
 
 
 def _as_class_weight(values: Sequence[float] | Tensor | None) -> Tensor | None:

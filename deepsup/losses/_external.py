@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..supervision._errors import SupervisionError, describe, listing
-from ..supervision._nested import is_listed, items_of, map_tensors, tensors_in
-from ..supervision._targets import widen
+from ..supervision._nested import is_listed, items_of, map_tensors, tensors_in, widen
 from ..supervision._tree import is_head
 
 

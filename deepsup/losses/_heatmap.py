@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._kernel import pixel_sums, tiles, times, times_
-from ._loss import Count, DenseLoss
+from ._kernel import tiles, times, times_
+from ._loss import DenseLoss, PixelMean
 from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
 
 
@@ -32,7 +32,7 @@ class SquaredError(NamedTuple):
             tile(work).mul_(times(factor, tile(self.weight)))
 
 
-class HeatmapMSE(DenseLoss[tuple[SquaredError, Count]]):
+class HeatmapMSE(DenseLoss):
     """The mean squared error over the counted elements: Σ w·(head − target)² / Σ w, where w is the mask.
 
     Head and target are ``(B, K, *S)``; with one channel, the target may be ``(B, *S)``. A mask of shape
@@ -49,11 +49,7 @@ class HeatmapMSE(DenseLoss[tuple[SquaredError, Count]]):
     def __init__(self) -> None:
         super().__init__(ignore_index=None)
 
-    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> tuple[SquaredError, Count]:
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> PixelMean:
         target = fit_target(head, target).to(sum_dtype(head))
         target, weight = drop_uncounted(target, fit_mask(head, mask, self._check), None, target.dtype)
-        return SquaredError(target, weight), Count(counted(target, weight).sum())
-
-    def _score(self, head: Tensor, prepared: tuple[SquaredError, Count]) -> Tensor:
-        kernel, count = prepared
-        return count.mean(head, *pixel_sums(kernel, head))
+        return PixelMean.of(SquaredError(target, weight), counted(target, weight).sum())

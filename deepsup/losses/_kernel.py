@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from .._torch_private import in_func_transform, is_batched_gradient
 from ._targets import flat, sum_dtype
 
 Cut = TypeVar("Cut", Tensor, Tensor | None)
@@ -44,7 +45,7 @@ def pixel_sums(kernel: Kernel, head: Tensor) -> tuple[Tensor, ...]:
 
 def needs_formula(kernel: Kernel) -> bool:
     """Whether the compiler or ``torch.func`` is tracing, or the target itself wants a gradient."""
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    traced = torch.compiler.is_compiling() or in_func_transform()
     return traced or any(part is not None and part.requires_grad for part in kernel)
 
 
@@ -74,8 +75,7 @@ def _buffer(head: Tensor) -> Tensor:
 
 def _batched(grads: tuple[Tensor, ...]) -> bool:
     """Whether this backward runs under ``vmap`` or ``is_grads_batched``, where one buffer can't serve."""
-    legacy = torch._C._functorch.is_legacy_batchedtensor
-    return torch._C._are_functorch_transforms_active() or any(map(legacy, grads))
+    return in_func_transform() or any(map(is_batched_gradient, grads))
 
 
 def _by_formula(kernel: Kernel, head: Tensor, grads: tuple[Tensor, ...]) -> Tensor:

@@ -2,22 +2,22 @@
 
 from abc import ABC, abstractmethod
 from numbers import Real
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..supervision._errors import SupervisionError
 from ..supervision._ranks import sharing_ranks, sum_over_ranks
+from ..supervision._traits import Activation, Stages
+from ._kernel import Kernel, pixel_sums
 from ._values import ValueCheck
 
-Prepared = TypeVar("Prepared")
 
-
-class DenseLoss(nn.Module, ABC, Generic[Prepared]):
+class DenseLoss(nn.Module, ABC):
     """A loss in two stages, so that the criterion can share the first among the heads of one scale."""
 
-    _takes_half: ClassVar[bool] = True
+    _activation: ClassVar[Activation | None] = None  # what it puts the head through
     rescale: str
 
     def __init__(self, ignore_index: int | None) -> None:
@@ -35,15 +35,11 @@ class DenseLoss(nn.Module, ABC, Generic[Prepared]):
         ``mask`` is boolean, or holds weights of 0 or more. Its shape is ``(B, *S)`` or the head's, where
         any axis may have size 1. Where it is 0, the target may hold anything.
         """
-        return self._score(head, self._prepare(head, target, mask))
+        return self._stages(head, target, mask).loss(head)
 
     @abstractmethod
-    def _prepare(self, head: Tensor, target: Tensor, mask: Tensor | None) -> Prepared:
-        """All that depends on the target alone. Of ``head`` it reads only shape, dtype and device."""
-
-    @abstractmethod
-    def _score(self, head: Tensor, prepared: Prepared) -> Tensor:
-        """The loss of one head. It leaves ``prepared`` as it was."""
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> Stages:
+        """Do all that depends on the target alone. Of ``head`` it reads only shape, dtype and device."""
 
 
 def over_ranks(head: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
@@ -60,18 +56,27 @@ def over_ranks(head: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
     return tuple(total.view_as(part) for total, part in zip(parts, sums, strict=True))
 
 
-class Count:
-    """The weight of the pixels that count on this rank."""
+class PixelMean(NamedTuple):
+    """The stages of a loss that is a kernel's one sum, divided by the weight of the pixels that count."""
 
-    def __init__(self, own: Tensor) -> None:
-        self.own, self._divisor = own, divisor(own)
+    kernel: Kernel
+    pixels: Tensor
+    divisor: Tensor
 
-    def mean(self, head: Tensor, total: Tensor) -> Tensor:
-        """``total / count``, as one process would find it on the batches of all ranks."""
+    @classmethod
+    def of(cls, kernel: Kernel, pixels: Tensor) -> "PixelMean":
+        return cls(kernel, pixels, divisor(pixels))
+
+    def loss(self, head: Tensor) -> Tensor:
+        """As one process would find it on the batches of all ranks."""
+        (total,) = pixel_sums(self.kernel, head)
         if sharing_ranks(head) == 1:
-            return total / self._divisor
-        total, count = over_ranks(head, total, self.own)
-        return total / divisor(count)
+            return total / self.divisor
+        total, pixels = over_ranks(head, total, self.pixels)
+        return total / divisor(pixels)
+
+    def terms(self, head: Tensor) -> tuple[float, Tensor]:
+        return 0.0, self.loss(head)
 
 
 def divisor(count: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..supervision._errors import SupervisionError, describe
+from ..supervision._shapes import choose_one
 from ._values import ValueCheck
 
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
@@ -30,10 +31,7 @@ def fit_target(head: Tensor, target: Any, *, labels: bool = False, advice: str =
             "For several heads, wrap the loss in DeepSupervisionLoss."
         )
     if not isinstance(target, Tensor):
-        raise SupervisionError(
-            f"The target must be a tensor, but is {describe(target)}. Choose one with Term(target=...), "
-            'or pass rescale="given" if there is one for each head.'
-        )
+        raise SupervisionError(f"The target must be a tensor, but is {describe(target)}. {choose_one(target)}")
     batch, channels, *size = head.shape
     shapes = [(batch, channels, *size)]
     if labels or channels == 1:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._torch_private import assert_on_device, in_func_transform
 from ..supervision._errors import SupervisionError
 
 _WAITS = 32  # checks on a GPU that may wait for it: those of a run's first few steps
@@ -36,7 +37,7 @@ class ValueCheck:
         self._require(mask, 0, torch.finfo(torch.float32).max, "mask", rule)
 
     def _require(self, values: Tensor, low: float, high: float, name: str, rule: str, whole: bool = False) -> None:
-        if values.numel() == 0 or values.dtype == torch.bool or torch._C._are_functorch_transforms_active():
+        if values.numel() == 0 or values.dtype == torch.bool or in_func_transform():
             return
         values = values.detach()
         ends = values.aminmax()
@@ -44,7 +45,7 @@ class ValueCheck:
         if not self._may_look(values):
             least, most = torch.stack(ends).float()  # in uint8, a limit of 300 would wrap around
             good = (least >= low) & (most <= high) & (fraction == 0)
-            torch._assert_async(good, f"deepsup: the {name} holds a bad value. {rule}")
+            assert_on_device(good, f"deepsup: the {name} holds a bad value. {rule}")
             return
         bad = [end for end in map(Tensor.item, ends) if not low <= end <= high]
         if bad or fraction:

@@ -1,19 +1,46 @@
-"""The one error of this package, and the wording that its messages share."""
+"""The error and the warning of this package, and the wording that their messages share."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
 _NAMES_SHOWN = 30
 
+Warn = Callable[[str], None]
+
 
 class SupervisionError(ValueError):
     """A mistake in heads, targets or weights. The message names the head, what came, and the fix."""
 
 
+class SupervisionWarning(UserWarning):
+    """A result that rests on a guess. The message names the argument that settles it.
+
+    A correct program gets none, so it is safe to turn into an error:
+    ``warnings.simplefilter("error", deepsup.SupervisionWarning)``.
+    """
+
+
 class NotYetKnown(SupervisionError):
     """An eval-mode output that can only be scored once a training step has shown all heads."""
+
+
+class WarnOnce:
+    """Gives each message as a :class:`SupervisionWarning`, the first time that it comes."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, message: str) -> None:
+        if message not in self._said:
+            warnings.warn(message, SupervisionWarning, stacklevel=2)
+            self._said.add(message)  # afterwards, so that a warning made an error is raised every time
+
+
+def unsaid(message: str) -> None:
+    """In place of a :class:`WarnOnce`, where a guess has no consequence."""
 
 
 def listing(names: Iterable[object]) -> str:
@@ -27,3 +54,12 @@ def listing(names: Iterable[object]) -> str:
 def describe(value: Any) -> str:
     """A tensor's shape, or else the value's type."""
     return str(tuple(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def refuse_assignment(owner: object, name: str, fix: str) -> None:
+    """Refuse to set a constructor's argument afterwards, where nothing would read it.
+
+    A subclass may use the same name for an attribute of its own.
+    """
+    if type(owner).__module__.startswith("deepsup."):
+        raise AttributeError(f"{type(owner).__name__} reads {name}= once, when it is made. {fix}")

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._errors import SupervisionError, describe
@@ -69,6 +70,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, item in items_of(value) or () for tensor in tensors_in(item)]
 
 
+def widen(tensor: Tensor) -> Tensor:
+    """Half precision as float32; all else as it is."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
 def is_plain(value: Any) -> bool:
     """Whether a checkpoint that holds ``value`` still loads weights-only."""
     if type(value) in (list, tuple, dict):
@@ -122,6 +128,18 @@ def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
         f"the batch has {count} samples, but the target or mask has {len(target)}. "
         "Give a tensor with the batch axis first, or a list with one item per sample."
     )
+
+
+def first_samples(value: Any, count: int, of: int) -> Any:
+    """The first ``count`` samples of a head, target or mask that has ``of``."""
+    if isinstance(value, Tensor):
+        return value[:count] if value.shape[:1] == (of,) else value
+    items = items_of(value)
+    if items is None:
+        return value
+    if is_listed(value) and len(items) == of and not _batched(value, of):
+        return value[:count]
+    return rebuild(value, [(key, first_samples(item, count, of)) for key, item in items])
 
 
 def _batched(items: Any, count: int) -> bool:

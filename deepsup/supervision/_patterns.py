@@ -11,6 +11,8 @@ from ._tree import Node, Path
 
 Patterns = str | int | Sequence[str | int]
 
+EVERYTHING = frozenset({"**", "*", "."})
+
 
 def as_patterns(patterns: Patterns, argument: str) -> tuple[str, ...]:
     """One pattern or several, as text. YAML turns ``-1`` into a number."""

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._torch_private import timeout_of
+
 T = TypeVar("T")
 
 _alone = ContextVar("alone", default=False)
@@ -22,6 +24,10 @@ def world_size() -> int:
     if not (dist.is_available() and dist.is_initialized()) or _alone.get():
         return 1
     return dist.get_world_size()
+
+
+def is_first_rank() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
 def sharing_ranks(head: Tensor) -> int:
@@ -77,5 +83,5 @@ def _host_group() -> Any:
     if "gloo" in dist.get_backend():
         return None
     if dist.group.WORLD not in _host_groups:
-        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timeout_of(dist.group.WORLD))
     return _host_groups[dist.group.WORLD]

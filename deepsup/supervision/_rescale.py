@@ -1,6 +1,7 @@
 """Targets at the size of a head."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,11 @@ from ._errors import SupervisionError, describe, listing
 
 Size = tuple[int, ...]
 
-MODES = ("nearest", "area", "max", "linear")
+Mode = str | Callable[..., Tensor]
+
+POOLING = ("area", "max", "linear")
+MODES = ("nearest", *POOLING, "crop")
+_TERM_MODES = ("auto", *MODES, "output", "given", "none")
 
 
 def rescale(target: Tensor, size: Sequence[int], mode: str = "nearest", ignore_index: int | None = None) -> Tensor:
@@ -21,6 +26,7 @@ def rescale(target: Tensor, size: Sequence[int], mode: str = "nearest", ignore_i
         size: The new ``S``.
         mode: ``"nearest"``, the centred sample, and ``"max"``, the window's maximum, keep the dtype.
             ``"area"``, the window's mean, and ``"linear"`` turn integers and booleans into float32.
+            ``"crop"`` takes the centre, for valid convolutions; an odd margin leaves more at the end.
         ignore_index: Pixels of this value don't count. A window of nothing else keeps the value.
 
     >>> rescale(torch.arange(9), (3,))
@@ -42,18 +48,29 @@ def rescale(target: Tensor, size: Sequence[int], mode: str = "nearest", ignore_i
     return resize(target, tuple(size), mode, ignore_index)
 
 
+def checked_mode(mode: Any) -> Mode:
+    """A term's ``rescale``, or a loss's."""
+    if not callable(mode) and mode not in _TERM_MODES:
+        raise SupervisionError(
+            f"Unknown rescale mode {mode!r}. Use one of {listing(_TERM_MODES)}, or a callable (target, size)."
+        )
+    return mode  # type: ignore[no-any-return]
+
+
 def resize(target: Tensor, size: Size, mode: str, ignore_index: int | None, counted: Tensor | None = None) -> Tensor:
     """:func:`rescale` on checked arguments. Pixels where the boolean ``counted`` is false are ignored too."""
     if mode in ("area", "linear") and not target.is_floating_point():
         target = target.float()
     if target.shape[-len(size) :] == size:
         return target
+    if mode == "crop":
+        return _crop(target, size)
     if target.dtype in (torch.uint16, torch.uint32, torch.uint64):  # torch can store these, and little else
         return resize(target.long(), size, mode, ignore_index, counted).to(target.dtype)
     if mode == "nearest":
         return _nearest(target, size)
 
-    fill = 0
+    fill, is_masked = 0, counted is not None
     if ignore_index is not None and _holds(target.dtype, ignore_index):
         fill, labelled = ignore_index, target != ignore_index
         counted = labelled if counted is None else counted & labelled
@@ -67,9 +84,20 @@ def resize(target: Tensor, size: Size, mode: str, ignore_index: int | None, coun
     values = target.to(torch.promote_types(target.dtype, torch.float32))
     if counted is None:
         return blend(values, size).to(target.dtype)
-    share = blend(counted.to(values.dtype), size)
-    means = blend(values.masked_fill(~counted, 0), size) / share
-    return means.masked_fill(share == 0, fill).to(target.dtype)
+    values, counted = values.masked_fill(~counted, 0), counted.to(values.dtype)
+    share, otherwise = blend(counted, size), values.new_full((), fill)
+    if mode == "linear" and is_masked:  # the resized mask counts a window that has any counted pixel, however far out
+        window = _area(counted, size)
+        otherwise = torch.where(window == 0, otherwise, _area(values, size) / window)
+    return torch.where(share == 0, otherwise, blend(values, size) / share).to(target.dtype)
+
+
+def _crop(values: Tensor, size: Size) -> Tensor:
+    if any(new > old for new, old in zip(size, values.shape[-len(size) :], strict=True)):
+        raise SupervisionError(f"'crop' can't cut {size} from the smaller target {describe(values)}. Use another mode.")
+    for axis, new in enumerate(size, -len(size)):
+        values = values.narrow(axis, (values.shape[axis] - new) // 2, new)
+    return values.contiguous()
 
 
 def _holds(dtype: torch.dtype, value: int) -> bool:

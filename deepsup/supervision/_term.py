@@ -2,19 +2,35 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from ._errors import SupervisionError, describe, listing
+from ._derived import Derived
+from ._errors import SupervisionError, describe, refuse_assignment
 from ._patterns import Patterns, as_patterns
-from ._rescale import MODES, Size
+from ._rescale import Mode, checked_mode
+from ._traits import loss_name, takes_mask
 from ._weights import Weights, WeightSpec
 
 Choice = str | int | Callable[[Any, Any], Any] | None
-Mode = str | Callable[[Tensor, Size], Tensor]
+Source = str | int | Derived | None
 
-_TERM_MODES = ("auto", *MODES, "output", "given", "none")
+
+@dataclass(frozen=True, eq=False)
+class TermSpec:
+    """A term's arguments, checked. The loss stays on the :class:`Term`, where torch moves and saves it."""
+
+    heads: tuple[str, ...]
+    exclude: tuple[str, ...]
+    target: Source
+    mask: Source
+    weights: Weights
+    rescale: Mode
+    stack_dim: int | None
+    per_sample: bool
+    prefix: str
 
 
 class Term(nn.Module):
@@ -26,12 +42,13 @@ class Term(nn.Module):
         heads: A pattern or a list of them. One that stops at a container hands it to the loss whole.
         exclude: Patterns of heads to leave out.
         target: A key or index into the targets, or a callable ``(outputs, targets)``, whose result is detached.
+            A callable that reads ``outputs`` is a teacher: ``side_weight`` applies to it, and metrics don't use it.
         mask: Like ``target``. It reaches the loss as ``mask=``.
         weights: A number; ``"equal"``, ``"halving"``, ``"monai"`` or ``"nnunet"``; a list, flat or nested; a dict
             ``{pattern: weight}``; or a callable with a parameter ``heads`` that returns a list. A single
             weight may be a callable of training progress.
         rescale: A mode of :func:`rescale`; ``"auto"``, ``"output"``, ``"given"``, ``"none"``; or a callable
-            ``(target, size)``.
+            ``(target, size)``, which also gets the term's mask if it has a parameter ``mask``.
         stack_dim: The axis on which each chosen tensor stacks several heads.
         per_sample: Call the loss on one sample at a time, and take the mean.
         name: A prefix for this term's entries in a breakdown, so that two terms can share a head.
@@ -41,7 +58,7 @@ class Term(nn.Module):
 
     def __init__(
         self,
-        loss: Callable[..., Any],
+        loss: nn.Module | Callable[..., Any],
         *,
         heads: Patterns = "**",
         exclude: Patterns = (),
@@ -58,7 +75,7 @@ class Term(nn.Module):
             raise SupervisionError(f"The loss is the class {loss.__name__}. Call it: {loss.__name__}().")
         if not callable(loss):
             raise SupervisionError(f"A loss must be a callable (head, target), but got {describe(loss)}.")
-        if mask is not None and not _takes_mask(loss):
+        if mask is not None and not takes_mask(loss):
             raise SupervisionError(
                 f"The term has a mask, but {loss_name(loss)} takes no mask= argument. "
                 "Use a loss from deepsup.losses, or a function (head, target, mask)."
@@ -66,44 +83,40 @@ class Term(nn.Module):
         if stack_dim is not None and type(stack_dim) is not int:
             raise SupervisionError(f"stack_dim must be an axis such as 0 or 1, but got {stack_dim!r}.")
         self.loss = loss
-        self._heads = as_patterns(heads, "heads")
-        self._exclude = as_patterns(exclude, "exclude")
-        self._target = target
-        self._mask = mask
-        self._weights = Weights(weights)
-        self._rescale = _checked(rescale)
-        self._stack_dim = stack_dim
-        self._per_sample = per_sample
-        self._prefix = "" if name is None else f"{name}/"
+        self._spec = TermSpec(
+            heads=as_patterns(heads, "heads"),
+            exclude=as_patterns(exclude, "exclude"),
+            target=_as_source(target),
+            mask=_as_source(mask),
+            weights=Weights(weights),
+            rescale=checked_mode(rescale),
+            stack_dim=stack_dim,
+            per_sample=per_sample,
+            prefix="" if name is None else f"{name}/",
+        )
 
     def extra_repr(self) -> str:
-        return f"heads={list(self._heads)}"
+        return f"heads={list(self._spec.heads)}"
 
-    def _mode(self, ndim: int) -> Mode:
-        """How the target meets a head with this many axes."""
-        mode = self._rescale
-        if mode == "auto":
-            mode = _checked(getattr(self.loss, "rescale", None) or "auto")
-        if mode == "auto":
-            return "nearest" if ndim >= 4 else "none"  # (B, T, C) is no image
-        return mode if ndim >= 3 or mode == "given" else "none"
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in OPTIONS:
+            refuse_assignment(self, name, "Make a new Term; for a weight that moves, give a callable of progress.")
+        super().__setattr__(name, value)
 
-
-def loss_name(loss: Any) -> str:
-    return getattr(loss, "__name__", type(loss).__name__)
-
-
-def _checked(mode: Any) -> Mode:
-    if not callable(mode) and mode not in _TERM_MODES:
-        raise SupervisionError(
-            f"Unknown rescale mode {mode!r}. Use one of {listing(_TERM_MODES)}, or a callable (target, size)."
-        )
-    return mode  # type: ignore[no-any-return]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_spec" not in state:  # pickled by version 0.1, as save_hyperparameters() does
+            old = {field.name: state.pop(f"_{field.name}") for field in fields(TermSpec)}
+            old.update(target=_as_source(old["target"]), mask=_as_source(old["mask"]))
+            state["_spec"] = TermSpec(**old)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-def _takes_mask(loss: Callable[..., Any]) -> bool:
-    try:
-        parameters = inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss).parameters
-    except (TypeError, ValueError):
-        return True  # the call itself will tell
-    return "mask" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+OPTIONS = tuple(inspect.signature(Term).parameters)[1:]
+
+
+def spec_of(term: Term) -> TermSpec:
+    return term._spec  # noqa: SLF001
+
+
+def _as_source(choice: Choice) -> Source:
+    return Derived(choice) if callable(choice) else choice

@@ -1,32 +1,67 @@
 """A network's outputs as a tree of named heads."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ._errors import SupervisionError
-from ._nested import is_listed, items_of
+from ._nested import is_listed, items_of, tensors_in
 
 MAX_DEPTH = 32
 MAX_HEADS = 10_000
 MAX_CONTAINERS = 100_000
 
-Step = tuple[str, int, bool]
-"""One level of a path: the key, the position from the end (-1 is last, 0 unknown), and whether it is in a list."""
-Path = tuple[Step, ...]
 
-BARE: Path = (("main", -1, False),)
+class Level(NamedTuple):
+    """One level of a head's path.
+
+    Attributes:
+        key: The key, or the position as text.
+        from_end: The position from the end: -1 is the last, and 0 means that it is not known.
+        listed: Whether the container is a list or a stack, whose items go by position.
+    """
+
+    key: str
+    from_end: int
+    listed: bool
+
+    @property
+    def length(self) -> int:
+        """Of the list that this is a position in."""
+        return int(self.key) - self.from_end
+
+
+Path = tuple[Level, ...]
+
+BARE: Path = (Level("main", -1, False),)
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """A head, or a container with heads below it."""
+    """A head, or a container with heads below it.
+
+    Attributes:
+        name: Its path as text. In eval mode, name and path are those of the training head that it stands for.
+        stack: The axis and index at which it was cut from a stacked tensor.
+        came: In eval mode, the node under the name that tags and messages show.
+        depth: In eval mode, how many levels of the path the output really has.
+    """
 
     value: Any
     name: str
     path: Path
-    stack: tuple[int, int] | None = None  # the axis and index at which it was cut from a stacked tensor
+    stack: tuple[int, int] | None = None
+    came: "Node | None" = None
+    depth: int | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name if self.came is None else self.came.name
+
+    def as_it_came(self) -> "Node":
+        return self if self.came is None else replace(self.came, value=self.value)
 
     def lies_in(self, other: "Node") -> bool:
         return self.path[: len(other.path)] == other.path
@@ -50,6 +85,24 @@ def is_head(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
+def name_of(path: Path) -> str:
+    return "/".join(level.key for level in path) or "main"
+
+
+def resolution(node: Node) -> int:
+    """The pixels of a head, or of a container's largest tensor. Class logits have one."""
+    if isinstance(node.value, Tensor):
+        return math.prod(node.value.shape[2:])
+    return max(math.prod(tensor.shape[2:]) for tensor in tensors_in(node.value))
+
+
+def check_count(heads: int) -> None:
+    if heads > MAX_HEADS:
+        raise SupervisionError(
+            f"The output has over {MAX_HEADS:,} heads. Score many at once as one tensor, with no stack_dim."
+        )
+
+
 def walk(outputs: Any) -> list[Node]:
     """All heads and the containers that hold them, each container before its contents."""
     if isinstance(outputs, Tensor):
@@ -68,10 +121,11 @@ def unstack(node: Node, dim: int) -> list[Node]:
             f"Head {node.name!r} has shape {tuple(node.value.shape)}, so no axis {dim} to unstack. "
             "Correct stack_dim, or give this head a Term without it."
         )
+    check_count(node.value.shape[dim])
     prefix, path = ("", ()) if node.path is BARE else (f"{node.name}/", node.path)
     slices = node.value.unbind(dim)
     return [
-        Node(value, f"{prefix}{i}", (*path, (str(i), i - len(slices), True)), (dim, i))
+        Node(value, f"{prefix}{i}", (*path, Level(str(i), i - len(slices), True)), (dim, i))
         for i, value in enumerate(slices)
     ]
 
@@ -85,14 +139,14 @@ class _Walker:
 
     def visit(self, container: Any, name: str, path: Path) -> None:
         items = items_of(container)
-        if not items:
+        if items is None:
             return
         self._enter(container, name)
         self.nodes.append(Node(container, name, path))
         start, listed, prefix = len(self.nodes), is_listed(container), f"{name}/" if path else ""
         for from_end, (key, item) in enumerate(items, -len(items)):
             text, before = str(key), len(self.nodes)
-            child = (*path, (text, from_end, listed))
+            child = (*path, Level(text, from_end, listed))
             if not isinstance(item, Tensor):
                 self.visit(item, prefix + text, child)
             elif is_head(item):
@@ -119,7 +173,6 @@ class _Walker:
     def _add_head(self, node: Node) -> None:
         if node.name in self._names:
             raise SupervisionError(f"Two outputs are both named {node.name!r}. Rename one of their keys.")
-        if len(self._names) == MAX_HEADS:
-            raise SupervisionError(f"The output has over {MAX_HEADS:,} heads. Stack them into fewer tensors.")
         self._names.add(node.name)
+        check_count(len(self._names))
         self.nodes.append(node)

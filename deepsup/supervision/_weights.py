@@ -8,15 +8,12 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any
 
-from torch import Tensor
-
-from ._errors import NotYetKnown, SupervisionError, listing
-from ._nested import tensors_in
+from ._errors import SupervisionError, listing
 from ._patterns import as_index, covered, no_match
-from ._tree import Node
+from ._tree import Node, resolution
 
 Weight = float | Callable[[float], float]
-WeightSpec = Weight | str | Sequence[Any] | Mapping[Any, Weight] | Callable[..., Sequence[Any]]
+WeightSpec = str | Weight | Sequence[Any] | Mapping[Any, Weight] | Callable[..., Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -37,13 +34,6 @@ class Anneal:
     def __call__(self, progress: float) -> float:
         progress = min(max(progress, 0.0), 1.0)
         return self.start * (1 - progress) + self.end * progress
-
-
-def resolution(node: Node) -> int:
-    """The pixels of a head, or of a container's largest tensor. Class logits have one."""
-    if isinstance(node.value, Tensor):
-        return math.prod(node.value.shape[2:])
-    return max(math.prod(tensor.shape[2:]) for tensor in tensors_in(node.value))
 
 
 def _halving(nodes: Sequence[Node]) -> list[float]:
@@ -118,21 +108,20 @@ class Weights:
             return self._by_patterns(nodes, progress, strict)
         listed = self._listed
         if self._of_names is not None:
-            returned = self._of_names(heads=[node.name for node in nodes])
+            returned = self._of_names(heads=[node.label for node in nodes])
             listed = _flatten(returned if _is_list(returned) else [returned])
         if listed is None:
             return [weight_at(self._shared, progress)] * len(nodes)
         _check_layout(list(listed), nodes)
         return [weight_at(weight, progress) for weight in listed.values()]
 
-    def lacks(self, nodes: Sequence[Node]) -> bool:
-        """Whether this is a list with more weights than heads came, as happens in eval mode."""
-        return self._listed is not None and len(nodes) < len(self._listed)
+    @property
+    def patterns(self) -> list[str]:
+        return list(self._by_pattern)
 
-    def at(self, positions: Sequence[int], progress: float) -> list[float]:
-        """The weights at these positions of the flattened list."""
-        flat = list((self._listed or {}).values())
-        return [weight_at(flat[position], progress) for position in positions]
+    def listed(self, progress: float) -> list[float] | None:
+        """The flattened list, if the weights were given as one."""
+        return None if self._listed is None else [weight_at(weight, progress) for weight in self._listed.values()]
 
     def position_of(self, pattern: str) -> int | None:
         """Where in the flattened list the head lies that a pattern of indices names, if that can be told."""
@@ -154,8 +143,6 @@ class Weights:
             hits = covered(pattern, nodes)
             if not hits and strict:
                 raise no_match("weights", pattern, (node.name for node in nodes))
-            if not hits and len(nodes) == 1:
-                _check_decidable(pattern, nodes[0])
             value = weight_at(weight, progress)
             for i in hits:
                 weights[i] *= value
@@ -182,12 +169,12 @@ def _flatten(weights: Any, place: tuple[int, ...] = ()) -> dict[tuple[int, ...],
 def _check_layout(places: list[tuple[int, ...]], nodes: Sequence[Node]) -> None:
     if len(places) != len(nodes):
         raise SupervisionError(
-            f"Got {len(places)} weights for {len(nodes)} heads ({listing(node.name for node in nodes)}). "
+            f"Got {len(places)} weights for {len(nodes)} heads ({listing(node.label for node in nodes)}). "
             "Give one weight per head, or a dict of patterns."
         )
     if max(map(len, places)) > 1 and _branching(places) != _branching([node.path for node in nodes]):
         raise SupervisionError(
-            f"The weights are nested differently from the heads ({listing(node.name for node in nodes)}). "
+            f"The weights are nested differently from the heads ({listing(node.label for node in nodes)}). "
             "Nest them like the outputs, or give a flat list."
         )
 
@@ -200,14 +187,3 @@ def _branching(paths: Sequence[tuple[Any, ...]]) -> list[int]:
     ]
     first = min(forks, default=0)
     return [fork - first for fork in forks]
-
-
-def _check_decidable(pattern: str, node: Node) -> None:
-    """A bare tensor named '-1' may or may not be head '3': only a training step tells."""
-    for level, (text, from_end, _) in zip(pattern.split("/"), node.path, strict=False):
-        mine, theirs = as_index(text), as_index(level)
-        if mine is not None and theirs is not None and (mine < 0) != (theirs < 0) and (mine < 0 or not from_end):
-            raise NotYetKnown(
-                f"Can't tell whether the weight of {pattern!r} applies to the main head {node.name!r}, which came "
-                "alone. Count from the same end in main and in weights."
-            )

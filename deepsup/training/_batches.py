@@ -9,6 +9,7 @@ from torch.utils.data import DistributedSampler
 
 from ..supervision._errors import SupervisionError, listing
 from ..supervision._nested import as_arguments, tensors_in
+from ._lightning_private import as_the_loop_would, running_loaders
 from ._packages import ModuleBase
 
 
@@ -30,7 +31,7 @@ def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any
     else:
         inputs, targets = batch, None
     # DataLoader turns tuples into lists, so a list is several arguments unless forward takes it as one.
-    return (tuple(inputs) if isinstance(inputs, list) and _wants_several(forward) else inputs), targets
+    return (tuple(inputs) if isinstance(inputs, list) and len(_required(forward)) != 1 else inputs), targets
 
 
 def count_samples(inputs: Any) -> int:
@@ -48,7 +49,7 @@ def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_i
     trainer = module.trainer
     if trainer.world_size == 1:
         return batch
-    loader: Any = trainer._active_loop._combined_loader.flattened[dataloader_idx]  # type: ignore[union-attr]
+    loader = running_loaders(trainer)[dataloader_idx]
     sampler, size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
     if not isinstance(sampler, DistributedSampler) or size is None:
         return batch
@@ -58,12 +59,18 @@ def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_i
     indices = list(sampler)[batch_idx * size : real]
     if not indices:
         return None
-    batch = trainer.precision_plugin.convert_input(loader.collate_fn([loader.dataset[i] for i in indices]))
-    batch = module._on_before_batch_transfer(batch, dataloader_idx)
-    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+    return as_the_loop_would(module, loader.collate_fn([loader.dataset[i] for i in indices]), dataloader_idx)
 
 
-def _wants_several(forward: Callable[..., Any]) -> bool:
-    parameters = list(inspect.signature(forward).parameters.values())
-    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return len(required) != 1
+def explain_missing_inputs(forward: Callable[..., Any], arguments: tuple[Any, ...], error: TypeError) -> None:
+    """Raise a clearer error if ``forward`` failed because the batch gave it too few inputs."""
+    if len(arguments) < len(required := _required(forward)):
+        raise SupervisionError(
+            f"forward takes {listing(required)}, but the batch gave it {len(arguments)}: only a batch's first item is "
+            "input. Nest the inputs, as in ((a, b), target), or override split_batch to return (inputs, targets)."
+        ) from error
+
+
+def _required(forward: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(forward).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -7,28 +7,42 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from ..supervision._criterion import Breakdown
+from ..supervision._engine import Breakdown
 from ..supervision._errors import listing
 from ..supervision._ranks import from_every_rank
+from ._logging import log_scalars
+from ._packages import Trainer
+from ._setups import logs_after
 
 _LOSS = "head_loss/train/"
+_MOST_UNREAD = 200  # batches whose losses may wait on a GPU, however rarely the Trainer logs
 
 
 class Curves:
-    def __init__(self) -> None:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
         self._unread: list[tuple[int, list[str], list[str], Tensor]] = []
         self._weights: dict[str, float | Tensor] = {}
         self._step = -1
         self._values: dict[str, list[float]] = defaultdict(list)
-
-    def __len__(self) -> int:
-        return len(self._unread)
 
     def add(self, step: int, breakdown: Breakdown) -> None:
         with torch.no_grad():
             values = torch.stack([breakdown.total, *breakdown.losses.values(), *breakdown.parts.values()])
         self._unread.append((step, list(breakdown.losses), list(breakdown.parts), values))
         self._weights = breakdown.weights
+        if _reads_for_free(values) or len(self._unread) >= _MOST_UNREAD:
+            self.read()
+        else:
+            self._trainer.callback_metrics["train/loss"] = breakdown.total.detach()
+
+    def log_after(self, step: int) -> None:
+        """At the end of the batch that began at this optimizer step."""
+        if logs_after(self._trainer, step):
+            self.read()
+            losses = {tag: sum(values) / len(values) for tag, values in self._values.items()}
+            weights = {f"head_weight/{name}": float(weight) for name, weight in self._weights.items()}
+            log_scalars(self._trainer, losses | weights, step)
 
     def read(self) -> None:
         """Fetch all unread losses from the device and the other ranks. If one is not finite, every rank raises."""
@@ -36,8 +50,8 @@ class Curves:
             return
         unread, self._unread = self._unread, []
         numbers = iter(torch.cat([values for *_, values in unread]).tolist())
-        mine = [(step, heads, parts, [next(numbers) for _ in range(len(v))]) for step, heads, parts, v in unread]
-        for batch in zip(*from_every_rank(mine), strict=True):
+        own = [(step, heads, parts, [next(numbers) for _ in range(len(v))]) for step, heads, parts, v in unread]
+        for batch in zip(*from_every_rank(own), strict=True):
             step = batch[0][0]
             if step != self._step:
                 self._step, self._values = step, defaultdict(list)
@@ -46,15 +60,14 @@ class Curves:
                 self._values["train/loss"].append(total)
                 for name, value in zip(heads + parts, values, strict=True):
                     self._values[_LOSS + name].append(value)
+        # Set directly: self.log takes longer than the criterion's whole bookkeeping.
+        loss = self._trainer.progress_bar_metrics["train/loss"] = fmean(self._values["train/loss"])
+        self._trainer.callback_metrics["train/loss"] = torch.tensor(loss)
 
-    def loss(self) -> float:
-        """The total of the last optimizer step that was read, over its batches and ranks."""
-        return fmean(self._values["train/loss"])
 
-    def scalars(self) -> dict[str, float]:
-        """Every curve's value at that step."""
-        losses = {tag: sum(values) / len(values) for tag, values in self._values.items()}
-        return losses | {f"head_weight/{name}": float(weight) for name, weight in self._weights.items()}
+def _reads_for_free(loss: Tensor) -> bool:
+    """Whether looking at the loss now stalls no device, so that a NaN can stop the very step that made it."""
+    return loss.is_cpu
 
 
 def _refuse_non_finite(step: int, ranks: list[tuple[list[str], list[float]]]) -> None:

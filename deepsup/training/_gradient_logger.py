@@ -3,38 +3,46 @@
 import difflib
 import math
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..gradients._graph import nodes_below, refuse_hidden, refuse_reentrant
-from ..gradients._heads import HeadGradients
-from ..gradients._probing import allow_second_backward, norm_of, probing
-from ..supervision._criterion import Breakdown
+from .._torch_private import allow_second_backward, is_view, unscales_itself
+from ..gradients._graph import leaves_of, nodes_below, refuse_hidden, refuse_reentrant
+from ..gradients._heads import HeadGradients, main_names
+from ..gradients._probing import norm_of, probing
+from ..supervision._criterion import engine_of
+from ..supervision._engine import Step
 from ..supervision._errors import listing
 from ..supervision._nested import map_tensors, tensors_in
-from ._packages import CriterionCallback, ModuleBase, Trainer, is_a
-from ._setups import is_sharded, loss_scale, require_automatic_optimization, scaler_of
+from ._logging import log_scalars
+from ._manual import Followed, only_announced_backward, shares_in
+from ._packages import ModuleBase, Trainer, is_a
+from ._setups import is_sharded, loss_scale, scaler_of
+from ._troubles import Troubles
+from ._watching import CriterionCallback
 
-_WHO = "GradientLogger(per_head=True)"
-_ZEROS_IN_A_ROW = 3
-_OVERFLOWS_IN_A_ROW = 20  # a GradScaler overflows now and then, and at the start, by design
+_WHO = "GradientLogger"
 
 
 class GradientLoggerMixin(CriterionCallback):
     """Logs the gradient's norm, in all and by module, and each head's own norm and cosine with the main head.
 
     Values are unscaled, taken before the Trainer's clipping, and over all ranks and accumulated batches. It only
-    watches: the trained weights are the same without it.
+    watches: the trained weights are the same without it. Under manual optimization it logs for each optimizer, over
+    that optimizer's parameters.
 
     Args:
-        every_n_steps: How often, in optimizer steps. Other steps cost nothing.
+        every_n_steps: How often, in steps of an optimizer. Other steps cost nothing.
         per_head: Also probe each head, at the price of a backward pass a head on the steps that are logged.
         at: The name of a submodule. Head gradients are then taken at its output, not over all parameters.
     """
+
+    _read_once = ("every_n_steps", "per_head", "at")
 
     def __init__(self, every_n_steps: int = 50, per_head: bool = True, at: str | None = None) -> None:
         if not isinstance(every_n_steps, int) or every_n_steps < 1:
@@ -44,19 +52,15 @@ class GradientLoggerMixin(CriterionCallback):
         self._every_n_steps = every_n_steps
         self._per_head = per_head
         self._at = at
-        self._due = False
-        self._heads: HeadGradients | None = None
-        self._breakdowns: list[Breakdown] = []
+        self._followed: list[Followed] = []
+        self._step_hooks = ExitStack()
+        self._steps: list[Step] = []
         self._edges: list[Any] = []
-        self._handle: Any = None
-        self._streaks: Counter[tuple[str, str]] = Counter()
-        self._said: set[tuple[str, str]] = set()
+        self._in_backward = False
+        self._troubles: dict[int, Troubles] = defaultdict(Troubles)
 
-    def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage != "fit":
-            return
-        require_automatic_optimization(pl_module, "GradientLogger")
+    def on_fit_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._checked(getattr(pl_module, "criterion", None))
         if is_sharded(trainer) and not is_a(trainer.strategy, "ModelParallelStrategy"):
             raise ValueError(
                 f"GradientLogger can't read the gradients of {type(trainer.strategy).__name__}. "
@@ -71,107 +75,169 @@ class GradientLoggerMixin(CriterionCallback):
             allow_second_backward()
 
     def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._release()
+        self._is_manual, optimizers = not pl_module.automatic_optimization, trainer.optimizers
+        self._followed = [Followed(optimizer, trainer.global_step // len(optimizers)) for optimizer in optimizers]
         if self._at is not None:
             self._layer = _submodule(pl_module, self._at)
+        if not self._is_manual:
+            return
+        if not any(followed.parameters() for followed in self._followed):
+            raise ValueError(
+                "GradientLogger follows the optimizers that configure_optimizers returns, and it has none."
+            )
+        if self._at is not None and len(optimizers) > 1:
+            raise ValueError(
+                f"A gradient at the output of {self._at!r} belongs to none of several optimizers. Drop at=, to take "
+                "the heads' gradients over each optimizer's parameters."
+            )
+        for followed in self._followed:
+            self._step_hooks.enter_context(followed.optimizer.register_step_post_hook(followed.count_step))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
-        self._stand_down()
-        self._due = (trainer.global_step + 1) % self._every_n_steps == 0
-        if self._due and self._at is not None:
-            self._handle = self._layer.register_forward_hook(self._keep_output)
+        self._unwatch()
+        for followed in self._followed:
+            followed.is_logged = False
+            if not self._is_manual:
+                followed.steps = trainer.global_step
+        # By hand, an optimizer may step several times in a batch, and so fall due in the middle of it.
+        if not self._per_head or not (self._is_manual or self._due()):
+            return
+        batch_end = self._watch()
+        batch_end.callback(self._steps.clear)
+        batch_end.callback(self._edges.clear)
+        if self._at is not None:
+            batch_end.enter_context(self._layer.register_forward_hook(self._keep_output))
+        if self._is_manual:
+            parameters = [parameter for followed in self._due() for parameter in followed.parameters()]
+            batch_end.enter_context(only_announced_backward(parameters, lambda: self._in_backward))
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: ModuleBase, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._unwatch()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
+        self._in_backward, due = True, self._due() if self._per_head else []
+        for followed in due if self._is_manual else ():
+            followed.notice_zero_grad()
+        if due and self._steps:
+            self._probe(loss, due)
+        if not self._is_manual:
+            self._steps.clear()
+            self._edges.clear()
+
+    def on_after_backward(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._in_backward = False
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: ModuleBase, optimizer: Any) -> None:
+        index = next((i for i, each in enumerate(self._followed) if each.optimizer is optimizer), 0)
+        followed = self._followed[index]
+        is_due, followed.is_logged = followed in self._due(), True
+        if not is_due:
+            return
+        if self._is_manual and self._per_head:
+            followed.notice_zero_grad()
+            if followed.heads and not followed.is_complete:
+                followed.heads = None
+                self._warn(f"{_WHO} logs no heads, as the gradients still hold those of the last step. Call zero_grad.")
+        heads, cosines = followed.heads.results() if followed.heads else ({}, {})
+        followed.heads, scaler = None, scaler_of(trainer)
+        # Lightning leaves the unscaling to a fused optimizer's own step.
+        scale = scaler.get_scale() if scaler and unscales_itself(optimizer) else 1.0
+        squares = _squares_by_module(pl_module, set(self._parameters_of(followed)))
+        modules = {name: math.sqrt(square) / scale for name, square in squares.items()}
+        self._log(index, math.sqrt(sum(squares.values())) / scale, modules, heads, cosines)
+        # A head that branches off before `at`, or that only another optimizer trains, rightly has no gradient here.
+        is_whole = self._at is None and len(self._followed) == 1
+        places = {f"head {name!r}": norm for name, norm in heads.items() if norm or is_whole}
+        places |= {f"module {name!r}": norm for name, norm in modules.items()}
+        for news in self._troubles[index].news(places, scaled=bool(scaler)):
+            if trainer.is_global_zero:
+                warnings.warn(f"{news} (step {trainer.global_step}). Try deepsup.check.", stacklevel=1)
+
+    def _due(self) -> list[Followed]:
+        return [each for each in self._followed if (each.steps + 1) % self._every_n_steps == 0 and not each.is_logged]
+
+    def _parameters_of(self, followed: Followed) -> list[Tensor]:
+        if len(self._followed) > 1:
+            return followed.parameters()
+        return [parameter for parameter in self._module.parameters() if parameter.requires_grad]
 
     def _keep_output(self, layer: nn.Module, inputs: Any, output: Any) -> Any:
         if torch.compiler.is_compiling():
             return None
-        # An in-place operation on a view would cut its node out of the graph.
-        output = map_tensors(lambda tensor: tensor.clone() if tensor._is_view() else tensor, output)
-        self._edges += [get_gradient_edge(tensor) for tensor in tensors_in(output) if tensor.requires_grad]
+        output = map_tensors(lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
+        if not self._in_backward:  # else activation checkpointing is running it again
+            self._edges += [get_gradient_edge(tensor) for tensor in tensors_in(output) if tensor.requires_grad]
         return output
 
-    def _on_breakdown(self, breakdown: Breakdown) -> None:
-        if self._due and self._per_head and breakdown._selection.training:
-            self._breakdowns.append(breakdown)
+    def _on_step(self, step: Step) -> None:
+        if step.plan.training:
+            self._steps.append(step)
 
-    def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
-        breakdowns, edges = self._breakdowns, self._edges
-        self._stand_down()
-        if not breakdowns:
+    def _probe(self, loss: Tensor, due: list[Followed]) -> None:
+        nodes, scale = nodes_below(loss.grad_fn), loss_scale(self._trainer, loss)
+        used = set(nodes)
+        steps = [s for s in self._steps if any(x.grad_fn in used for x in (s[2].total, *s[2].losses.values()))]
+        if self._is_manual and not steps:
             return
+        edges = [edge for edge in self._edges if edge.node in used or not self._is_manual]
         if self._at is not None and not edges:
             raise ValueError(
                 f"GradientLogger(at={self._at!r}) saw no output with a gradient there. Name a submodule that runs "
                 "in training, is not frozen, and lies outside torch.compile."
             )
-        nodes = nodes_below(loss.grad_fn)
-        refuse_reentrant(nodes, _WHO)
-        used = set(nodes)
-        weighted: dict[str, Tensor] = {}
-        for breakdown in breakdowns:
+        refuse_reentrant(nodes, f"{_WHO}(per_head=True)")
+        main = main_names((steps or self._steps)[0].plan, _WHO, self._warn)
+        with probing(self._module, loss.device, nodes), refuse_hidden(self._module, nodes, f"{_WHO}(per_head=True)"):
+            shares = shares_in(loss, steps, scale) if self._is_manual else self._weighted(steps)
+            reached = (
+                {leaf for share in shares.values() for leaf in leaves_of(nodes_below(share.grad_fn))}
+                if len(self._followed) > 1
+                else None
+            )
+            for followed in due:
+                parameters = self._parameters_of(followed)
+                if reached is None or not reached.isdisjoint(parameters):
+                    followed.heads = followed.heads or HeadGradients(shared=self._at is None)
+                    followed.heads.add(shares, main, edges or parameters, [scale])
+
+    def _weighted(self, used: list[Step]) -> dict[str, Tensor]:
+        """The heads' shares of a step under automatic optimization."""
+        shares: dict[str, Tensor] = {}
+        for step in self._steps:
             # A result that the step threw away still has its slots, so that all ranks reduce the same heads.
-            counts = any(each.grad_fn in used for each in (breakdown.total, *breakdown.losses.values()))
+            counts, breakdown = any(step is other for other in used), step.breakdown
             for name, value in breakdown.losses.items():
                 share = (value if counts else value.detach()) * breakdown.weights[name]
-                weighted[name] = weighted.get(name, 0) + share / trainer.accumulate_grad_batches
-        self._heads = self._heads or HeadGradients(shared=self._at is None)
-        inputs = edges or [parameter for parameter in pl_module.parameters() if parameter.requires_grad]
-        with probing(pl_module, loss.device), refuse_hidden(pl_module, nodes, _WHO):
-            self._heads.add(weighted, self._main_entries(breakdowns[0]), inputs, loss_scale(trainer, loss))
+                shares[name] = shares.get(name, 0) + share / self._trainer.accumulate_grad_batches
+        return shares
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: ModuleBase, optimizer: Any) -> None:
-        if not self._due:
-            return
-        self._due = False  # LBFGS comes here several times a step
-        scaler = scaler_of(trainer)
-        # Lightning leaves the unscaling to a fused optimizer's own step.
-        scale = scaler.get_scale() if scaler and getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
-        squares = _squares_by_module(pl_module)
-        modules = {name: math.sqrt(square) / scale for name, square in squares.items()}
-        heads, cosines = self._heads.results() if self._heads else ({}, {})
-        self._heads = None
-        scalars = {"grad/norm": math.sqrt(sum(squares.values())) / scale}
-        for tag, values in (("grad_module", modules), ("grad_head", heads), ("grad_cosine", cosines)):
+    def _log(
+        self, index: int, norm: float, modules: dict[str, float], heads: dict[str, float], cosines: dict[str, float]
+    ) -> None:
+        scalars = {"grad/norm": norm}
+        for tag, values in (("grad_head", heads), ("grad_cosine", cosines)):
             scalars |= {f"{tag}/{name}": value for name, value in values.items()}
-        for logger in trainer.loggers:
-            logger.log_metrics(scalars, step=trainer.global_step)
-        trainer.callback_metrics["grad/norm"] = torch.tensor(scalars["grad/norm"])
-        # A head that branches off before `at` rightly has no gradient there.
-        places = {f"head {name!r}": norm for name, norm in heads.items() if norm or self._at is None}
-        self._warn_of_trouble(places | {f"module {name!r}": norm for name, norm in modules.items()}, bool(scaler))
-
-    def _main_entries(self, breakdown: Breakdown) -> list[str]:
-        if breakdown._selection.main is None:
-            self._warn("GradientLogger logs no cosines, as several heads tie for the main one. Set main=.")
-            return []
-        main = breakdown._selection.within_main()
-        return [head.name for head in breakdown._heads if head.node.name in main]
-
-    def _warn_of_trouble(self, norms: dict[str, float], scaled: bool) -> None:
-        zero = [place for place, norm in norms.items() if norm == 0]
-        broken = [place for place, norm in norms.items() if not math.isfinite(norm)]
-        before, self._streaks = self._streaks, Counter()
-        for trouble, places, patience in (
-            ("has stayed zero", zero, _ZEROS_IN_A_ROW),
-            ("is not finite", broken, _OVERFLOWS_IN_A_ROW if scaled else 1),
-        ):
-            self._streaks.update({(trouble, place): before[trouble, place] + 1 for place in places})
-            lasting = {(trouble, place) for place in places if self._streaks[trouble, place] >= patience}
-            if new := ", ".join(place for place in places if (trouble, place) in lasting - self._said):
-                self._said |= lasting
-                self._warn(f"The gradient of {new} {trouble} (step {self._trainer.global_step}). Try deepsup.check.")
+        if len(self._followed) > 1:  # as with several loaders, the first also answers to the plain tags
+            suffixed = {f"{tag}/optimizer_idx_{index}": value for tag, value in scalars.items()}
+            scalars = suffixed | (scalars if index == 0 else {})
+        others = {p for other in self._followed if other is not self._followed[index] for p in other.parameters()}
+        shared = {_group_of(name) for name, parameter in self._module.named_parameters() if parameter in others}
+        for name, value in modules.items():
+            scalars[f"grad_module/{name}" + f"/optimizer_idx_{index}" * (name in shared)] = value
+        log_scalars(self._trainer, scalars, self._trainer.global_step)
+        if index == 0:
+            self._trainer.callback_metrics["grad/norm"] = torch.tensor(norm)
 
     def _warn(self, message: str) -> None:
-        if self._trainer.is_global_zero:
-            warnings.warn(message, stacklevel=1)
+        engine_of(self._criterion).warn(message)
 
-    def _stand_down(self) -> None:
-        if self._handle is not None:
-            self._handle.remove()
-        self._handle, self._breakdowns, self._edges = None, [], []
-
-    def _detach(self) -> None:
-        super()._detach()
-        self._stand_down()
-        self._due, self._heads = False, None
+    def _release(self) -> None:
+        super()._release()
+        self._step_hooks.close()
+        self._followed, self._in_backward = [], False
 
 
 def _submodule(module: nn.Module, name: str) -> nn.Module:
@@ -183,14 +249,20 @@ def _submodule(module: nn.Module, name: str) -> nn.Module:
     raise ValueError(f"GradientLogger(at={name!r}) names no submodule. The nearest are {listing(nearest)}.")
 
 
-def _squares_by_module(module: nn.Module) -> dict[str, float]:
-    """The squared gradient norm of each module two levels down, such as ``model.encoder``."""
-    trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+def _group_of(parameter_name: str) -> str:
+    """The module two levels down that holds a parameter, such as ``model.encoder``."""
+    levels = [level for level in parameter_name.split(".") if level != "_orig_mod"]
+    return ".".join(levels[:-1][:2] or levels)
+
+
+def _squares_by_module(module: nn.Module, parameters: set[Tensor]) -> dict[str, float]:
+    trained = {
+        name: p for name, p in module.named_parameters() if p in parameters and (p.requires_grad or p.grad is not None)
+    }
     norms = {name: norm_of(p.grad) for name, p in trained.items() if p.grad is not None}
     values = dict(zip(norms, torch.stack(list(norms.values())).tolist(), strict=True)) if norms else {}
     squares: dict[str, float] = defaultdict(float)
     for name in trained:
-        levels = [level for level in name.split(".") if level != "_orig_mod"]
         norm = values.get(name, 0.0)
-        squares[".".join(levels[:-1][:2] or levels)] += norm * norm
+        squares[_group_of(name)] += norm * norm
     return squares

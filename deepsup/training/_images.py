@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
-from ..supervision._criterion import Breakdown
+from ..supervision._engine import Step
 from ..supervision._nested import as_arguments
-from ._packages import CriterionCallback, ModuleBase, Trainer, tensorboards
+from ._logging import tensorboards
+from ._packages import ModuleBase, Trainer
 from ._pictures import contact_sheet, is_drawable
+from ._watching import CriterionCallback
 
 
 class SideOutputImagesMixin(CriterionCallback):
@@ -21,6 +23,8 @@ class SideOutputImagesMixin(CriterionCallback):
         samples: How many samples to draw.
     """
 
+    _read_once = ("every_n_epochs", "samples")
+
     def __init__(self, every_n_epochs: int = 1, samples: int = 4) -> None:
         if every_n_epochs < 1 or samples < 1:
             raise ValueError(f"every_n_epochs and samples must be 1 or more, but are {every_n_epochs} and {samples}.")
@@ -32,26 +36,33 @@ class SideOutputImagesMixin(CriterionCallback):
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._batch = None
         if dataloader_idx == 0 and not trainer.sanity_checking:
             self._offer(trainer, batch, batch_idx)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
-        self._batch = None
         if not trainer.enable_validation:
             self._offer(trainer, batch, batch_idx)
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._unwatch()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._unwatch()
 
     def _offer(self, trainer: Trainer, batch: Any, batch_idx: int) -> None:
         if batch_idx == 0:
             self._drawn = 0
         due = (trainer.current_epoch + 1) % self._every_n_epochs == 0 or trainer.state.fn != "fit"
         if due and self._drawn < self._samples and tensorboards(trainer):
+            self._watch().callback(setattr, self, "_batch", None)
             self._batch = batch
 
     @torch.no_grad()
-    def _on_breakdown(self, breakdown: Breakdown) -> None:
+    def _on_step(self, step: Step) -> None:
+        if self._trainer.training and not step.learns:
+            return
         batch, self._batch = self._batch, None
-        if batch is None or not (heads := [head for head in breakdown._heads if head.weight and is_drawable(head)]):
+        if batch is None or not (heads := [e for e in step.plan.entries if e.weight and is_drawable(e)]):
             return
         split: Any = getattr(self._module, "split_batch", None)
         image = as_arguments(split(batch)[0])[0] if split else None

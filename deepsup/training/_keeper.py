@@ -1,138 +1,160 @@
 """The module's own callback. Its work stays done when a subclass overrides a hook and forgets ``super()``."""
 
-import warnings
-from contextlib import nullcontext
-from itertools import product
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..supervision._criterion import Breakdown
+from .._torch_private import local_shard
+from ..supervision._criterion import DeepSupervisionLoss, engine_of
+from ..supervision._engine import Step
 from ..supervision._errors import listing
 from ..supervision._ranks import from_every_rank, this_rank_only
 from ._curves import Curves
-from ._optimizers import total_steps
-from ._packages import CriterionCallback, ModuleBase, Trainer
-from ._record import random_state, read_record, set_random_state, write_record
-from ._scores import Scores
-from ._setups import logs_after
-
-_MOST_UNREAD = 200  # batches whose losses may wait on a GPU, however rarely the Trainer logs
+from ._evaluation import Evaluation, log_results
+from ._lightning_private import as_the_loop_would, running_loaders
+from ._packages import ModuleBase, Trainer
+from ._progress import Progress
+from ._randomness import Randomness
+from ._record import read_record, write_record
+from ._rescore import rescore_best
+from ._scores import Scoring
+from ._watching import CriterionCallback
 
 
 class KeeperMixin(CriterionCallback):
-    """Logs the curves and scores, moves the weights, stops on NaN, and makes a resume exact."""
+    """Passes Lightning's hooks on to its parts: ``Curves``, ``Evaluation``, ``Progress`` and ``Randomness``.
+
+    Args:
+        scoring: How the module wants a stage scored.
+        score_batch: The module's validation of one batch, with its index and its loader's.
+        on_start: What the module does once a checkpoint is restored and before training starts.
+    """
+
+    def __init__(
+        self, scoring: Callable[[str], Scoring], score_batch: Callable[..., Any], on_start: Callable[[], None]
+    ) -> None:
+        self.evaluation = Evaluation("val", scoring)
+        self._scoring, self._score_batch, self._on_start = scoring, score_batch, on_start
+        self._optimized: DeepSupervisionLoss | None = None
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self.scores: dict[int, Scores] = {}
-        self.by_head: list[dict[str, dict[str, float]]] = []  # the last scores of each loader
-        self._curves = Curves()
-        self._random: list[dict[str, Any]] = []
+        self._curves, self._randomness = Curves(trainer), Randomness(trainer)
+        self._best_is_by_samples = self._in_backward = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        pl_module._stretch_schedule()
-        criterion = self._criterion
-        self._steps = (
-            total_steps(trainer, "A weight that moves") if criterion._anneals else trainer.estimated_stepping_batches
-        )
-        optimized = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
-        if left_out := [name for name, p in criterion.named_parameters() if p.requires_grad and p not in optimized]:
-            warnings.warn(
-                f"The criterion's parameters {listing(left_out)} are in no optimizer, so they will not learn. "
-                "Pass self.parameters() in configure_optimizers, or freeze them.",
-                stacklevel=1,
-            )
-        self._restore_randomness()
+    # Training
+
+    def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._on_start()
+        self._progress = Progress(trainer)
+        self._randomness.restore()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        loop = trainer.fit_loop
-        # On a resume, Lightning starts the loader before the epoch's number and the random state are back.
-        if self._restore_randomness() and loop._data_fetcher and (loop.is_resuming or loop.epoch_loop.restarting):
-            iter(loop._data_fetcher)
-
-    def _restore_randomness(self) -> bool:
-        if resumed := len(self._random) == self._trainer.world_size:
-            set_random_state(self._random[self._trainer.global_rank], self._module.device)
-        return resumed
+        self._randomness.restore_with_loader()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
-        self._random = []
-        self._step = trainer.global_step
-        self._criterion.progress = min(self._step / self._steps, 1.0) if self._steps > 0 else 0.0
+        self._randomness.forget()
+        self._step, self._batch_idx = trainer.global_step, batch_idx
+        self._watch()
 
-    def _on_breakdown(self, breakdown: Breakdown) -> None:
-        if not self._trainer.training:
-            return
-        self._curves.add(self._step, breakdown)
-        if _reads_for_free(breakdown.total) or len(self._curves) >= _MOST_UNREAD:
-            self._read()
-        else:
-            self._trainer.callback_metrics["train/loss"] = breakdown.total.detach()
+    def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
+        self._in_backward = True
+
+    def on_after_backward(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._in_backward = False
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: ModuleBase, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if logs_after(trainer, self._step):
-            self._read()
-            for logger in trainer.loggers:
-                logger.log_metrics(self._curves.scalars(), step=self._step)
+        self._unwatch()
+        self._curves.log_after(self._step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._read()
+        self._curves.read()
         if callable(step := getattr(self._criterion.combine, "step", None)):
             step()
 
+    def on_exception(self, trainer: Trainer, pl_module: ModuleBase, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        if getattr(self, "_in_backward", False) and type(exception) in (RuntimeError, TypeError) and exception.args:
+            hint = "The backward pass failed. deepsup.check, or deepsup-check, finds the place and names the fix."
+            exception.args = (f"{exception.args[0]}\n{hint}", *exception.args[1:])
+
+    def _join(self, criterion: DeepSupervisionLoss) -> AbstractContextManager[Any]:
+        self._progress.tell(criterion, self._batch_idx)
+        if self._optimized is not criterion:
+            self._optimized = criterion
+            _check_optimized(self._trainer, criterion)
+        return super()._join(criterion)
+
+    def _on_step(self, step: Step) -> None:
+        if step.learns:
+            self._curves.add(self._step, step.breakdown)
+
+    # Validation and testing
+
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._read()
-        self.scores = {}
+        self._curves.read()
+        self.evaluation = Evaluation("val", self._scoring)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._log_scores(
-            pl_module, trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        )
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        results = self.evaluation.results(len(batches))
+        log_results(pl_module, results)
+        if self._best_is_by_samples and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._best_is_by_samples, means = False, self.evaluation.sample_means
+            changed = {tag for tag, mean in means.items() if not math.isclose(mean, results[tag], rel_tol=1e-5)}
+            rescore_best(pl_module, changed, self._validate_again)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self.scores = {}
+        self.evaluation = Evaluation("test", self._scoring)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._log_scores(pl_module, trainer.num_test_batches)
+        log_results(pl_module, self.evaluation.results(len(trainer.num_test_batches)))
+
+    def _validate_again(self) -> dict[str, float]:
+        """The losses alone, with nothing logged."""
+        trainer, module = self._trainer, self._module
+        self.evaluation = Evaluation("val", lambda stage: self._scoring(stage)._replace(metrics=None))
+        for index, (loader, count) in enumerate(zip(running_loaders(trainer), trainer.num_val_batches, strict=True)):
+            for i, batch in enumerate(islice(loader, None if count == math.inf else int(count))):
+                with trainer.precision_plugin.val_step_context():
+                    self._score_batch(as_the_loop_would(module, batch, index), i, index)
+        return self.evaluation.results(len(trainer.num_val_batches))
+
+    # Checkpoints
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: ModuleBase, checkpoint: dict[str, Any]) -> None:
         # After an exception the other ranks may be gone.
         with this_rank_only() if trainer.interrupted else nullcontext():
-            self._read()
-            shards = [getattr(p, "_local_tensor", p) for p in pl_module.parameters()]
-            broken = bool(shards) and bool(torch.stack([p.isnan().any() for p in shards]).any())
-            ranks = from_every_rank((broken, random_state(pl_module.device)))
-        if any(broken for broken, _ in ranks):
-            raise FloatingPointError(
-                f"The weights hold NaN at step {trainer.global_step}, so they are not saved; the checkpoints so "
-                "far are good. Add GradientLogger to find the module whose gradient fails."
-            )
-        write_record(checkpoint, random=[state for _, state in ranks])
+            self._curves.read()
+            _refuse_nan_weights(pl_module)
+            write_record(checkpoint, random=self._randomness.of_all_ranks(), by_pixels=not self._best_is_by_samples)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: ModuleBase, checkpoint: dict[str, Any]) -> None:
-        self._random = read_record(checkpoint).get("random", [])
-
-    def _read(self) -> None:
-        if len(self._curves):
-            self._curves.read()
-            # Set directly: self.log takes longer than the criterion's whole bookkeeping.
-            loss = self._trainer.progress_bar_metrics["train/loss"] = self._curves.loss()
-            self._trainer.callback_metrics["train/loss"] = torch.tensor(loss)
-
-    def _log_scores(self, pl_module: Any, batches_by_loader: list[Any]) -> None:
-        for index, scores in sorted(self.scores.items()):
-            # The first of several loaders also answers to the plain tags, which the default monitor needs.
-            suffixes = [""] * (index == 0) + [f"/dataloader_idx_{index}"] * (len(batches_by_loader) > 1)
-            for (tag, value), suffix in product(scores.results(pl_module.on_metrics_computed).items(), suffixes):
-                # Already equal on all ranks, so the reduction changes nothing; without it Lightning warns.
-                options = {"sync_dist": True, "reduce_fx": "max", "add_dataloader_idx": False}
-                pl_module.log(tag + suffix, value, prog_bar=tag + suffix == "val/loss", **options)
-        self.by_head, self.scores = [scores.by_head for scores in self.scores.values()], {}
+        record = read_record(checkpoint)
+        self._randomness.load(record.get("random", []))
+        self._best_is_by_samples = bool(record) and not record.get("by_pixels")
 
 
-def _reads_for_free(loss: torch.Tensor) -> bool:
-    """Whether looking at the loss now stalls no device, so that a NaN can stop the very step that made it."""
-    return loss.is_cpu
+def _check_optimized(trainer: Trainer, criterion: DeepSupervisionLoss) -> None:
+    optimized = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    if left_out := [name for name, p in criterion.named_parameters() if p.requires_grad and p not in optimized]:
+        engine_of(criterion).warn(
+            f"The criterion's parameters {listing(left_out)} are in no optimizer, so they will not learn. "
+            "Pass self.parameters() in configure_optimizers, or freeze them."
+        )
+
+
+def _refuse_nan_weights(module: ModuleBase) -> None:
+    shards = list(map(local_shard, module.parameters()))
+    if any(from_every_rank(bool(shards) and bool(torch.stack([p.isnan().any() for p in shards]).any()))):
+        raise FloatingPointError(
+            f"The weights hold NaN at step {module.trainer.global_step}, so they are not saved; the checkpoints so "
+            "far are good. Add GradientLogger to find the module whose gradient fails."
+        )

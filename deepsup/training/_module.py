@@ -1,26 +1,33 @@
 """The LightningModule."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MetricCollection
 
 from ..heads._side_heads import WithSideHeads
-from ..supervision._criterion import DeepSupervisionLoss
-from ..supervision._errors import NotYetKnown, describe
-from ..supervision._nested import as_arguments
+from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion, specs_of
+from ..supervision._engine import Step
+from ..supervision._errors import NotYetKnown, SupervisionError, describe, refuse_assignment, unsaid
+from ..supervision._eval_names import Hints
+from ..supervision._layout import Layout
+from ..supervision._nested import as_arguments, tensors_in
 from ..supervision._patterns import Patterns, as_patterns
-from ..supervision._selection import Layout
+from ..supervision._plan import Plan
 from . import _batches, _record
 from ._keeper import KeeperMixin
+from ._lightning_private import is_made_by_lightning_cli, trainer_of
 from ._optimizers import make_optimizer, make_scheduler, stretch
-from ._packages import ModuleBase, is_a
-from ._scores import Metrics, Scores, as_collection
+from ._packages import ModuleBase, is_a, package_of
+from ._scores import Metrics, Scoring, as_collection
 from ._sharding import shard
+
+_READ_ONCE = ("optimizer", "scheduler", "scheduler_interval", "metrics", "metric_heads", "metrics_at")
 
 
 class ModuleMixin(ModuleBase):
@@ -38,24 +45,28 @@ class ModuleMixin(ModuleBase):
             and else at each epoch.
         metrics: torchmetrics for the main head: one, a list, a dict or a collection.
         metric_heads: Patterns of further heads to score with ``metrics``.
+        metrics_at: ``"target"`` enlarges a coarse head to its labels for the metrics. ``"head"`` shrinks the labels,
+            as for the loss. ``None`` is ``"head"``, with a :class:`SupervisionWarning` where labels shrink, unless
+            ``metric_inputs`` is overridden.
     """
 
     _keeper_class: ClassVar[type[KeeperMixin]]
+    _metrics_at: Literal["head", "target"] | None = None
 
     def __init__(
         self,
         criterion: DeepSupervisionLoss,
         model: nn.Module | None = None,
         *,
-        optimizer: Callable[..., torch.optim.Optimizer] | None = None,
-        scheduler: Callable[..., Any] | None = None,
+        optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
+        scheduler: Callable[[Optimizer], LRScheduler] | Callable[..., Any] | None = None,
         scheduler_interval: Literal["step", "epoch"] | None = None,
         metrics: Metrics | None = None,
         metric_heads: Patterns | None = None,
+        metrics_at: Literal["head", "target"] | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(criterion, DeepSupervisionLoss):
-            raise TypeError(f"criterion is {describe(criterion)}. Wrap it: DeepSupervisionLoss(your_loss).")
+        require_criterion(criterion)
         for name, factory in (("optimizer", optimizer), ("scheduler", scheduler)):
             if factory is not None and not callable(factory):
                 raise TypeError(
@@ -64,6 +75,10 @@ class ModuleMixin(ModuleBase):
                 )
         if scheduler_interval not in (None, "step", "epoch"):
             raise ValueError(f"scheduler_interval must be 'step' or 'epoch', but is {scheduler_interval!r}.")
+        if metrics_at not in (None, "head", "target"):
+            raise ValueError(f"metrics_at must be 'head' or 'target', but is {metrics_at!r}.")
+        if is_made_by_lightning_cli(package_of(self)):
+            self.save_hyperparameters(logger=False)
         self.criterion = criterion
         self.model = model
         self._make_optimizer = optimizer or partial(torch.optim.Adam, lr=1e-3)
@@ -73,6 +88,7 @@ class ModuleMixin(ModuleBase):
         self._has_keeper = False
         self._metrics = (as_collection(metrics),)  # in a tuple, to stay out of the state dict
         self._metric_heads = as_patterns(() if metric_heads is None else metric_heads, "metric_heads")
+        self._metrics_at = metrics_at
         self._inputs: list[dict[str, Any]] | None = None
         self._run: dict[str, Any] = {}  # what deepsup-train wants checkpoints to carry
 
@@ -90,20 +106,16 @@ class ModuleMixin(ModuleBase):
 
         A tuple of inputs is unpacked into ``forward``.
         """
-        terms = self.criterion._terms
-        named = {key for term in terms for key in (term._target, term._mask) if isinstance(key, str | int)}
-        network: nn.Module = (
-            self.model if self.model is not None and type(self).forward is ModuleMixin.forward else self
-        )
-        network = network.model if isinstance(network, WithSideHeads) else network
-        return _batches.split(batch, named, network.forward)
+        specs = specs_of(self.criterion)
+        named = {key for spec in specs for key in (spec.target, spec.mask) if isinstance(key, str | int)}
+        return _batches.split(batch, named, self._own_forward())
 
     def configure_metrics(self, stage: str) -> Metrics | None:
         """The metrics of ``"val"`` or ``"test"``. Each scored head gets a copy."""
         return self._metrics[0]
 
     def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
-        """The arguments of the metrics' ``update``, given a head and its target as the loss saw them.
+        """The arguments of the metrics' ``update``, given a head and its target at the size of ``metrics_at``.
 
         Unless this is overridden, pixels that the term's mask leaves out are dropped, and the rest flattened.
         """
@@ -129,7 +141,7 @@ class ModuleMixin(ModuleBase):
         inputs, targets = self.split_batch(batch)
         arguments = as_arguments(inputs)
         self._inputs = self._inputs or _record.describe_inputs(arguments)
-        total: Tensor = self.criterion(self(*arguments), targets)
+        total: Tensor = self.criterion(self._outputs(self, arguments), targets)
         return total
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor | None:
@@ -141,13 +153,16 @@ class ModuleMixin(ModuleBase):
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """The main head."""
         arguments = as_arguments(self.split_batch(batch)[0])
-        return self.criterion._select(self.infer(*arguments), arguments).answer().value
+        return heads_of(self, self._outputs(self.infer, arguments), arguments).require_main().value
 
     def configure_callbacks(self) -> Any:
         trainer: Any = self.trainer
         # First in line, so that every other callback finds the scores logged; returned ones would come last.
         others = [callback for callback in trainer.callbacks if not isinstance(callback, KeeperMixin)]
-        trainer.callbacks = [self._keeper_class(), *others]
+        trainer.callbacks = [
+            self._keeper_class(self._scoring, partial(self._evaluate, "val"), self._stretch_schedule),
+            *others,
+        ]
         # Not a method: its mere presence would keep FSDPStrategy from wrapping the model.
         shards_itself = not type(self).configure_model.__module__.startswith(("pytorch_lightning", "lightning."))
         if is_a(trainer.strategy, "ModelParallelStrategy") and not shards_itself:
@@ -159,7 +174,9 @@ class ModuleMixin(ModuleBase):
         skipped = self._has_keeper and _record.KEY not in checkpoint  # a weights-only save skips the callbacks
         if skipped and (keeper := self._keeper()) is not None:
             keeper.on_save_checkpoint(self.trainer, self, checkpoint)
-        _record.write_record(checkpoint, layout=asdict(self.criterion._seen), inputs=self._inputs, **self._run)
+        _record.write_record(
+            checkpoint, **engine_of(self.criterion).layout.to_record(), inputs=self._inputs, **self._run
+        )
         if self._run:
             _record.drop_objects(checkpoint)
 
@@ -167,10 +184,47 @@ class ModuleMixin(ModuleBase):
         record = _record.read_record(checkpoint)
         self._inputs = record.get("inputs")
         if "layout" in record and len(record["layout"]["names"]) == len(self.criterion.terms):
-            self.criterion._seen = Layout(**record["layout"])
+            engine_of(self.criterion).layout = Layout.from_record(record)
 
     def on_fit_start(self) -> None:
         self._keeper()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _READ_ONCE:
+            refuse_assignment(self, name, "Make a new module.")
+        super().__setattr__(name, value)
+
+    def _network(self) -> nn.Module:
+        return self.model if self.model is not None and type(self).forward is ModuleMixin.forward else self
+
+    def _own_forward(self) -> Callable[..., Any]:
+        """The ``forward`` that the user wrote."""
+        network = self._network()
+        return (network.model if isinstance(network, WithSideHeads) else network).forward
+
+    def _outputs(self, run: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        try:
+            return run(*arguments)
+        except TypeError as error:
+            _batches.explain_missing_inputs(self._own_forward(), arguments, error)
+            raise
+
+    def _hints(self, inputs: Any) -> Hints:
+        network = self._network()
+        ndim = max((tensor.ndim for tensor in tensors_in(inputs)), default=0)
+        return Hints(ndim, returns_main=isinstance(network, WithSideHeads) and not network.eval_heads)
+
+    def _scoring(self, stage: str) -> Scoring:
+        return Scoring(
+            stage,
+            as_collection(self.configure_metrics(stage)),
+            self._metric_heads,
+            self._metrics_at,
+            None if type(self).metric_inputs is ModuleMixin.metric_inputs else self.metric_inputs,
+            self.on_metrics_computed,
+            self.device,
+            engine_of(self.criterion).warn,
+        )
 
     def _stretch_schedule(self) -> None:
         made, self._scheduler = self._scheduler, None
@@ -180,29 +234,59 @@ class ModuleMixin(ModuleBase):
 
     def _keeper(self) -> KeeperMixin | None:
         """``None`` without a Trainer, and while Lightning's Tuner has put the callbacks aside."""
-        trainer: Any = self._trainer
+        trainer = trainer_of(self)
         if trainer is not None and not self._has_keeper:
             raise RuntimeError(f"{type(self).__name__}.configure_callbacks must call super().configure_callbacks().")
         return next((c for c in getattr(trainer, "callbacks", ()) if isinstance(c, KeeperMixin)), None)
 
     def _evaluate(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> Tensor | None:
-        keeper = self._keeper()
-        scores = {} if keeper is None else keeper.scores
-        if dataloader_idx not in scores:
-            scores[dataloader_idx] = Scores(stage, self.configure_metrics(stage), self._metric_heads, self.device)
-        real = _batches.without_padding(self, batch, batch_idx, dataloader_idx)
+        keeper, trainer = self._keeper(), trainer_of(self)
+        real = batch if trainer is None else _batches.without_padding(self, batch, batch_idx, dataloader_idx)
         inputs, targets = self.split_batch(batch if real is None else real)
-        outputs = self.infer(*as_arguments(inputs))  # on padding too: under FSDP all ranks must run
+        outputs = self._outputs(self.infer, as_arguments(inputs))  # on padding too: under FSDP all ranks must run
         if real is None:
             return None
+        # The sanity check's scores are thrown away, and the first training step will settle what it has to guess.
+        is_trial = trainer is not None and trainer.sanity_checking
+        engine, steps = engine_of(self.criterion), list[Step]()
         try:
-            with torch.no_grad():
+            with (
+                torch.no_grad(),
+                engine.knowing(self._hints(inputs), unsaid if is_trial else None),
+                engine.listening(steps.append),
+            ):
                 breakdown = self.criterion.breakdown(outputs, targets)
         except NotYetKnown:
-            if self.trainer.sanity_checking:
+            if is_trial:
                 return None
             raise
-        samples = _batches.count_samples(inputs)
-        own_inputs = None if type(self).metric_inputs is ModuleMixin.metric_inputs else self.metric_inputs
-        scores[dataloader_idx].add(breakdown, samples, real, own_inputs)
+        if not steps:
+            raise SupervisionError(f"{type(self.criterion).__name__}.breakdown must call super().breakdown.")
+        if keeper is not None:
+            step = Step(steps[-1].plan, steps[-1].scores, breakdown)
+            keeper.evaluation.scores_of(dataloader_idx).add(step, _batches.count_samples(inputs), real)
         return breakdown.total
+
+
+# What the commands need of a module. They are functions, since any method without an underscore would be public.
+
+
+def heads_of(module: ModuleMixin, outputs: Any, inputs: Any) -> Plan:
+    """The heads of an eval-mode output, and the main one among them."""
+    engine = engine_of(module.criterion)
+    with engine.knowing(module._hints(inputs)):  # noqa: SLF001
+        return engine.read(module.criterion, outputs)
+
+
+def trained_inputs(module: ModuleMixin) -> list[dict[str, Any]] | None:
+    """The shape and dtype of each input of a training batch."""
+    return module._inputs  # noqa: SLF001
+
+
+def carry_in_checkpoints(module: ModuleMixin, **fields: Any) -> None:
+    module._run = fields  # noqa: SLF001
+
+
+def score_heads(module: ModuleMixin, patterns: tuple[str, ...]) -> None:
+    """In place of the module's ``metric_heads``."""
+    module._metric_heads = patterns  # noqa: SLF001

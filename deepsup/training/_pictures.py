@@ -9,10 +9,10 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from ..supervision._head import Head
+from ..supervision._entry import Entry
+from ..supervision._nested import widen
 from ..supervision._rescale import resize
-from ..supervision._targets import widen
-from ..supervision._torch_losses import ignore_index_of
+from ..supervision._traits import Traits
 
 _SIDE = 224  # of a tile, at most
 _CAPTION = 24
@@ -21,11 +21,11 @@ _IGNORED = (0.2, 0.25, 0.45)
 _PALETTE = torch.tensor([(0.0, 0.0, 0.0), *(colorsys.hsv_to_rgb(i * 0.618 % 1, 0.7, 1.0) for i in range(255))])
 
 
-def is_drawable(head: Head) -> bool:
+def is_drawable(head: Entry) -> bool:
     return isinstance(head.node.value, Tensor) and head.node.value.ndim in (4, 5)
 
 
-def contact_sheet(image: Any, heads: Sequence[Head], sample: int) -> Any:
+def contact_sheet(image: Any, heads: Sequence[Entry], sample: int) -> Any:
     """An ``(H, W, 3)`` array: the input, then each head above its target. Volumes show their middle slice."""
     columns: list[list[tuple[str, Tensor]]] = []
     if isinstance(image, Tensor) and image.ndim in (4, 5):
@@ -37,7 +37,7 @@ def contact_sheet(image: Any, heads: Sequence[Head], sample: int) -> Any:
         spatial = isinstance(target, Tensor) and target.shape[2 - value.ndim :] == value.shape[2:]
         if spatial and target.ndim == value.ndim - 1:
             target = target[:, None]
-        tiles = _tiles(_plane(value[sample]), _plane(target[sample]) if spatial else None, head.term.loss)
+        tiles = _tiles(_plane(value[sample]), _plane(target[sample]) if spatial else None, Traits(head.term.loss))
         columns.append(list(zip([f"{head.name}  {size}", "target"], tiles, strict=False)))
 
     height, width = columns[0][0][1].shape[1:]
@@ -65,17 +65,16 @@ def _stretch(values: Tensor, like: Tensor | None = None) -> Tensor:
     return (values.float() - low) / ((high - low) or 1)
 
 
-def _tiles(head: Tensor, target: Tensor | None, loss: Any) -> list[Tensor]:
+def _tiles(head: Tensor, target: Tensor | None, traits: Traits) -> list[Tensor]:
     """Classes in colour, logits as probabilities, and all else on the target's scale."""
     if target is None:
         return [_stretch(head.amax(0, keepdim=True))]
-    ignore_index = ignore_index_of(loss)
+    ignore_index = traits.ignore_index
     ignored = (target.double() == (torch.nan if ignore_index is None else ignore_index)).any(0)
     target = target.float().masked_fill(ignored, 0)
-    name = getattr(loss, "__name__", type(loss).__name__).lower()
     if len(head) > 1 and len(target) == 1:
         tiles = [_PALETTE[labels.long() % len(_PALETTE)].permute(2, 0, 1) for labels in (head.argmax(0), target[0])]
-    elif any(word in name for word in ("bce", "logits", "dice", "focal")) and name != "bceloss":
+    elif traits.seems_to_take_logits:
         tiles = [head.sigmoid().amax(0, keepdim=True), target.amax(0, keepdim=True)]
     else:
         head, target = (x if len(x) == 3 else x.amax(0, keepdim=True) for x in (head, target))

@@ -1,10 +1,7 @@
 """What deepsup adds to a checkpoint, under ``checkpoint["deepsup"]``: plain data that loads weights-only."""
 
-import random
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ..supervision._nested import is_plain
@@ -40,21 +37,3 @@ def describe_inputs(arguments: tuple[Any, ...]) -> list[dict[str, Any]] | None:
     if not all(isinstance(argument, Tensor) for argument in arguments):
         return None
     return [{"shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch.")} for x in arguments]
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    name, keys, *rest = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-    }
-
-
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"].cpu())
-    if device.type == "cuda" and state["cuda"] is not None:
-        torch.cuda.set_rng_state(state["cuda"].cpu(), device)

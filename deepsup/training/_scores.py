@@ -1,20 +1,24 @@
 """Losses and metrics over one pass through a validation or test loader."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from ..supervision._criterion import Breakdown
-from ..supervision._errors import SupervisionError, listing
+from ..supervision._engine import Step
+from ..supervision._errors import SupervisionError, Warn, listing, unsaid
 from ..supervision._patterns import covered
 from ..supervision._ranks import from_every_rank
+from ..supervision._tree import Node
+from ._loss_means import LossMeans
+from ._metric_inputs import MetricsAt, pair_for
+from ._metric_ranks import merge_by_hand
 
-Metrics = Metric | MetricCollection | Mapping[str, Metric] | list[Metric]
+Metrics = Metric | MetricCollection | Mapping[str, Metric] | Sequence[Metric]
 
 
 def as_collection(metrics: Metrics | None) -> MetricCollection | None:
@@ -24,117 +28,120 @@ def as_collection(metrics: Metrics | None) -> MetricCollection | None:
     return MetricCollection(members, compute_groups=False) if isinstance(members, Metric) or members else None
 
 
+class Scoring(NamedTuple):
+    """How a module wants one stage scored.
+
+    Attributes:
+        heads: Patterns of the heads that get metrics beside the main one.
+        own_inputs: The module's ``metric_inputs``, if it overrides that.
+    """
+
+    stage: str
+    metrics: MetricCollection | None
+    heads: tuple[str, ...]
+    metrics_at: MetricsAt
+    own_inputs: Callable[..., Any] | None
+    on_computed: Callable[[str, str, MetricCollection], None]
+    device: torch.device
+    warn: Warn
+
+
 class Scores:
-    def __init__(self, stage: str, metrics: Metrics | None, patterns: tuple[str, ...], device: torch.device) -> None:
-        self._stage = stage
-        self._template = as_collection(metrics)
-        self._patterns = patterns
-        self._device = device
-        self._sums: dict[tuple[str, ...], Tensor] = {}
-        self._counts: dict[tuple[str, ...], int] = defaultdict(int)
+    """Collects batch by batch.
+
+    Attributes:
+        by_head: After :meth:`results`, those of the heads that the patterns match, as a table.
+        sample_means: And each loss as a plain mean over samples.
+    """
+
+    def __init__(self, scoring: Scoring) -> None:
+        self.by_head: dict[str, dict[str, float]] = {}
+        self.sample_means: dict[str, float] = {}
+        self._scoring = scoring
+        self._losses = LossMeans(scoring.stage)
         self._metrics: dict[str, MetricCollection] = {}
+        self._updates: Counter[str] = Counter()
         self._main: str | None = None
         self._matched: dict[str, None] = {}
-        self.by_head: dict[str, dict[str, float]] = {}  # the results of the matched heads again, as a table
         self._entries: dict[str, str] = {}  # the head behind each entry of the breakdown
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def add(self, breakdown: Breakdown, samples: int, batch: Any, own_inputs: Callable[..., Any] | None) -> None:
-        by_head = {**breakdown.losses, **breakdown.parts}
-        tags = (f"{self._stage}/loss", *(f"head_loss/{self._stage}/{name}" for name in by_head))
-        values = torch.stack([value.detach().float() for value in (breakdown.total, *by_head.values())])
-        self._sums[tags] = self._sums.get(tags, 0) + values * samples
-        self._counts[tags] += samples
-        nodes = [head.node for head in breakdown._heads]
-        self._entries |= {head.name: head.node.name for head in breakdown._heads}
-        hits = {i for pattern in self._patterns for i in covered(pattern, nodes)}
-        self._matched |= dict.fromkeys(nodes[i].name for i in sorted(hits))
-        if self._template is None:
+    def add(self, step: Step, samples: int, batch: Any) -> None:
+        scoring, entries = self._scoring, step.plan.entries
+        self._losses.add(step, samples)
+        self._entries |= {entry.name: entry.node.label for entry in entries}
+        shown = [entry.node.as_it_came() for entry in entries]
+        matched = [entries[i].node for i in sorted({i for pattern in scoring.heads for i in covered(pattern, shown)})]
+        self._matched |= dict.fromkeys(node.label for node in matched)
+        if scoring.metrics is None:
             return
-        for name, head, target, mask in self._scored(breakdown):
-            try:
-                inputs = own_inputs(head, target, batch) if own_inputs else _unmasked(head, target, mask)
-                if inputs is not None:
-                    self._metrics_of(name).update(*inputs)
-            except (ValueError, RuntimeError, TypeError, IndexError) as error:
-                raise SupervisionError(
-                    f"Head {name!r}: the metrics {listing(self._template)} failed: {error} Override "
-                    "metric_inputs(head, target, batch) to give them what they take."
-                ) from error
+        main = step.plan.require_main()
+        if self._main not in (None, main.label):
+            raise SupervisionError(f"The main head was {self._main!r} and is now {main.label!r}. Name it with main=.")
+        self._main = main.label
+        for node in {node.label: node for node in (*reversed(matched), main)}.values():
+            self._update(node, step, samples, batch)
 
-    def results(self, on_computed: Callable[[str, str, MetricCollection], None]) -> dict[str, float]:
+    def results(self) -> dict[str, float]:
         """Each tag's value over all ranks. Every rank calls this, and gets the same tags in the same order."""
-        mine = [(tags, sums.tolist(), self._counts[tags]) for tags, sums in self._sums.items()]
-        everyone = from_every_rank((mine, self._main, list(self._matched)))
-        sums: dict[str, float] = defaultdict(float)
-        counts: dict[str, int] = defaultdict(int)
-        for tags, values, count in (row for rows, _, _ in everyone for row in rows):
-            for tag, value in zip(tags, values, strict=True):
-                sums[tag] += value
-                counts[tag] += count
-        results = {tag: sums[tag] / counts[tag] for tag in sums}
+        scoring, stage = self._scoring, self._scoring.stage
+        ranks = from_every_rank((self._losses.read(), self._main, list(self._matched), self._updates))
+        sums, mains, matches, updates = zip(*ranks, strict=True)
+        results, self.sample_means = self._losses.results(list(sums))
         rows: dict[str, dict[str, float]] = defaultdict(dict)
         for entry, head in self._entries.items():
-            if (tag := f"head_loss/{self._stage}/{entry}") in results:
+            if (tag := f"head_loss/{stage}/{entry}") in results:
                 rows[head][f"{entry.removesuffix(head)}loss"] = results[tag]
 
-        mains = sorted({main for _, main, _ in everyone if main is not None})
-        matched = list(dict.fromkeys(name for _, _, names in everyone for name in names))
-        if len(mains) > 1:
-            raise SupervisionError(f"The ranks disagree on the main head: {listing(mains)}. Name it with main=.")
-        if mains and self._patterns and not matched:
-            warnings.warn(
-                f"metric_heads={list(self._patterns)} matches no head that is scored in eval mode.",
-                stacklevel=1,
-            )
-        for head in dict.fromkeys([*mains, *matched]) if self._template else ():
-            for metric, value in _scalars(self._metrics_of(head).compute()):
+        main = sorted({name for name in mains if name is not None})
+        matched = list(dict.fromkeys(name for names in matches for name in names))
+        if len(main) > 1:
+            raise SupervisionError(f"The ranks disagree on the main head: {listing(main)}. Name it with main=.")
+        if main and scoring.heads and not matched:
+            scoring.warn(f"metric_heads={list(scoring.heads)} matches no head that is scored in eval mode.")
+        for head in dict.fromkeys([*main, *matched]) if scoring.metrics else ():
+            for metric, value in _scalars(self._computed(head, is_even=all(u == updates[0] for u in updates))):
                 if metric == "loss":
-                    raise SupervisionError(f"A metric named 'loss' would hide {self._stage}/loss. Rename it.")
+                    raise SupervisionError(f"A metric named 'loss' would hide {stage}/loss. Rename it.")
                 rows[head][metric] = value
-                if head in mains:
-                    results[f"{self._stage}/{metric}"] = value
+                if head in main:
+                    results[f"{stage}/{metric}"] = value
                 if head in matched:
-                    results[f"{self._stage}/{metric}/{head}"] = value
-            on_computed(self._stage, head, self._metrics[head])
+                    results[f"{stage}/{metric}/{head}"] = value
+            scoring.on_computed(stage, head, self._metrics[head])
         self.by_head = {head: rows.get(head, {}) for head in matched}
         return results
 
-    def _scored(self, breakdown: Breakdown) -> Iterator[tuple[str, Any, Any, Any]]:
-        """The main head and those that the patterns match, each with the target and mask of its first term."""
-        main = breakdown._selection.answer()
-        if self._main not in (None, main.name):
-            raise SupervisionError(f"The main head was {self._main!r} and is now {main.name!r}. Name it with main=.")
-        self._main = main.name
-        done = set()
-        for head in breakdown._heads:
-            node = head.node
-            if node.name not in done and (node.name == main.name or node.name in self._matched):
-                done.add(node.name)
-                yield node.name, *head.pair(), head.fit().mask
-        if main.name not in done:  # a container of heads, or an output that no term scores
-            head = next((head for head in breakdown._heads if head.node.lies_in(main)), breakdown._heads[0])
-            yield main.name, main.value, head.targets.choose(head.term._target), None
+    def _update(self, node: Node, step: Step, samples: int, batch: Any) -> None:
+        scoring = self._scoring
+        # Whoever overrides metric_inputs has stated what the metrics get.
+        pair = pair_for(node, step.plan, scoring.metrics_at, scoring.warn if scoring.own_inputs is None else unsaid)
+        try:
+            inputs = scoring.own_inputs(pair.head, pair.target, batch) if scoring.own_inputs else pair.unmasked()
+            if inputs is not None:
+                self._metrics_of(node.label).update(*inputs)
+                self._updates.update({node.label: 1, f"{node.label} samples": samples})
+        except (ValueError, RuntimeError, TypeError, IndexError) as error:
+            raise SupervisionError(
+                f"Head {node.label!r}: the metrics {listing(scoring.metrics or ())} failed: {error} Override "
+                "metric_inputs(head, target, batch) to give them what they take."
+            ) from error
+
+    def _computed(self, head: str, *, is_even: bool) -> dict[str, Any]:
+        metrics = self._metrics_of(head)
+        if is_even:
+            return metrics.compute()
+        merge_by_hand(metrics)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*called before the ``update``")  # on a rank without batches
+            return metrics.compute()
 
     def _metrics_of(self, head: str) -> MetricCollection:
-        assert self._template is not None
+        assert self._scoring.metrics is not None
         if head not in self._metrics:
-            self._metrics[head] = self._template.clone().to(self._device)
+            self._metrics[head] = self._scoring.metrics.clone().to(self._scoring.device)
             self._metrics[head].reset()
         return self._metrics[head]
-
-
-def _unmasked(head: Any, target: Any, mask: Any) -> tuple[Any, Any] | None:
-    """The pixels that count: ``(N,)`` twice, or ``(N, C)`` with ``(N,)`` for a label map; or ``None``."""
-    if not (isinstance(head, Tensor) and isinstance(target, Tensor) and isinstance(mask, Tensor)):
-        return head, target
-    counted = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
-    if head.numel() == target.numel():
-        counted, target = counted.expand_as(head), target.reshape_as(head)
-    else:
-        head = head.movedim(1, -1)
-        counted, target = counted.any(1).expand(head.shape[:-1]), target.reshape(head.shape[:-1])
-    return (head[counted], target[counted]) if counted.any() else None
 
 
 def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -4,22 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ._packages import ModuleBase, Trainer, is_a
+from ._packages import Trainer, is_a
 
 
 def is_sharded(trainer: Trainer) -> bool:
     return is_a(trainer.strategy, "ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy", "XLAFSDPStrategy")
 
 
-def require_automatic_optimization(module: ModuleBase, who: str) -> None:
-    if not module.automatic_optimization:
-        raise ValueError(f"{who} follows Lightning's one backward a step. Leave automatic_optimization on.")
-
-
 def logs_after(trainer: Any, step: int) -> bool:
-    """Whether optimizer step ``step`` has just ended, and is one that the Trainer logs."""
+    """Whether the batch that began at optimizer step ``step`` has taken one that the Trainer logs."""
     every, done = trainer.log_every_n_steps, trainer.global_step
-    return bool(done > step and every and done % every == 0)
+    return bool(every and done // every > step // every)
 
 
 def scaler_of(trainer: Trainer) -> Any:

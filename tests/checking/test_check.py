@@ -1,5 +1,6 @@
 import copy
 import random
+import re
 from functools import partial
 
 import numpy as np
@@ -93,7 +94,7 @@ def test_a_vanishing_foreground_and_blended_labels():
     labels[:, 1, 1] = 1
     report = report_on(unchanged, DiceCE(), labels)
     assert [(p.place, "vanishes" in p.what) for p in report.problems] == [("Head '2'", True)]
-    assert [row.foreground_kept for row in report._rows] == ["100%", "100%", "0%"]
+    assert re.findall(r"\d+%", str(report)) == ["100%", "100%", "0%"]
     assert report_on(unchanged, DiceCE(), labels, rescale="max").problems == []
     blended = [p.place for p in report_on(unchanged, DiceCE(), labels, rescale="area").problems if "blends" in p.what]
     assert blended == ["Head '1'", "Head '2'"]

@@ -1,6 +1,8 @@
 """Per-sample norms against one sample at a time."""
 
 import copy
+import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from deepsup.gradients._norms import SampleNorms
+from deepsup import DeepSupervisionLoss, SampleGradients
 from tests.toys import gradient_of
 
 
@@ -19,11 +21,14 @@ def losses_of(output):
     return (flat * torch.linspace(-1, 2, flat.shape[1], dtype=flat.dtype)).sin().sum(1)
 
 
-def norms_of(model, x, norms=None):
-    norms = norms or SampleNorms(model)
-    norms.watch()
-    losses = losses_of(model(x))
-    return norms.of(losses), norms.slow, losses
+def norms_of(model, x):
+    """The norms, the parameters that took the slow way, and the losses with a graph that is still usable."""
+    criterion = DeepSupervisionLoss(lambda head, _: losses_of(head).mean())
+    with warnings.catch_warnings(), SampleGradients(model, criterion, norms=True, mean_over="sample") as samples:
+        warnings.filterwarnings("ignore", ".*exact but slow")
+        output = model(x)
+        samples.backward(criterion(output), partial(torch.autograd.backward, retain_graph=True))
+    return samples.grad_norms, samples._samples._norms.slow, losses_of(output)
 
 
 def assert_fast_and_exact(model, x):
@@ -153,17 +158,15 @@ def test_what_no_rule_covers_is_slow_and_still_exact(name):
 
 def test_mixing_is_found_behind_a_gate_that_starts_closed():
     model = Odd(lambda m, x: (y := m.first(x)) + m.gate * y.mean(0))
-    norms = SampleNorms(model)
     for model.gate in (0.0, 1.0):
-        found, _, losses = norms_of(model, torch.randn(4, 4), norms)
+        found, _, losses = norms_of(model, torch.randn(4, 4))
         assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
 
 
 def test_mixing_is_found_behind_a_clamp_that_opens_later():
     model = Odd(lambda m, x: (y := m.first(x)) / y.norm().clamp(min=5))
-    norms = SampleNorms(model)
     for size in (0.01, 100):
-        found, _, losses = norms_of(model, size * torch.randn(4, 4), norms)
+        found, _, losses = norms_of(model, size * torch.randn(4, 4))
         assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
 
 
@@ -180,9 +183,8 @@ def test_gram_matrices_survive_cancellation():
 
 def test_mixing_that_depends_on_the_data_is_found_when_it_starts():
     model = Odd(lambda m, x: m.first(x)[m.order])
-    norms = SampleNorms(model)
     for model.order in (torch.arange(4), torch.tensor([1, 0, 3, 2])):
-        found, _, losses = norms_of(model, torch.randn(4, 4), norms)
+        found, _, losses = norms_of(model, torch.randn(4, 4))
         assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
 
 

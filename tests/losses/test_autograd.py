@@ -36,10 +36,10 @@ def test_heads_share_what_is_prepared_and_change_no_input(kind):
     heads, mask = [head, torch.randn_like(head).requires_grad_()], torch.rand(2, 5, 4)
     inputs = [*heads, target, mask]
     before = [tensor.clone() for tensor in inputs]
-    prepared = loss._prepare(head, target, mask)
+    prepared = loss._stages(head, target, mask)
     for each in heads:
         expected = value_and_gradient(partial(by_formula, loss), each, target, mask)
-        assert_same(value_and_gradient(loss._score, each, prepared), expected)
+        assert_same(value_and_gradient(lambda head, stages: stages.loss(head), each, prepared), expected)
     assert all(map(torch.equal, inputs, before))
 
 

@@ -15,7 +15,9 @@ CORRECTED = json.loads((HERE / "corrected.json").read_text(encoding="utf-8"))
 
 
 def agree(found, expected):
-    return found == pytest.approx(expected, rel=3e-4, abs=2e-5)
+    if isinstance(found, list) and isinstance(expected, list):
+        return len(found) == len(expected) and all(map(agree, found, expected))
+    return found == (expected if isinstance(expected, str | list) else pytest.approx(expected, rel=3e-4, abs=2e-5))
 
 
 @pytest.mark.parametrize("subject", SUBJECTS)

@@ -14,7 +14,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import deepsup
 from deepsup import Anneal, DeepSupervisionLoss, DeepSupervisionModule, SupervisionError
-from deepsup.training import _keeper
+from deepsup.training import _curves
 from tests.toys import Pyramid, loader, pixels, regressor, trainer, weights_of
 
 
@@ -162,7 +162,7 @@ def test_a_nan_stops_the_run_and_leaves_the_checkpoint_good(tmp_path, monkeypatc
             fine, middle, coarse = super().forward(x)
             return [fine, middle * (torch.nan if self.calls == 6 else 1), coarse]
 
-    monkeypatch.setattr(_keeper, "_reads_for_free", lambda _: not like_a_gpu)
+    monkeypatch.setattr(_curves, "_reads_for_free", lambda _: not like_a_gpu)
     saver = pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=4)
     with pytest.raises(FloatingPointError, match="head '1' is not finite at step 5"):
         trainer(callbacks=[saver], enable_checkpointing=True, log_every_n_steps=50).fit(regressor(Failing), loader(64))

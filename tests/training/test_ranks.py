@@ -18,7 +18,7 @@ from torchmetrics import MeanAbsoluteError
 
 from deepsup import GradientLogger, PerSampleBackward, WithSideHeads
 from deepsup.losses import DiceCE, ExternalLoss
-from deepsup.training import _keeper
+from deepsup.training import _curves
 from tests.ranks import on_ranks
 from tests.toys import Pyramid, loader, pixels, regressor, trainer, weights_of
 
@@ -186,7 +186,7 @@ def meets_a_nan(like_a_gpu):
 
     folder = Path(f"nan-{like_a_gpu}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_keeper, "_reads_for_free", lambda _: not like_a_gpu)
+        patch.setattr(_curves, "_reads_for_free", lambda _: not like_a_gpu)
         saver = pl.callbacks.ModelCheckpoint(folder)
         message = failure(
             regressor(Failing), max_epochs=3, log_every_n_steps=50, callbacks=[saver], enable_checkpointing=True

@@ -2,16 +2,14 @@
 
 import copy
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from ..gradients._probing import values_kept
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,34 @@ class RandomState:
         torch.set_rng_state(self.cpu)
         if self.cuda:
             torch.cuda.set_rng_state_all(self.cuda)
+
+
+@contextmanager
+def values_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Afterwards the tensors hold what they hold now."""
+    # An expanded tensor, such as a coordinate grid, can't be written to by anyone.
+    writable = [t for t in tensors if t.layout == torch.strided and 0 not in t.stride() and not t.is_inference()]
+    copies = [tensor.detach().clone() for tensor in writable]
+    try:
+        yield
+    finally:
+        for tensor, saved in zip(writable, copies, strict=True):
+            if tensor.shape == saved.shape:
+                tensor.data.copy_(saved)  # through .data: a graph may have saved it, and checks its version
+            else:
+                tensor.data = saved
+
+
+@contextmanager
+def buffers_kept() -> Iterator[None]:
+    """Afterwards every module that was called inside has the buffers that it had before."""
+    with ExitStack() as stack:
+
+        def keep(module: nn.Module, _: Any) -> None:
+            stack.enter_context(values_kept(module.buffers(recurse=False)))
+
+        with nn.modules.module.register_module_forward_pre_hook(keep):
+            yield
 
 
 @contextmanager

@@ -1,0 +1,155 @@
+"""Every use of a private part of torch, each with its reason. ``tests/test_private.py`` tries them on an upgrade."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+
+# Of torch's own hook keys none is negative. A fixed key, unlike a fresh handle, lets torch.compile keep its graph.
+_HOOK_KEY = -1
+
+
+def is_view(tensor: Tensor) -> bool:
+    """An in-place operation on a view cuts the view's node out of the graph."""
+    return tensor._is_view()
+
+
+def version_of(tensor: Tensor) -> int:
+    """The count of in-place changes: the only way to notice one without keeping a copy."""
+    return tensor._version
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor. ``to_local`` would record a node in the graph."""
+    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """An assertion that does not make the host wait. It has no public twin."""
+    torch._assert_async(condition, message)
+
+
+def in_func_transform() -> bool:
+    """Whether ``torch.func`` is tracing, under which values can't be read nor buffers reused."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_batched_gradient(gradient: Tensor) -> bool:
+    """``autograd.grad(is_grads_batched=True)`` uses an older vmap, which :func:`in_func_transform` misses."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient)
+
+
+def in_function_forward() -> bool:
+    """Whether this runs inside an autograd Function: only there is forward-mode differentiation off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def running_backward() -> int | None:
+    """Which backward pass this runs in, to tell a nested one, or activation checkpointing's second forward."""
+    number: int = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call this when it ends. DDP uses the same."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def function_of(node: Any) -> type:
+    """The ``autograd.Function`` that made a node of the graph, or the node's own class."""
+    return getattr(node, "_forward_cls", type(node))
+
+
+def shape_at(edge: GradientEdge) -> torch.Size:
+    """The shape of the gradient on an edge, whose tensor is gone."""
+    return torch.Size(edge.node._input_metadata[edge.output_nr].shape)
+
+
+def takes_float16(node: Any) -> bool:
+    """Whether a node's gradients are float16. Heads don't tell: many networks cast them to float32."""
+    return any(metadata.dtype == torch.float16 for metadata in node._input_metadata)
+
+
+def allow_second_backward() -> None:
+    """Keep ``torch.compile`` from reusing saved activations, which a second backward would need."""
+    import torch._functorch.config
+
+    torch._functorch.config.donated_buffer = False
+
+
+@contextmanager
+def hidden_from_ddp(nodes: Iterable[Any]) -> Iterator[None]:
+    """Keep DDP with ``static_graph`` from taking a probe through these nodes for the first step's backward.
+
+    It would reduce the gradients when the probe ends, and never after the real backward.
+    """
+    wrappers = [node.ddp_weakref() for node in nodes if node.name() == "_DDPSinkBackward"]
+    waiting = [ddp for ddp in wrappers if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued]
+    for ddp in waiting:
+        ddp._static_graph_delay_allreduce_enqueued = True
+    try:
+        yield
+    finally:
+        for ddp in waiting:
+            ddp._static_graph_delay_allreduce_enqueued = False
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """The timeout that a process group was made with. It can be given, but not asked for."""
+    for device in group._device_types:
+        if (options := getattr(group._get_backend(device), "options", None)) is not None:
+            timeout: timedelta = options._timeout
+            return timeout
+    return None
+
+
+def calls_forward_alone(module: nn.Module) -> bool:
+    """Whether calling the module runs ``forward`` with no hook and no compiler. Hooks can't be listed."""
+    return not (module._forward_hooks or module._forward_pre_hooks or module._compiled_call_impl)
+
+
+def has_gradient_hook(parameter: Tensor) -> bool:
+    """Whether ``register_hook`` was called on it, which may change its gradient."""
+    return bool(parameter._backward_hooks)
+
+
+def hooks_its_parameters(module: nn.Module) -> bool:
+    """Whether it has an old-style backward hook, which may change its parameters' gradients."""
+    return bool(module._backward_hooks) and not module._is_full_backward_hook
+
+
+def parameter_slots(module: nn.Module) -> set[str]:
+    """The names of its own parameters, with those that are ``None``, which ``named_parameters`` leaves out."""
+    return set(module._parameters)
+
+
+def padding_of(convolution: Any) -> list[int]:
+    """A convolution's padding as ``F.pad`` takes it, with ``"same"`` worked out."""
+    return list(convolution._reversed_padding_repeated_twice)
+
+
+def add_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Callable[[], None]:
+    """Like ``register_forward_hook``, but ``torch.compile`` can trace it. Returns what takes the hook off again."""
+    own = module._forward_hooks
+    module._forward_hooks = OrderedDict({**own, _HOOK_KEY: hook})
+
+    def remove() -> None:
+        module._forward_hooks = own
+
+    return remove
+
+
+def metadata_assertion() -> Any:
+    """The operator with which ``torch.export`` guards a cast. It keeps dead code alive."""
+    return torch.ops.aten._assert_tensor_metadata.default
+
+
+def unscales_itself(optimizer: Any) -> bool:
+    """Whether a GradScaler leaves the unscaling to this optimizer's own step, as to a fused one's."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))

@@ -1,0 +1,192 @@
+"""Per-sample backward and clipping, for as long as a criterion is watched. The callback and the context share it."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from .._torch_private import after_backward, allow_second_backward
+from ..supervision._criterion import DeepSupervisionLoss, engine_of
+from ..supervision._engine import Step
+from ..supervision._entry import Entry, Score
+from ..supervision._errors import SupervisionError, listing
+from ..supervision._ranks import is_first_rank
+from ._graph import is_multiple_of, nodes_below, refuse_hidden
+from ._means import MeanOver, doubt_mean, refuse_joint_losses
+from ._norms import Call, SampleNorms
+from ._samples import sample_losses
+
+# A loop may make a new SampleGradients at every step, so what must last is kept by criterion and by model.
+_batches_seen: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+_said_slow: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that ``SampleGradients`` and ``PerSampleBackward`` share. ``who`` is the name for messages."""
+
+    who: str
+    norms: bool
+    max_norm: float | None
+    mean_over: MeanOver
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.norms, bool):
+            raise ValueError(f"norms must be True or False, but is {self.norms!r}. To clip, pass max_norm=.")
+        if self.max_norm is not None and not 0 < self.max_norm < math.inf:
+            raise ValueError(f"max_norm must be a positive number or None, but is {self.max_norm!r}.")
+        if self.mean_over not in (None, "sample", "batch"):
+            raise ValueError(f"mean_over must be 'sample', 'batch' or None, but is {self.mean_over!r}.")
+
+    @property
+    def wants_norms(self) -> bool:
+        return self.norms or self.max_norm is not None
+
+
+@dataclass
+class _Waiting:
+    """A batch that is scored, and whose backward has yet to come."""
+
+    losses: Tensor
+    calls: list[Call]
+    token: object = field(default_factory=object)
+    total: Tensor | None = None
+    is_expected: bool = False
+    is_whole_loss: bool = False
+
+
+class PerSample:
+    """Scores a criterion's training steps sample by sample, and takes the norms when their backward comes.
+
+    The norms are taken from within that backward, at the vector of the samples' losses. The gradient that arrives
+    there has whatever factor a GradScaler or an accumulating loop put on the loss, so probes overflow and underflow
+    just as the step does.
+
+    Args:
+        any_backward: Join the first backward through the total. Else only one that :meth:`expect` announces.
+    """
+
+    def __init__(
+        self, model: nn.Module, criterion: DeepSupervisionLoss, options: Options, *, any_backward: bool
+    ) -> None:
+        self.losses: Tensor | None = None
+        self.grad_norms: Tensor | None = None
+        self._model, self._criterion, self._options, self._any_backward = model, criterion, options, any_backward
+        self._norms = SampleNorms(model, criterion, options.who) if options.wants_norms else None
+        self._waiting: _Waiting | None = None
+        self._during_backward = ExitStack()
+        refuse_joint_losses(criterion, options.who)
+        if self._norms is not None:
+            allow_second_backward()
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waiting is not None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        engine = engine_of(self._criterion)
+        with ExitStack() as stack:
+            stack.enter_context(engine.scoring_with(self._score))
+            stack.enter_context(engine.listening(self._note_total))
+            stack.callback(self._forget)
+            if self._norms is not None:
+                stack.enter_context(self._norms.recording())
+            yield
+
+    def expect(self, loss: Tensor, scale: Tensor | float = 1.0) -> None:
+        """The step's backward is about to start from ``loss``, which a GradScaler has multiplied by ``scale``."""
+        if (waiting := self._waiting) is None or waiting.total is None:
+            return
+        waiting.is_expected, waiting.is_whole_loss = True, is_multiple_of(loss, waiting.total)
+        if waiting.is_whole_loss or waiting.losses.grad_fn in nodes_below(loss.grad_fn):
+            return
+        if self._options.max_norm is not None:
+            raise SupervisionError(
+                "max_norm clips the criterion's total, but the step's loss is not made from it. "
+                "Send criterion(...) or breakdown.total backward, and give the criterion the weights."
+            )
+        # Made from the heads' losses, perhaps. No backward will come to the vector, so it gets one of its own.
+        torch.autograd.grad(waiting.total * scale, waiting.losses, retain_graph=True)
+
+    def _score(self, entries: list[Entry]) -> tuple[dict[str, Score], Tensor | None]:
+        entries = [entry for entry in entries if entry.weight]
+        if not entries:
+            return {}, None
+        by_entry, scores, share = sample_losses(entries, self._options.mean_over)
+        if self._options.mean_over is None:
+            self._doubt(entries)
+        losses = torch.stack([by_entry[entry.name] * entry.weight for entry in entries]).sum(0)
+        self.losses, self.grad_norms = losses.detach(), None
+        if self._norms is None or not losses.requires_grad:
+            return scores, None
+        if self._waiting is not None:
+            raise SupervisionError(
+                "Per-sample norms need the whole loss from one call of the criterion a backward. Use several Terms."
+            )
+        self._waiting = _Waiting(losses, self._norms.take_calls())
+        losses.register_hook(self._hook_for(self._waiting.token))
+        return scores, losses.mean() * share
+
+    def _doubt(self, entries: list[Entry]) -> None:
+        seen = _batches_seen[self._criterion] = _batches_seen.get(self._criterion, 0) + 1
+        for entry in {entry.term: entry for entry in reversed(entries)}.values():
+            if (message := doubt_mean(entry, seen)) is not None:
+                engine_of(self._criterion).warn(message)
+
+    def _note_total(self, step: Step) -> None:
+        if step.plan.training and self._waiting is not None and self._waiting.total is None:
+            self._waiting.total = step.breakdown.total
+
+    def _hook_for(self, token: object) -> Callable[[Tensor], Tensor]:
+        """It holds no graph, and scales the samples' gradients in every backward after the norms are known."""
+        factors: list[Tensor] = []
+
+        def hook(gradient: Tensor) -> Tensor:
+            waiting = self._waiting
+            if waiting is not None and waiting.token is token and (waiting.is_expected or self._any_backward):
+                self._waiting = None  # also so that the probes pass through here
+                if (found := self._join_backward(waiting, gradient)) is not None:
+                    factors.append(found)
+            return gradient * factors[0] if factors else gradient
+
+        return hook
+
+    def _join_backward(self, waiting: _Waiting, gradient: Tensor) -> Tensor | None:
+        """Take the norms, and return the factors that clip."""
+        assert self._norms is not None
+        losses, max_norm, factors = waiting.losses, self._options.max_norm, None
+        nodes = nodes_below(losses.grad_fn)
+        self._during_backward.enter_context(refuse_hidden(self._model, nodes, self._options.who))
+        after_backward(self._during_backward.close)
+        if max_norm is None and waiting.is_whole_loss:
+            squares = self._during_backward.enter_context(
+                self._norms.on_the_way(losses, nodes, waiting.calls, gradient)
+            )
+            self._during_backward.callback(lambda: setattr(self, "grad_norms", squares.sqrt()))
+        else:
+            self.grad_norms = norms = self._norms.of(losses, nodes, waiting.calls, gradient)
+            if max_norm is not None:
+                # An overflow must reach the GradScaler: a factor of 0 would hide it, and 1 would skip the clipping.
+                factors = torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), torch.nan)
+        self._say_what_is_slow(self._norms.slow)
+        return factors
+
+    def _say_what_is_slow(self, names: list[str]) -> None:
+        if names and is_first_rank() and self._model not in _said_slow:
+            _said_slow[self._model] = True
+            warnings.warn(
+                f"{self._options.who} takes a backward pass per sample, exact but slow, for {listing(names)}. The fast "
+                "way needs stock layers without gradient hooks, each called once, with no train-mode BatchNorm (try "
+                "GroupNorm) or other mixing of samples after them, and no torch.compile.",
+                stacklevel=1,
+            )
+
+    def _forget(self) -> None:
+        self._waiting = None
+        self._during_backward.close()

@@ -1,0 +1,213 @@
+"""A step as plan → score → reduce → notify, and all that lasts from one step to the next."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ._combine import Combiner
+from ._entry import Entry, Score
+from ._errors import SupervisionError, Warn, WarnOnce
+from ._eval_names import Hints
+from ._layout import Layout
+from ._plan import Plan, make_eval_plan, make_plan, plan_answer
+from ._ranks import from_every_rank, ranks_agree, world_size
+from ._targets import Targets
+from ._tree import Node, walk
+from ._weights import Weight
+
+
+@dataclass(eq=False)
+class Breakdown:
+    """One step's loss, head by head.
+
+    Attributes:
+        total: The scalar to call ``backward`` on.
+        losses: Each head's unweighted loss. A head of weight 0 has none.
+        weights: Each head's weight in effect: a float, or a scalar tensor under ``combine``.
+        parts: What the losses returned for logging, as ``"<head>/<name>"``.
+    """
+
+    total: Tensor
+    losses: dict[str, Tensor]
+    weights: dict[str, float | Tensor]
+    parts: dict[str, Tensor]
+
+
+class Step(NamedTuple):
+    """One call of a criterion, as callbacks, ``check`` and the commands see it."""
+
+    plan: Plan
+    scores: dict[str, Score]
+    breakdown: Breakdown
+
+    @property
+    def learns(self) -> bool:
+        """Whether anything can learn from it: the network, or only the parameters of a loss."""
+        return self.plan.training or self.breakdown.total.requires_grad
+
+
+class Settings(Protocol):
+    """The public attributes of a criterion, which its user may change between steps."""
+
+    @property
+    def terms(self) -> Iterable[Any]: ...
+    @property
+    def side_weight(self) -> Weight: ...
+    @property
+    def progress(self) -> float: ...
+
+
+Listener = Callable[[Step], None]
+Scorer = Callable[[list[Entry]], tuple[dict[str, Score], Tensor | None]]
+"""Scores a training step's entries in the criterion's place, and may also give their weighted sum."""
+
+
+class Engine:
+    """The state of a criterion. A copy, or a pickle, starts without listeners and scorer."""
+
+    def __init__(self, main: str | None) -> None:
+        self.main = main
+        self.layout = Layout()
+        self.combiner: Combiner | None = None
+        self.warn: Warn = WarnOnce()
+        self._listeners: list[Listener] = []
+        self._scorer: Scorer | None = None
+        self._hints = Hints()
+        self._always_trains = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(Engine(self.main)) | {"layout": self.layout, "combiner": self.combiner}
+
+    def step(self, settings: Settings, outputs: Any, targets: Any) -> Step:
+        nodes = _heads_of(outputs)
+        tensors = [node.value for node in nodes if isinstance(node.value, Tensor)]
+        training = self._always_trains or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+        device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self.step(settings, outputs, targets)
+
+        together = training and world_size() > 1
+        planner = self._agreed_plan if together else self._plan
+        plan = planner(settings, nodes, Targets(outputs, targets, self.warn, training=training))
+        self.layout = plan.layout or self.layout
+        # Losses may sum over ranks, so all take the heads in one order, whatever their dicts' orders.
+        queue = sorted(plan.entries, key=lambda entry: entry.name) if together else plan.entries
+        if training and self._scorer is not None:
+            scores, total = self._scorer(queue)
+        else:
+            scores, total = {entry.name: entry.score() for entry in queue if entry.weight}, None
+        step = Step(plan, scores, self._reduce(plan, scores, total, tensors[0]))
+        for listener in tuple(self._listeners):
+            listener(step)
+        return step
+
+    def read(self, settings: Settings, outputs: Any) -> Plan:
+        """The heads of an eval-mode output, for a prediction: a plan with a main head and no entries."""
+        nodes, targets = _heads_of(outputs), Targets(outputs, None, self.warn, training=False)
+        terms = list(settings.terms)
+        return plan_answer(nodes, terms, self.main, targets, self.warn, layout=self.layout, hints=self._hints)
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    @contextmanager
+    def scoring_with(self, scorer: Scorer) -> Iterator[None]:
+        if self._scorer is not None:
+            raise SupervisionError(
+                "This criterion is already scored sample by sample. Use one PerSampleBackward or SampleGradients."
+            )
+        with self._set(_scorer=scorer):
+            yield
+
+    @contextmanager
+    def knowing(self, hints: Hints, warn: Warn | None = None) -> Iterator[None]:
+        """Inside, eval-mode outputs are read with these hints, and ``warn`` gets the warnings."""
+        with self._set(_hints=hints, warn=warn or self.warn):
+            yield
+
+    @contextmanager
+    def aside(self, scorer: Scorer | None = None, warn: Warn | None = None) -> Iterator[list[Step]]:
+        """Inside, calls are training steps that nobody else hears of. They are collected in the list."""
+        steps: list[Step] = []
+        with self._set(
+            _listeners=[steps.append], _scorer=scorer, _always_trains=True, layout=self.layout, warn=warn or self.warn
+        ):
+            yield steps
+
+    @contextmanager
+    def _set(self, **values: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def _plan(self, settings: Settings, nodes: list[Node], targets: Targets) -> Plan:
+        given = nodes, list(settings.terms), self.main, settings.side_weight, targets, self.warn
+        if targets.training:
+            return make_plan(*given, progress=settings.progress)
+        return make_eval_plan(*given, layout=self.layout, hints=self._hints)
+
+    def _agreed_plan(self, settings: Settings, nodes: list[Node], targets: Targets) -> Plan:
+        """Plan, and raise on every rank unless all will score the same heads: else some would wait for ever."""
+        failure = None
+        try:
+            plan = self._plan(settings, nodes, targets)
+            view = ", ".join(sorted(repr(e.name) + ("" if e.weight else " (weight 0)") for e in plan.entries))
+        except SupervisionError as error:
+            failure, view = error, str(error)
+        if not ranks_agree(view):
+            views = "".join(f"\n  rank {rank}: {text}" for rank, text in enumerate(from_every_rank(view)))
+            raise SupervisionError(
+                f"The ranks came with different heads. Return the same heads on every rank in a step.{views}"
+            )
+        if failure is not None:
+            raise failure
+        return plan
+
+    def _reduce(self, plan: Plan, scores: dict[str, Score], total: Tensor | None, like: Tensor) -> Breakdown:
+        active = [entry for entry in plan.entries if entry.name in scores]
+        losses = {entry.name: scores[entry.name].loss for entry in active}
+        parts = {f"{name}/{key}": part for name in losses for key, part in scores[name].parts.items()}
+        weights: dict[str, float | Tensor] = {entry.name: entry.weight for entry in plan.entries}
+        if self.combiner is not None and plan.training and active:
+            total, slopes = self.combiner(list(weights), {e.name: losses[e.name] * e.weight for e in active})
+            weights.update({entry.name: slopes[entry.name] * entry.weight for entry in active})
+        elif total is None:
+            for entry in active:
+                loss = losses[entry.name]
+                total = loss.mul(entry.weight) if total is None else total.add(loss, alpha=entry.weight)
+        # A loss may return a constant, which is on the CPU and perhaps an integer.
+        if total is None or not total.requires_grad or total.is_cpu != like.is_cpu:
+            zero = like.new_zeros((), dtype=torch.float32).as_subclass(Tensor)
+            total = zero if total is None else zero + total
+        for entry in plan.entries if plan.training else ():
+            connected, learns = entry.has_gradient(), entry.name in losses and losses[entry.name].requires_grad
+            if entry.name in losses and not (connected and learns):
+                self.warn(
+                    f"Head {entry.name!r} is supervised, but {'its loss' if connected else 'it'} carries no gradient, "
+                    "so nothing learns from it. Look for a detach(), no_grad or NumPy step, or exclude the head."
+                )
+            if connected and not learns:
+                total = total + entry.anchor()
+        return Breakdown(total, losses, weights, parts)
+
+
+def _heads_of(outputs: Any) -> list[Node]:
+    if nodes := walk(outputs):
+        return nodes
+    raise SupervisionError(
+        "The network's output has no head. Return floating-point tensors, alone or in lists, tuples, dicts or "
+        "dataclasses."
+    )

@@ -1,0 +1,197 @@
+"""One term on one head: its target, and its loss."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._derived import Derived
+from ._errors import SupervisionError, describe
+from ._nested import is_listed, items_of, map_tensors, split_head, split_target, tensors_in, widen
+from ._ranks import this_rank_only
+from ._rescale import resize
+from ._shapes import choose_one
+from ._targets import PreparedTarget, Targets
+from ._term import Term, TermSpec
+from ._traits import Stages, loss_name
+from ._tree import Node
+
+
+class Score(NamedTuple):
+    """An entry's loss.
+
+    Attributes:
+        parts: What the loss returned for logging.
+        pixel_term: In eval mode, the summand of ``loss`` that is a mean over counted pixels, if it is known.
+        pixels: What that mean divided by.
+    """
+
+    loss: Tensor
+    parts: Mapping[str, Tensor]
+    pixel_term: Tensor | None = None
+    pixels: Tensor | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A line of the breakdown. Its target is made on first use, so that weight 0 costs nothing."""
+
+    name: str
+    node: Node
+    term: Term
+    spec: TermSpec
+    weight: float
+    targets: Targets
+
+    def prepared(self) -> PreparedTarget:
+        try:
+            return self.targets.prepare(self.term, self.spec, self.node)
+        except SupervisionError as error:
+            raise self._named(error) from None
+
+    def pair(self) -> tuple[Any, Any]:
+        """The head and the target as the loss sees them."""
+        prepared = self.prepared()
+        return as_scored(self.node.value, prepared), prepared.target
+
+    def is_teacher(self) -> bool:
+        """Whether its target is made from the network's own outputs."""
+        return isinstance(self.spec.target, Derived) and self.targets.is_teacher(self.spec.target)
+
+    def score(self) -> Score:
+        if not self.spec.per_sample:
+            return self.score_on(self.node.value, self.prepared())
+        with this_rank_only():  # the ranks may have different numbers of samples
+            return mean_of([self.score_on(value, prepared) for value, prepared in self.samples()])
+
+    def samples(self) -> list[tuple[Any, PreparedTarget]]:
+        """Each sample of the head with its own target."""
+        prepared, unlisted = self.prepared(), self.spec.per_sample
+        try:
+            values = split_head(self.node.value)
+            targets = split_target(prepared.target, len(values), unlisted=unlisted)
+            masks = split_target(prepared.mask, len(values), unlisted=unlisted)
+        except SupervisionError as error:
+            raise self._named(error) from None
+        return [(value, prepared.with_only(*rest)) for value, *rest in zip(values, targets, masks, strict=True)]
+
+    def score_on(self, value: Any, prepared: PreparedTarget) -> Score:
+        """The loss on the head, or on some of its samples."""
+        if prepared.traits.is_ours and isinstance(value, Tensor):
+            return self._score_ours(value, prepared)
+        divisor = prepared.divisor
+        if divisor is None:
+            return self._call(self.term.loss, value, prepared)
+        counts = divisor > 0  # where nothing does, torch's cross-entropy is 0/0
+        if counts.is_cpu and counts:  # on a GPU, looking would cost more than the guard
+            loss = self._call(self.term.loss, value, prepared).loss
+        else:
+            if prepared.traits.class_weight is not None:  # then its gradient is 0/0 too
+                value = torch.where(counts, value, 0)
+            loss = torch.where(counts, self._call(self.term.loss, value, prepared).loss, 0)
+        return Score(loss, {}, loss, divisor)
+
+    def pixels(self, value: Any, prepared: PreparedTarget) -> Tensor | None:
+        """What the loss's mean over counted pixels divides by, if it is known to have one."""
+        return self._stages(value, prepared).pixels if prepared.traits.is_ours else prepared.divisor
+
+    def summed(self, value: Any, prepared: PreparedTarget) -> tuple[Tensor | float, Tensor]:
+        """Where :meth:`pixels` knows: the loss without that mean, and the sum that the mean is made of."""
+        if not prepared.traits.is_ours:
+            return 0.0, self._call(prepared.traits.summing(), value, prepared).loss
+        stages = self._stages(value, prepared)
+        rest, pixel_term = stages.terms(as_scored(value, prepared))
+        return rest, pixel_term * stages.pixels
+
+    def anchor(self) -> Tensor:
+        """A zero that depends on the head and its loss, whatever they hold, so that DDP sees their parameters used."""
+        tensors = [*tensors_in(self.node.value), *self.term.parameters()]
+        empty = [tensor[None][:0].sum().real for tensor in tensors if tensor.requires_grad]
+        return torch.stack([widen(zero) for zero in empty]).sum()
+
+    def has_gradient(self) -> bool:
+        value = self.node.value
+        return value.requires_grad if isinstance(value, Tensor) else any(t.requires_grad for t in tensors_in(value))
+
+    def _stages(self, value: Any, prepared: PreparedTarget) -> Stages:
+        if prepared.stages is None:
+            if prepared.enlarge_to is not None:  # only its shape is read
+                value = widen(value.new_empty(())).expand(*value.shape[:2], *prepared.enlarge_to)
+            with self._explained(value, prepared):
+                prepared.stages = prepared.traits.stages(value, prepared.target, prepared.mask)
+        return prepared.stages
+
+    def _score_ours(self, value: Tensor, prepared: PreparedTarget) -> Score:
+        stages = self._stages(value, prepared)
+        if prepared.enlarge_to is not None:  # else the loss widens half precision by itself, a tile at a time
+            value = as_scored(value, prepared)
+        if self.targets.training:
+            return Score(stages.loss(value), {})
+        rest, pixel_term = stages.terms(value)
+        return Score(rest + pixel_term, {}, pixel_term, stages.pixels)
+
+    def _call(self, loss: Callable[..., Any], value: Any, prepared: PreparedTarget) -> Score:
+        value = as_scored(value, prepared)
+        try:
+            target, mask = prepared.target, prepared.mask
+            result = loss(value, target) if mask is None else loss(value, target, mask=mask)
+        except Exception:
+            with self._explained(value, prepared):
+                raise
+        parts: Mapping[str, Any] = {}
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+            result, parts = result
+            parts = {str(key): self._scalar(torch.as_tensor(part)).detach() for key, part in parts.items()}
+        return Score(self._scalar(result), parts)
+
+    @contextmanager
+    def _explained(self, value: Any, prepared: PreparedTarget) -> Iterator[None]:
+        """Raise a loss's error again, with the head's name and the likeliest fix."""
+        try:
+            yield
+        except SupervisionError as error:
+            raise self._named(error) from error.__cause__
+        except (torch.OutOfMemoryError, MemoryError):
+            raise  # batch-size finders look for these types
+        except Exception as error:
+            raise SupervisionError(
+                f"Head {self.name!r}: {loss_name(self.term.loss)} failed on {describe(value)} with the target "
+                f"{describe(prepared.target)}: {type(error).__name__}: {str(error).rstrip('.')}. "
+                + self._likeliest_fix(value, prepared.target)
+            ) from error
+
+    def _likeliest_fix(self, value: Any, target: Any) -> str:
+        fixes = []
+        if isinstance(value, Tensor) and self.spec.heads == ("**",) and self.node.path and not self.targets.came_bare:
+            fixes.append("It got one tensor of the output; if it takes the whole output, set heads='.'.")
+        if items_of(target) and self.spec.target is None and not (is_listed(target) and self.spec.per_sample):
+            fixes.append(f"It got all the targets. {choose_one(target)}")
+        usual = "Check the head's channels and the target's shape, dtype and range against what this loss takes."
+        return " ".join([*fixes, usual])
+
+    def _scalar(self, result: Any) -> Tensor:
+        if not isinstance(result, Tensor) or result.numel() != 1:
+            raise SupervisionError(
+                f"Head {self.name!r}: {loss_name(self.term.loss)} must return a scalar tensor, but returned "
+                f"{describe(result)}. Reduce it (reduction='mean'), or wrap a NumPy loss in ExternalLoss."
+            )
+        return widen(result.reshape(()) if result.ndim else result)
+
+    def _named(self, error: SupervisionError) -> SupervisionError:
+        return SupervisionError(f"Head {self.name!r}: {error}")
+
+
+def mean_of(samples: list[Score]) -> Score:
+    """The mean of the samples' losses, and of each part over the samples that have it."""
+    keys = dict.fromkeys(key for sample in samples for key in sample.parts)
+    means = {key: torch.stack([s.parts[key].float() for s in samples if key in s.parts]).mean() for key in keys}
+    return Score(torch.stack([sample.loss for sample in samples]).mean(), means)
+
+
+def as_scored(value: Any, prepared: PreparedTarget) -> Any:
+    """A head in at least float32, and enlarged if its target says so."""
+    value = map_tensors(widen, value)
+    return value if prepared.enlarge_to is None else resize(value, prepared.enlarge_to, "linear", None)

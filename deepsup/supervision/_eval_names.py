@@ -1,0 +1,348 @@
+"""Which head of training each head of eval mode stands for. No other file decides that.
+
+================================  ==========================================================================
+what came                         stands for
+================================  ==========================================================================
+named heads                       those of the same names
+a bare tensor, or a list of one   the main head; so does a tensor in place of a container that held it
+a list as long, or longer         the heads at the same positions
+a shorter list                    the last heads if the main head is last, the first if it is first
+a tensor under ``stack_dim``      one head or a stack, as training showed; before it, what the loss accepts
+================================  ==========================================================================
+
+Where the table gives no answer, or the shapes speak against a main head that nobody stated, a head is taken as it
+came, and the other readings are offered for comparison.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ._errors import NotYetKnown, SupervisionError, Warn, describe, listing
+from ._layout import Layout
+from ._nested import is_listed
+from ._patterns import EVERYTHING, as_index, covered, matches
+from ._select import Selection, head_names, names_a_side_head, select
+from ._targets import Targets
+from ._term import Term, TermSpec, spec_of
+from ._tree import BARE, Level, Node, Path, name_of, unstack, walk
+
+Keys = tuple[str, ...]
+
+NAME_MAIN = "Name the head that the network returns in eval mode: DeepSupervisionLoss(..., main=...)."
+TRAIN_FIRST = "Give weights= as a dict by name, run one training step first, or load the module's checkpoint."
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a module knows, and a bare criterion doesn't.
+
+    Attributes:
+        input_ndim: The most axes that an input of the network has.
+        returns_main: The output is that of the network inside ``WithSideHeads``, which training calls ``main``.
+    """
+
+    input_ndim: int | None = None
+    returns_main: bool = False
+
+
+class EvalNames:
+    """One eval-mode output, read in the light of the last training step.
+
+    Attributes:
+        selection: The heads of each term. A node has the name and path of the head that it stands for.
+        alone: The output is one tensor, which stands for the main head.
+    """
+
+    def __init__(
+        self,
+        nodes: list[Node],
+        terms: Sequence[Term],
+        main: str | None,
+        layout: Layout,
+        targets: Targets,
+        hints: Hints,
+        warn: Warn,
+        *,
+        scoring: bool = True,
+    ) -> None:
+        self._terms, self._specs, self._main = terms, [spec_of(term) for term in terms], main
+        self._targets, self._hints, self._warn, self._scoring = targets, hints, warn, scoring
+        self._layout = layout if len(layout.names) == len(terms) else Layout()
+        self._came = self._with_wrapper(nodes)
+        self._main_path = self._find_main()
+        self.alone = self._is_alone()
+        if not self._layout.names and not self.alone:
+            self._assume_a_longer_list()
+        self._index_training()
+        self._other_readings = 0
+        self.selection = self._read(None)
+        if not any(self.selection.by_term) and (scoring or not (self.alone or main)):
+            raise (NotYetKnown if self.alone and main and self._main_path is None else SupervisionError)(
+                f"No term scores any of the heads that came: {listing(head_names(self.selection.nodes))}. "
+                "Widen a term's heads=, or set main= to the head that the network returns in eval mode."
+            )
+
+    def other_readings(self) -> Iterator[Selection]:
+        """Each other way to read the output, where training shows that there are several."""
+        return map(self._read, range(self._other_readings))
+
+    def weights(self, index: int, nodes: list[Node], progress: float) -> list[float]:
+        """The weights of these heads of term ``index``: a list's by their places in training."""
+        spec, names = self._specs[index], self._layout.names[index] if self._layout.names else []
+        listed = spec.weights.listed(progress)
+        if listed is None:
+            self._doubt_patterns("weights", spec.weights.patterns, nodes)
+            return spec.weights.of(nodes, progress, strict=False)
+        places = {name: i for i, name in enumerate(names)} if len(names) == len(listed) else {}
+        if all(node.name in places for node in nodes):
+            return [listed[places[node.name]] for node in nodes]
+        if len(nodes) < len(listed) and self._main is None and (self.alone or [n.name for n in nodes] == ["0"]):
+            if len(set(listed)) > 1 and not self._hints.returns_main:
+                self._warn(f"One head came in eval mode, and takes the first weight of the list. {NAME_MAIN}")
+            return listed[:1]
+        takes_all = self.alone and self._main is not None and _takes_all(spec) and len(listed) > 1
+        if takes_all and (position := spec.weights.position_of(self._main or "")) is not None:
+            return [listed[position]]
+        if len(nodes) < len(listed):
+            raise NotYetKnown(
+                f"Got {len(listed)} weights for {len(nodes)} heads ({listing(node.label for node in nodes)}) in eval "
+                f"mode, and no training step has shown their places in the list. {TRAIN_FIRST}"
+            )
+        if places and len(set(listed)) > 1 and len(nodes) == len(listed):
+            self._warn(
+                "The heads of eval mode have other names than in training, so they take the list's weights in order. "
+                "Give weights= as a dict."
+            )
+        return spec.weights.of(nodes, progress, strict=False)
+
+    def check_terms(self) -> None:
+        """Say so if it takes a training step to tell whether a term's patterns mean a head that came."""
+        heads = self.selection.nodes
+        for spec in self._specs if self._main is not None or not self.alone else ():
+            self._doubt_patterns("heads", spec.heads, heads)
+            self._doubt_patterns("exclude", spec.exclude, heads)
+
+    # What training showed
+
+    def _find_main(self) -> Path | None:
+        """A checkpoint's layout may be from before ``main=`` was given or changed."""
+        known, main = self._layout.main, self._main
+        if main is None:
+            return None if self._shapes_belie(known) else known
+        if known is not None and (matches(main, known) or name_of(known) == main):
+            return known
+        places = {path[:depth] for path, _ in self._layout.heads for depth in range(1, len(path) + 1)}
+        hits = [path for path in places if matches(main, path)]
+        return hits[0] if len(hits) == 1 else None
+
+    def _shapes_belie(self, default_main: Path | None) -> bool:
+        """Whether all that came has the shapes of other heads, so that the finest was not the answer after all."""
+        shapes = {path: tuple(shape[1:]) for path, shape in self._layout.heads}
+        came = {tuple(node.value.shape[1:]) for node in self._came if isinstance(node.value, Tensor)}
+        return default_main in shapes and shapes[default_main] not in came and came <= set(shapes.values())
+
+    def _assume_a_longer_list(self) -> None:
+        """Before training, a list of weights or of targets shows how many heads there are."""
+        root = self._came[0].value
+        if self._main not in ("0", "-1") or not is_listed(root) or len(self._came) != len(root) + 1:
+            return
+        if all(spec.stack_dim is None for spec in self._specs):
+            counts = [len(spec.weights.listed(0.0) or ()) for spec in self._specs if _takes_all(spec)]
+            counts += [self._targets.count_given(spec) for spec in self._specs]
+            if (count := max(counts)) > len(root):
+                paths = [(Level(str(i), i - count, True),) for i in range(count)]
+                self._main_path = paths[int(self._main)]
+                names = [list(map(name_of, paths)) if _takes_all(spec) else [] for spec in self._specs]
+                self._layout = Layout(self._main_path, names, [], [(path, ()) for path in paths])
+
+    def _index_training(self) -> None:
+        self._levels: dict[Keys, dict[str, Level]] = defaultdict(dict)  # what each container held
+        self._below: dict[Keys, list[tuple[Path, int]]] = defaultdict(list)  # each place's heads, with their ndim
+        for path, shape in self._layout.heads or ([(self._main_path, ())] if self._main_path else ()):
+            keys = _keys(path)
+            for depth, level in enumerate(path):
+                self._levels[keys[:depth]][level.key] = level
+                self._below[keys[: depth + 1]].append((path, len(shape)))
+
+    # The whole output
+
+    def _with_wrapper(self, nodes: list[Node]) -> list[Node]:
+        """``WithSideHeads`` returns the network's own output, which in training lies under ``main``."""
+        root = nodes[0].value
+        if isinstance(root, Tensor) or any(node.name == "main" for node in nodes[1:]):
+            return nodes
+        return walk({"main": root}) if any(name.startswith("main/") for name in self._known_names()) else nodes
+
+    def _known_names(self) -> list[str]:
+        patterns = [pattern for spec in self._specs for pattern in (*spec.heads, *spec.exclude)]
+        return [*patterns, self._main or "", *(name for names in self._layout.names for name in names)]
+
+    def _is_alone(self) -> bool:
+        root, stacking = self._came[0].value, [i for i, spec in enumerate(self._specs) if spec.stack_dim is not None]
+        if isinstance(root, Tensor):
+            return all(self._is_one_head(i, root) for i in stacking)
+        has_main = self._main is not None or bool(self._main_path)
+        is_one = is_listed(root) and len(root) == 1 and isinstance(root[0], Tensor)
+        return is_one and has_main and not stacking and "." not in self._known_names()
+
+    def _is_one_head(self, index: int, tensor: Tensor) -> bool:
+        """Whether a bare tensor under ``stack_dim`` is one head as it stands, as DynUNet's is."""
+        if self._layout.ndims:
+            return tensor.ndim == self._layout.ndims[index]
+        term, inputs = self._terms[index], self._hints.input_ndim
+        as_one, as_stack = self._targets.readings_accepted(term, tensor)
+        if as_one != as_stack:
+            return as_one
+        one = tensor.ndim <= inputs if inputs is not None else self._targets.has_size_of(term, tensor)
+        if as_one and (inputs is None or 3 <= tensor.ndim < inputs):
+            self._warn(
+                f"Under stack_dim, a bare tensor of {tensor.ndim} axes could be one head or a stack, and is taken for "
+                f"{'one head' if one else 'a stack'}. Run one training step first, or load the module's checkpoint."
+            )
+        return one
+
+    def _read(self, guess: int | None) -> Selection:
+        """``guess`` numbers the other readings: the training head for a tensor, the offset for a shorter list."""
+        if self.alone:
+            return self._read_alone(guess)
+
+        def cut(node: Node, dim: int) -> list[Node] | None:
+            if node.path is not BARE and any(n == node.value.ndim for _, n in self._below.get(_keys(node.path), ())):
+                return None
+            came = unstack(node.as_it_came(), dim)
+            places = {part.path[:-1]: () if node.path is BARE else node.path for part in came[:1]}
+            return self._stand_ins(came, places, guess)
+
+        nodes = [self._came[0], *self._stand_ins(self._came[1:], {(): ()}, guess)]
+        return select(nodes, self._specs, strict=False, cut=cut)
+
+    def _read_alone(self, guess: int | None) -> Selection:
+        came, path = self._came[-1], self._main_path
+        if self._main is not None:
+            path = (_assumed_path(self._main) if path is None else path) or BARE
+        elif path is None and (heads := self._layout.heads):
+            self._other_readings = len(heads)
+            path = None if guess is None else heads[guess][0]
+        path = path or came.path
+        shown = came if self._main is None else Node(came.value, name_of(path), path)
+        node = Node(came.value, name_of(path), path, came=shown, depth=0)
+        if self._main is None and len(self._specs) == 1:
+            return Selection([node], [[node]], set())
+        named = self._main is not None or any("main" in spec.heads + spec.exclude for spec in self._specs)
+        if self._scoring and path is BARE and not named and not all(map(_takes_all, self._specs)):
+            raise (SupervisionError if self._layout.names else NotYetKnown)(
+                f"The network returned one bare tensor {describe(came.value)}, and the terms choose their heads by "
+                "name. Say which head it is: DeepSupervisionLoss(..., main='<name>')."
+            )
+
+        def covers(pattern: str) -> bool:
+            return pattern == self._main or bool(covered(pattern, [node]))
+
+        by_term = [[node] * (any(map(covers, s.heads)) and not any(map(covers, s.exclude))) for s in self._specs]
+        return Selection([node], by_term, set())
+
+    # Its parts
+
+    def _stand_ins(self, nodes: list[Node], places: dict[Path, Path], guess: int | None) -> list[Node]:
+        """``places`` leads from the path of each container that came to its path in training."""
+        siblings: dict[Path, list[str]] = defaultdict(list)
+        for node in nodes:
+            siblings[node.path[:-1]].append(node.path[-1].key)
+        result = []
+        for node in nodes:
+            parent = places[node.path[:-1]]
+            path = places[node.path] = (*parent, self._level(parent, node.path[-1], siblings[node.path[:-1]], guess))
+            if isinstance(node.value, Tensor) and node.stack is None:
+                path = self._head_within(path, node.value, guess)
+            result.append(Node(node.value, name_of(path), path, node.stack, came=node, depth=len(node.path)))
+        return result
+
+    def _level(self, parent: Path, level: Level, siblings: list[str], guess: int | None) -> Level:
+        known = self._levels.get(_keys(parent), {})
+        example = next(iter(known.values()), None)
+        if example is None or example.listed != level.listed:
+            return level
+        if not level.listed:
+            is_extra = bool(self._layout.heads) and any(key in known for key in siblings)
+            return known.get(level.key, Level(level.key, 0, False) if is_extra else level)
+        length, missing = example.length, example.length - level.length
+        if missing <= 0:
+            return level
+        main = self._main_path or ()
+        step = main[len(parent)] if len(main) > len(parent) and main[: len(parent)] == parent else None
+        if step is not None and (step.from_end == -1 or step.key == "0"):
+            offset = missing if step.from_end == -1 else 0
+        else:
+            self._other_readings = max(self._other_readings, missing + 1)
+            if guess is None:
+                return level
+            offset = min(guess, missing)
+        index = int(level.key) + offset
+        return Level(str(index), index - length, True)
+
+    def _head_within(self, path: Path, tensor: Tensor, guess: int | None) -> Path:
+        """For a tensor that came in place of a container, the head inside that it stands for."""
+        stacking = any(spec.stack_dim is not None for spec in self._specs)
+        inside = [
+            p for p, n in self._below.get(_keys(path), ()) if len(p) > len(path) and (n == tensor.ndim or not stacking)
+        ]
+        if self._main_path in inside:
+            return self._main_path or path
+        if len(inside) == 1:
+            return inside[0]
+        self._other_readings = max(self._other_readings, len(inside))
+        return path if guess is None or not inside else inside[min(guess, len(inside) - 1)]
+
+    def _doubt_patterns(self, argument: str, patterns: Sequence[str], nodes: list[Node]) -> None:
+        """Before training, a pattern may mean a head that came under another name."""
+        if self._layout.heads or self._main_path is not None or (self.alone and self._hints.returns_main):
+            return
+        patterns = [pattern for pattern in patterns if pattern not in EVERYTHING and not names_a_side_head(pattern)]
+        if self.alone and self._main is not None:
+            unsure = [p for p in patterns if not covered(p, nodes) and _may_match(p, nodes[0].path)]
+            if unsure and argument == "weights" and all(level.listed for level in nodes[0].path):
+                raise NotYetKnown(
+                    f"Can't tell whether the weight of {unsure[0]!r} applies to the main head {nodes[0].name!r}, "
+                    "which came alone. Count from the same end in main and in weights."
+                )
+        elif self.alone:
+            unsure = [] if "main" in patterns else patterns
+        else:
+            unsure = [p for p in patterns if not covered(p, nodes) and any(map(_is_index, p.split("/")))]
+        if unsure:
+            fix = NAME_MAIN if self._main is None else "Run one training step first, or load the module's checkpoint."
+            self._warn(
+                f"No training step has shown whether {listing(unsure)} in {argument}= means a head that came in "
+                f"eval mode. {fix}"
+            )
+
+
+def _keys(path: Path) -> Keys:
+    return tuple(level.key for level in path)
+
+
+def _is_index(level: str) -> bool:
+    return as_index(level) is not None
+
+
+def _takes_all(spec: TermSpec) -> bool:
+    return not spec.exclude and not EVERYTHING.isdisjoint(spec.heads)
+
+
+def _assumed_path(pattern: str) -> Path:
+    """The path that a pattern spells out, as far as it tells."""
+    indices = [] if pattern == "." else [(level, as_index(level)) for level in pattern.split("/")]
+    return tuple(Level(level, min(index or 0, 0), index is not None) for level, index in indices)
+
+
+def _may_match(pattern: str, assumed: Path) -> bool:
+    """A head assumed to be '-1' may or may not be head '3', and head 'fuse' may be the last."""
+    for text, level in zip(pattern.split("/"), assumed, strict=False):
+        index = as_index(text)
+        counts_from_end = index is not None and index < 0
+        if "*" not in text and text != level.key and counts_from_end == (level.from_end < 0):
+            return False
+    return True

@@ -1,0 +1,185 @@
+"""What a loss declares about itself. All that is known or assumed of other people's losses is in this file."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._torch_private import calls_forward_alone
+
+Activation = Literal["sigmoid", "softmax"]
+
+
+class Stages(Protocol):
+    """A loss of ours, bound to one target. All heads of one shape share it."""
+
+    @property
+    def pixels(self) -> Tensor:
+        """What the pixel term is divided by: the weight of the pixels that count."""
+
+    def loss(self, head: Tensor) -> Tensor: ...
+
+    def terms(self, head: Tensor) -> tuple[Tensor | float, Tensor]:
+        """The loss as a sum of two: a mean over samples, and a mean over the pixels that count."""
+
+
+class _Stock(NamedTuple):
+    target: Literal["labels", "same shape", "other"]
+    activation: Activation | None = None
+
+
+_STOCK = {
+    id(function): stock
+    for module, twin, stock in [
+        (nn.CrossEntropyLoss, F.cross_entropy, _Stock("labels", "softmax")),
+        (nn.NLLLoss, F.nll_loss, _Stock("labels")),
+        (nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits, _Stock("same shape", "sigmoid")),
+        (nn.MultiLabelSoftMarginLoss, F.multilabel_soft_margin_loss, _Stock("same shape", "sigmoid")),
+        (nn.SoftMarginLoss, F.soft_margin_loss, _Stock("same shape", "sigmoid")),
+        (nn.MSELoss, F.mse_loss, _Stock("same shape")),
+        (nn.L1Loss, F.l1_loss, _Stock("same shape")),
+        (nn.SmoothL1Loss, F.smooth_l1_loss, _Stock("same shape")),
+        (nn.HuberLoss, F.huber_loss, _Stock("same shape")),
+        (nn.BCELoss, F.binary_cross_entropy, _Stock("same shape")),
+        (nn.KLDivLoss, F.kl_div, _Stock("same shape")),
+        (nn.PoissonNLLLoss, F.poisson_nll_loss, _Stock("same shape")),
+        (nn.HingeEmbeddingLoss, F.hinge_embedding_loss, _Stock("same shape")),
+        (nn.MultiMarginLoss, F.multi_margin_loss, _Stock("other")),
+        (nn.MultiLabelMarginLoss, F.multilabel_margin_loss, _Stock("other")),
+    ]
+    for function in (getattr(module, "forward", None), twin)
+}
+_TORCH_IGNORE_INDEX = -100
+
+
+class Traits:
+    """The traits of a loss, read when they are asked for, so that a later change to its attributes counts.
+
+    A subclass counts as torch's or ours only while it keeps their ``forward``: others may compute anything.
+
+    Attributes:
+        is_torchs: It is one of torch's own losses, as a module, a function or a ``partial``.
+        is_ours: It is one of ``deepsup.losses``, whose two stages can be called apart.
+        takes_labels: It is torch's cross-entropy or negative log-likelihood.
+        takes_same_shape: It is one of torch's element-wise losses.
+    """
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+        function = loss.func if isinstance(loss, partial) else getattr(type(loss), "forward", loss)
+        self._stock = stock = _STOCK.get(id(function))
+        self.is_torchs = stock is not None
+        self.takes_labels = stock is not None and stock.target == "labels"
+        self.takes_same_shape = stock is not None and stock.target == "same shape"
+        self.is_ours = (
+            stock is None
+            and hasattr(type(loss), "_stages")
+            and function.__module__.startswith("deepsup.")
+            and calls_forward_alone(loss)
+        )
+
+    @property
+    def rescale(self) -> Any:
+        return None if self.is_torchs and not _has(self.loss, "rescale") else getattr(self.loss, "rescale", None)
+
+    @property
+    def ignore_index(self) -> int | None:
+        index: int | None = self._option("ignore_index", _TORCH_IGNORE_INDEX if self.takes_labels else None)
+        return index
+
+    @property
+    def class_weight(self) -> Tensor | None:
+        """Weights that also go into the divisor of the mean."""
+        ours = self.is_ours and self.activation == "softmax"
+        weight: Tensor | None = self._option("weight" if self.takes_labels else "class_weight", None)
+        return weight if ours or self.takes_labels else None
+
+    @property
+    def sums(self) -> bool:
+        return self.is_torchs and self._option("reduction", "mean") == "sum"
+
+    @property
+    def activation(self) -> Activation | None:
+        """What the loss puts the head through, so that it takes logits. MONAI and smp have attributes for it."""
+        if self._stock is not None:
+            return self._stock.activation
+        declared: Activation | None = getattr(type(self.loss), "_activation", None)
+        for part in self._parts():
+            if getattr(part, "softmax", None) is True:
+                return "softmax"
+            if getattr(part, "sigmoid", None) is True:
+                return "sigmoid"
+            if getattr(part, "from_logits", None) is True:
+                return "softmax" if getattr(part, "mode", None) == "multiclass" else "sigmoid"
+        return declared
+
+    @property
+    def seems_to_take_logits(self) -> bool:
+        """By its name. That is good enough for a picture, and for nothing else."""
+        name = loss_name(self.loss).lower()
+        return any(word in name for word in ("bce", "logits", "dice", "focal")) and name != "bceloss"
+
+    @property
+    def spans_batch(self) -> bool:
+        """Whether it is batch Dice, which MONAI calls ``batch``."""
+        return any(getattr(p, "batch_dice", False) or getattr(p, "batch", None) is True for p in self._parts())
+
+    def uneven_by(self) -> str | None:
+        """The setting, if there is one, by which samples count differently in the batch's loss."""
+        if self.sums:
+            return "reduction='sum'"
+        if self.class_weight is not None and self.class_weight.unique().numel() > 1:
+            return "class weights"
+        return None if self.ignore_index in (None, _TORCH_IGNORE_INDEX) else f"ignore_index={self.ignore_index}"
+
+    def divisor(self, target: Any) -> Tensor | None:
+        """What torch's cross-entropy divides by on these labels; ``None`` for any other loss or target."""
+        if not self.takes_labels or self.sums or not isinstance(target, Tensor) or target.is_floating_point():
+            return None
+        counted, weight = target.long().ne(self._option("ignore_index", _TORCH_IGNORE_INDEX)), self.class_weight
+        if weight is None:
+            return counted.count_nonzero()
+        return (weight.to(target.device)[target.long().clamp(0, len(weight) - 1)] * counted).sum()
+
+    def stages(self, head: Tensor, target: Any, mask: Any) -> Stages:
+        """For a loss of ours: all that depends on the target alone, done once."""
+        stages: Stages = self.loss._stages(head, target, mask)  # noqa: SLF001
+        return stages
+
+    def summing(self) -> Callable[..., Any]:
+        """For a loss of torch's: the same with ``reduction="sum"``."""
+        if not isinstance(self.loss, nn.Module):
+            return partial(self.loss, reduction="sum")
+        twin: Any = copy.copy(self.loss)
+        twin.reduction = "sum"
+        return twin  # type: ignore[no-any-return]
+
+    def _option(self, name: str, default: Any) -> Any:
+        if isinstance(self.loss, partial):
+            return self.loss.keywords.get(name, default)
+        return getattr(self.loss, name, default)
+
+    def _parts(self) -> list[Any]:
+        return list(self.loss.modules()) if isinstance(self.loss, nn.Module) else [self.loss]
+
+
+def loss_name(loss: Any) -> str:
+    return getattr(loss.func if isinstance(loss, partial) else loss, "__name__", type(loss).__name__)
+
+
+def takes_mask(function: Callable[..., Any], *, by_name: bool = False) -> bool:
+    """Whether it can be called with ``mask=``; with ``by_name``, whether it has a parameter of that name."""
+    try:
+        parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+    except (TypeError, ValueError):
+        return not by_name  # the call itself will tell
+    return "mask" in parameters or (not by_name and any(p.kind is p.VAR_KEYWORD for p in parameters.values()))
+
+
+def _has(loss: Any, name: str) -> bool:
+    """``hasattr``, without the exception that makes a miss on an ``nn.Module`` slow."""
+    return name in vars(loss) or hasattr(type(loss), name)

@@ -1,0 +1,75 @@
+"""Every use of a private part of Lightning or torchmetrics, each with its reason.
+
+``tests/test_private.py`` tries them on an upgrade.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from torchmetrics import Metric
+
+
+def trainer_of(module: Any) -> Any:
+    """The module's Trainer or ``None``; ``module.trainer`` raises without one."""
+    return module._trainer
+
+
+def restart_train_loader(trainer: Any) -> None:
+    """On a resume, Lightning starts the loader before the epoch's number and the random state are back."""
+    loop = trainer.fit_loop
+    if loop._data_fetcher and (loop.is_resuming or loop.epoch_loop.restarting):
+        iter(loop._data_fetcher)
+
+
+def running_loaders(trainer: Any) -> list[Any]:
+    """The loaders of the running validation or test, by ``dataloader_idx``, whatever they were nested in."""
+    loaders: list[Any] = trainer._active_loop._combined_loader.flattened
+    return loaders
+
+
+def as_the_loop_would(module: Any, batch: Any, dataloader_idx: int) -> Any:
+    """A batch from a loader, cast and moved through the same hooks as any other."""
+    trainer = module.trainer
+    batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+
+
+def logged_step(trainer: Any) -> int:
+    """The step under which Lightning files what ``self.log`` got in validation or testing."""
+    step: int = trainer.fit_loop.epoch_loop._batches_that_stepped
+    return step
+
+
+def syncs_batch_norm(trainer: Any) -> bool:
+    """The Trainer does not show its argument ``sync_batchnorm``."""
+    return trainer.strategy._layer_sync is not None
+
+
+def last_saved_step(checkpoint_callback: Any) -> int | None:
+    """The step of a ModelCheckpoint's last file."""
+    return getattr(checkpoint_callback, "_last_global_step_saved", None)
+
+
+def shard_over_all_devices(trainer: Any) -> None:
+    """``ModelParallelStrategy``'s ``data_parallel_size="auto"`` counts the nodes only."""
+    strategy = trainer.strategy
+    if (strategy._data_parallel_size, strategy._tensor_parallel_size) == ("auto", 1):
+        strategy._data_parallel_size = trainer.num_nodes * trainer.num_devices
+
+
+def is_made_by_lightning_cli(package: str) -> bool:
+    """Then ``save_hyperparameters`` stores the parsed config, which is plain data, and not the objects."""
+    mixin = importlib.import_module(f"{package}.core.mixins.hparams_mixin")
+    return mixin._given_hyperparameters.get() is not None
+
+
+def tracking_uri(mlflow_logger: Any) -> str:
+    """Where an ``MLFlowLogger`` stores its runs."""
+    return str(mlflow_logger._tracking_uri)
+
+
+def reductions_of(metric: Metric) -> dict[str, Callable[..., Any] | None]:
+    """How each state of a metric is merged. ``merge_state`` refuses every metric with ``full_state_update``."""
+    reductions: dict[str, Any] = metric._reductions
+    return reductions

@@ -1,0 +1,82 @@
+"""What the metrics get of a head: its values, its labels, and which pixels count."""
+
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from ..supervision._entry import Entry, as_scored
+from ..supervision._errors import SupervisionError, Warn
+from ..supervision._plan import Plan
+from ..supervision._targets import PreparedTarget
+from ..supervision._traits import Traits
+from ..supervision._tree import Node
+
+MetricsAt = Literal["head", "target"] | None
+
+
+class Pair(NamedTuple):
+    head: Any
+    target: Any
+    mask: Any
+
+    def unmasked(self) -> tuple[Any, Any] | None:
+        """The pixels that count: ``(N,)`` twice, or ``(N, C)`` with ``(N,)`` for a label map; or ``None``."""
+        head, target, mask = self
+        if not (isinstance(head, Tensor) and isinstance(target, Tensor) and isinstance(mask, Tensor)):
+            return head, target
+        counted = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
+        if head.numel() == target.numel():
+            counted, target = counted.expand_as(head), target.reshape_as(head)
+        else:
+            head = head.movedim(1, -1)
+            counted, target = counted.any(1).expand(head.shape[:-1]), target.reshape(head.shape[:-1])
+        return (head[counted], target[counted]) if counted.any() else None
+
+
+def pair_for(node: Node, plan: Plan, metrics_at: MetricsAt, warn: Warn) -> Pair:
+    """The head with the labels of its first term that is no teacher, or else of the term nearest to it."""
+    own = [entry for entry in plan.entries if entry.node.name == node.name]
+    nearby = own + [entry for entry in plan.entries if entry.node.lies_in(node)] + plan.entries
+    entry = next((entry for entry in nearby if not entry.is_teacher()), None)
+    if entry is None:
+        entry = nearby[0]
+        warn(
+            f"Every term makes its target from the outputs, so the metrics compare head {node.label!r} with that, and "
+            "not with labels. Override metric_inputs(head, target, batch) to state what they get."
+        )
+    if entry in own:
+        node, prepared = entry.node, entry.prepared()
+    else:
+        prepared = _borrowed(entry, node)
+    if metrics_at != "head" and _resizes(entry, node, prepared, shrinks=metrics_at is None):
+        if metrics_at is None:
+            warn(
+                f"The metrics score head {node.label!r} on labels shrunk to its size, which flatters it. State "
+                "metrics_at='target' to enlarge the head to the labels, or metrics_at='head'."
+            )
+        elif callable(prepared.mode):
+            raise SupervisionError(
+                f"Head {node.label!r}: metrics_at='target' can't undo the callable of rescale=, which may change the "
+                "values, as for optical flow. Use metrics_at='head', and enlarge the head in metric_inputs."
+            )
+        else:
+            prepared = entry.targets.fitted(prepared.traits, entry.spec, node, "output")
+    return Pair(as_scored(node.value, prepared), prepared.target, prepared.mask)
+
+
+def _borrowed(entry: Entry, node: Node) -> PreparedTarget:
+    """Another head's labels. What no term scores need not be a map of logits, and then gets them as they are."""
+    traits = Traits(entry.term.loss)
+    try:
+        return entry.targets.fitted(traits, entry.spec, node)
+    except SupervisionError:
+        return PreparedTarget(traits, entry.targets.choose(entry.spec.target), None, "none")
+
+
+def _resizes(entry: Entry, node: Node, prepared: PreparedTarget, *, shrinks: bool) -> bool:
+    """Whether the labels were resampled to the head's size; with ``shrinks``, to a smaller one."""
+    if prepared.mode in ("none", "given", "output", "crop") or not isinstance(node.value, Tensor):
+        return False
+    size = node.value.shape[2:]
+    full = entry.targets.choose(entry.spec.target).shape[-len(size) :]
+    return any(old > new for old, new in zip(full, size, strict=True)) if shrinks else full != size
