@@ -2,9 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.autograd.graph import GradientEdge
 
 # Of torch's own hook keys none is negative. A fixed key, unlike a fresh handle, lets torch.compile keep its graph.
 _HOOK_KEY = -1
+_NATIVE = torch._C
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -37,22 +39,22 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 def in_func_transform() -> bool:
     """Whether ``torch.func`` is tracing, under which values can't be read nor buffers reused."""
-    return torch._C._are_functorch_transforms_active()
+    return _NATIVE._are_functorch_transforms_active()
 
 
 def is_batched_gradient(gradient: Tensor) -> bool:
     """``autograd.grad(is_grads_batched=True)`` uses an older vmap, which :func:`in_func_transform` misses."""
-    return torch._C._functorch.is_legacy_batchedtensor(gradient)
+    return _NATIVE._functorch.is_legacy_batchedtensor(gradient)
 
 
 def in_function_forward() -> bool:
     """Whether this runs inside an autograd Function: only there is forward-mode differentiation off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _NATIVE._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def running_backward() -> int | None:
     """Which backward pass this runs in, to tell a nested one, or activation checkpointing's second forward."""
-    number: int = torch._C._current_graph_task_id()
+    number: int = _NATIVE._current_graph_task_id()
     return None if number == -1 else number
 
 
@@ -90,14 +92,11 @@ def hidden_from_ddp(nodes: Iterable[Any]) -> Iterator[None]:
     It would reduce the gradients when the probe ends, and never after the real backward.
     """
     wrappers = [node.ddp_weakref() for node in nodes if node.name() == "_DDPSinkBackward"]
-    waiting = [ddp for ddp in wrappers if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued]
-    for ddp in waiting:
-        ddp._static_graph_delay_allreduce_enqueued = True
-    try:
+    with ExitStack() as stack:
+        for ddp in wrappers:
+            if ddp.static_graph:
+                stack.enter_context(mock.patch.object(ddp, "_static_graph_delay_allreduce_enqueued", True))
         yield
-    finally:
-        for ddp in waiting:
-            ddp._static_graph_delay_allreduce_enqueued = False
 
 
 def timeout_of(group: Any) -> timedelta | None:

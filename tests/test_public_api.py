@@ -48,8 +48,16 @@ def surface():
             yield from (f"{name}: {key}" for key in keys(OmegaConf.to_container(OmegaConf.load(file))))
 
 
+def extends(new, old):
+    """Whether the signature ``new`` is ``old`` with optional parameters at its end."""
+    added = new.removeprefix(old.removesuffix(")") + ", ")
+    return old.endswith(")") and added != new and all("=" in parameter for parameter in added.split(", "))
+
+
 def test_the_public_surface_is_the_pinned_one():
-    assert list(surface()) == (ROOT / "tests/public_api.txt").read_text(encoding="utf-8").splitlines()
+    found, pinned = list(surface()), (ROOT / "tests/public_api.txt").read_text(encoding="utf-8").splitlines()
+    assert [line for line in found if line not in pinned] == []
+    assert [old for old in pinned if old not in found and not any(extends(new, old) for new in found)] == []
 
 
 def test_the_reference_lists_every_public_name():

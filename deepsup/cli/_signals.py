@@ -8,8 +8,8 @@ from typing import Any
 import pytorch_lightning as pl
 import torch
 
+from .._lightning_private import last_saved_step
 from ..supervision._ranks import sum_over_ranks
-from ..training._lightning_private import last_saved_step
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

@@ -10,8 +10,8 @@ from hydra.utils import instantiate
 from lightning_utilities.core.overrides import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
+from .._lightning_private import shard_over_all_devices
 from ..supervision._errors import listing
-from ..training._lightning_private import shard_over_all_devices
 from ..training._packages import is_a, package_of
 from ._checkpoints import write_safely
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._preserve import preserved
 from .._torch_private import allow_second_backward, takes_float16
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
 from ..supervision._errors import SupervisionError, describe
+from ..supervision._tree import gather
 from ._graph import leaves_of, nodes_below, refuse_hidden, refuse_reentrant
 from ._heads import HeadGradients, main_names
 from ._probing import probing
@@ -33,7 +35,6 @@ def head_gradients(
     Returns:
         Two dicts by head. A head of weight 0 is in neither, and one whose gradient is 0 has no cosine.
 
-    >>> import torch
     >>> shared = torch.ones(1, 2, requires_grad=True)
     >>> criterion = DeepSupervisionLoss(lambda head, _: head.sum(), main="out")
     >>> head_gradients(criterion, {"out": shared[:, :1] * 3, "aux": shared[:, :1] * -4}, None, [shared])
@@ -41,11 +42,12 @@ def head_gradients(
     """
     require_criterion(criterion)
     trained = _trained(parameters)
+    if not torch.is_grad_enabled() or not any(head.requires_grad for head in gather(outputs).values()):
+        raise SupervisionError(f"{_WHO} needs outputs with a graph. Run the network, and it, outside no_grad.")
     allow_second_backward()
     engine = engine_of(criterion)
     with preserved(criterion), engine.aside() as steps:
-        if not criterion(outputs, targets).requires_grad:
-            raise SupervisionError(f"{_WHO} needs outputs with a graph. Run the network outside no_grad.")
+        criterion(outputs, targets)
         plan, _, breakdown = steps[-1]
         nodes = nodes_below(breakdown.total.grad_fn)
         refuse_reentrant(nodes, _WHO)

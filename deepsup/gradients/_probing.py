@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from .._lightning_private import allowed_by_fabric
 from .._preserve import buffers_kept, values_kept
 from .._torch_private import hidden_from_ddp
 from ..supervision._nested import widen
@@ -26,6 +27,7 @@ def probing(model: nn.Module | None, device: torch.device, nodes: list[GraphNode
         torch.random.fork_rng(devices, device_type=device.type),
         torch.autocast(device.type, enabled=False),
         hidden_from_ddp(nodes),
+        allowed_by_fabric(),
     ):
         yield
 

@@ -112,10 +112,12 @@ def require_criterion(criterion: object) -> None:
 
 
 def _check_options(given: Any, options: dict[str, Any]) -> None:
-    if unknown := options.keys() - OPTIONS:
+    if unknown := options.keys() - OPTIONS.keys():
         raise TypeError(f"DeepSupervisionLoss has no argument {listing(unknown)}. A term takes {listing(OPTIONS)}.")
-    if options and isinstance(given, Term | Sequence | nn.ModuleList):
-        raise SupervisionError(f"{listing(options)} can't go beside a list of terms. Move it into each Term.")
+    # LightningCLI passes every option, with its default.
+    stated = [name for name, value in options.items() if repr(value) not in (repr(OPTIONS[name]), "[]")]
+    if stated and isinstance(given, Term | Sequence | nn.ModuleList):
+        raise SupervisionError(f"{listing(stated)} can't go beside a list of terms. Move it into each Term.")
 
 
 def _as_terms(given: Any) -> list[Term]:

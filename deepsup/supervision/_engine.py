@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ._blueprint import Blueprint, form_of
 from ._combine import Combiner
 from ._entry import Entry, Score
 from ._errors import SupervisionError, Warn, WarnOnce
@@ -16,6 +17,7 @@ from ._layout import Layout
 from ._plan import Plan, make_eval_plan, make_plan, plan_answer
 from ._ranks import from_every_rank, ranks_agree, world_size
 from ._targets import Targets
+from ._term import spec_of
 from ._tree import Node, walk
 from ._weights import Weight
 
@@ -78,6 +80,7 @@ class Engine:
         self._scorer: Scorer | None = None
         self._hints = Hints()
         self._always_trains = False
+        self._blueprint: Blueprint | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(Engine(self.main)) | {"layout": self.layout, "combiner": self.combiner}
@@ -140,7 +143,12 @@ class Engine:
         """Inside, calls are training steps that nobody else hears of. They are collected in the list."""
         steps: list[Step] = []
         with self._set(
-            _listeners=[steps.append], _scorer=scorer, _always_trains=True, layout=self.layout, warn=warn or self.warn
+            _listeners=[steps.append],
+            _scorer=scorer,
+            _always_trains=True,
+            _blueprint=None,
+            layout=self.layout,
+            warn=warn or self.warn,
         ):
             yield steps
 
@@ -154,10 +162,17 @@ class Engine:
             vars(self).update(before)
 
     def _plan(self, settings: Settings, nodes: list[Node], targets: Targets) -> Plan:
-        given = nodes, list(settings.terms), self.main, settings.side_weight, targets, self.warn
-        if targets.training:
-            return make_plan(*given, progress=settings.progress)
-        return make_eval_plan(*given, layout=self.layout, hints=self._hints)
+        terms, side_weight = list(settings.terms), settings.side_weight
+        if not targets.training:
+            return make_eval_plan(
+                nodes, terms, self.main, side_weight, targets, self.warn, layout=self.layout, hints=self._hints
+            )
+        form = form_of(nodes, list(map(spec_of, terms)), side_weight)
+        if self._blueprint is not None and self._blueprint.form == form:
+            return self._blueprint.plan(nodes, terms, targets)
+        plan = make_plan(nodes, terms, self.main, side_weight, targets, self.warn, progress=settings.progress)
+        self._blueprint = Blueprint.of(plan, nodes, terms, form)
+        return plan
 
     def _agreed_plan(self, settings: Settings, nodes: list[Node], targets: Targets) -> Plan:
         """Plan, and raise on every rank unless all will score the same heads: else some would wait for ever."""
@@ -177,31 +192,48 @@ class Engine:
         return plan
 
     def _reduce(self, plan: Plan, scores: dict[str, Score], total: Tensor | None, like: Tensor) -> Breakdown:
-        active = [entry for entry in plan.entries if entry.name in scores]
-        losses = {entry.name: scores[entry.name].loss for entry in active}
-        parts = {f"{name}/{key}": part for name in losses for key, part in scores[name].parts.items()}
-        weights: dict[str, float | Tensor] = {entry.name: entry.weight for entry in plan.entries}
+        losses, parts = {}, {}
+        weights: dict[str, float | Tensor] = {}
+        active, unheard = [], []  # the latter's gradient does not reach the total
+        for entry in plan.entries:
+            weights[entry.name] = entry.weight
+            if (score := scores.get(entry.name)) is not None:
+                active.append(entry)
+                losses[entry.name] = score.loss
+                for key, part in score.parts.items():
+                    parts[f"{entry.name}/{key}"] = part
+            if plan.training and not (score is not None and score.loss.requires_grad and entry.has_gradient()):
+                unheard.append(entry)
         if self.combiner is not None and plan.training and active:
             total, slopes = self.combiner(list(weights), {e.name: losses[e.name] * e.weight for e in active})
             weights.update({entry.name: slopes[entry.name] * entry.weight for entry in active})
         elif total is None:
-            for entry in active:
-                loss = losses[entry.name]
-                total = loss.mul(entry.weight) if total is None else total.add(loss, alpha=entry.weight)
+            total = _weighted_sum(active, losses)
         # A loss may return a constant, which is on the CPU and perhaps an integer.
         if total is None or not total.requires_grad or total.is_cpu != like.is_cpu:
             zero = like.new_zeros((), dtype=torch.float32).as_subclass(Tensor)
             total = zero if total is None else zero + total
-        for entry in plan.entries if plan.training else ():
-            connected, learns = entry.has_gradient(), entry.name in losses and losses[entry.name].requires_grad
-            if entry.name in losses and not (connected and learns):
+        for entry in unheard:
+            if entry.name in losses:
                 self.warn(
-                    f"Head {entry.name!r} is supervised, but {'its loss' if connected else 'it'} carries no gradient, "
-                    "so nothing learns from it. Look for a detach(), no_grad or NumPy step, or exclude the head."
+                    f"Head {entry.name!r} is supervised, but {'its loss' if entry.has_gradient() else 'it'} carries no "
+                    "gradient, so nothing learns from it. Look for a detach(), no_grad or NumPy step, or exclude it."
                 )
-            if connected and not learns:
+            if entry.has_gradient():
                 total = total + entry.anchor()
         return Breakdown(total, losses, weights, parts)
+
+
+def _weighted_sum(entries: list[Entry], losses: dict[str, Tensor]) -> Tensor | None:
+    """Always a new tensor, which a training step may change in place."""
+    total = None
+    for entry in entries:
+        loss = losses[entry.name]
+        if total is not None:
+            total = total.add(loss, alpha=entry.weight)
+        else:
+            total = loss.clone() if entry.weight == 1 else loss * entry.weight
+    return total
 
 
 def _heads_of(outputs: Any) -> list[Node]:

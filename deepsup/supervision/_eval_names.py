@@ -100,7 +100,7 @@ class EvalNames:
         if all(node.name in places for node in nodes):
             return [listed[places[node.name]] for node in nodes]
         if len(nodes) < len(listed) and self._main is None and (self.alone or [n.name for n in nodes] == ["0"]):
-            if len(set(listed)) > 1 and not self._hints.returns_main:
+            if len(set(listed)) > 1 and not (self._hints.returns_main or self._other_readings):
                 self._warn(f"One head came in eval mode, and takes the first weight of the list. {NAME_MAIN}")
             return listed[:1]
         takes_all = self.alone and self._main is not None and _takes_all(spec) and len(listed) > 1

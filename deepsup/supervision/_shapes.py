@@ -46,7 +46,7 @@ def check_axes(head: Tensor, target: Tensor, stack: tuple[int, int] | None) -> N
             "(B, *S) or (B, channels, *S) with the same one to three spatial axes. "
             + (_STACKED_TARGET if stack and target.ndim > head.ndim else fix)
         )
-    if len(head) != len(target):
+    if head.shape[0] != target.shape[0]:
         raise SupervisionError(
             f"it has shape {describe(head)} and its target {describe(target)}: the batch sizes differ. "
             + (_STACKED_TARGET if stack else "Check the loader, or set stack_dim if the head stacks several.")

@@ -101,6 +101,8 @@ class Targets:
         size = tuple(head.shape[2:])
         if not isinstance(target, Tensor) or (target.ndim <= min(len(size), 2) and spec.rescale == "auto"):
             return PreparedTarget(traits, target, self._resized_mask(mask, size, mode), "none")  # nothing spatial
+        if mask is None and mode == "nearest" and head.ndim <= 5 and target.shape == head.shape:
+            return PreparedTarget(traits, target, None, mode)
         check_axes(head, target, node.stack)
         full = tuple(target.shape[-len(size) :])
         if mask is not None:

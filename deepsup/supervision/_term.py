@@ -111,7 +111,7 @@ class Term(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-OPTIONS = tuple(inspect.signature(Term).parameters)[1:]
+OPTIONS = {name: p.default for name, p in inspect.signature(Term).parameters.items() if name != "loss"}
 
 
 def spec_of(term: Term) -> TermSpec:

@@ -13,7 +13,8 @@ from ._patterns import as_index, covered, no_match
 from ._tree import Node, resolution
 
 Weight = float | Callable[[float], float]
-WeightSpec = str | Weight | Sequence[Any] | Mapping[Any, Weight] | Callable[..., Sequence[Any]]
+# LightningCLI tries these in order, and would take anything for a callable.
+WeightSpec = float | str | Mapping[Any, Weight] | Sequence[Any] | Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,11 @@ class Weights:
             return [weight_at(self._shared, progress)] * len(nodes)
         _check_layout(list(listed), nodes)
         return [weight_at(weight, progress) for weight in listed.values()]
+
+    @property
+    def are_fixed(self) -> bool:
+        """Whether the same heads always get the same weights."""
+        return not self.anneals and self._of_names is None
 
     @property
     def patterns(self) -> list[str]:

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from .._lightning_private import as_the_loop_would, running_loaders
 from ..supervision._errors import SupervisionError, listing
 from ..supervision._nested import as_arguments, tensors_in
-from ._lightning_private import as_the_loop_would, running_loaders
 from ._packages import ModuleBase
 
 

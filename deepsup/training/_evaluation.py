@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from .._lightning_private import logged_step
 from ..supervision._ranks import from_every_rank
-from ._lightning_private import logged_step
 from ._logging import keeps_tags_as_files, log_scalars
 from ._scores import Scores, Scoring
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._lightning_private import as_the_loop_would, running_loaders
 from .._torch_private import local_shard
 from ..supervision._criterion import DeepSupervisionLoss, engine_of
 from ..supervision._engine import Step
@@ -16,7 +17,6 @@ from ..supervision._errors import listing
 from ..supervision._ranks import from_every_rank, this_rank_only
 from ._curves import Curves
 from ._evaluation import Evaluation, log_results
-from ._lightning_private import as_the_loop_would, running_loaders
 from ._packages import ModuleBase, Trainer
 from ._progress import Progress
 from ._randomness import Randomness

@@ -4,7 +4,7 @@ from typing import Any
 from urllib.parse import urlparse
 from weakref import WeakKeyDictionary
 
-from ._lightning_private import tracking_uri
+from .._lightning_private import tracking_uri
 from ._packages import Trainer, is_a
 
 _file_names: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from .._lightning_private import reductions_of
 from ..supervision._nested import map_tensors
 from ..supervision._ranks import from_every_rank
-from ._lightning_private import reductions_of
 
 
 def merge_by_hand(metrics: MetricCollection) -> None:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MetricCollection
 
+from .._lightning_private import is_made_by_lightning_cli, trainer_of
 from ..heads._side_heads import WithSideHeads
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion, specs_of
 from ..supervision._engine import Step
@@ -21,7 +22,6 @@ from ..supervision._patterns import Patterns, as_patterns
 from ..supervision._plan import Plan
 from . import _batches, _record
 from ._keeper import KeeperMixin
-from ._lightning_private import is_made_by_lightning_cli, trainer_of
 from ._optimizers import make_optimizer, make_scheduler, stretch
 from ._packages import ModuleBase, is_a, package_of
 from ._scores import Metrics, Scoring, as_collection

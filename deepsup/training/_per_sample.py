@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from .._lightning_private import syncs_batch_norm
 from ..gradients._means import refuse_joint_losses
 from ..gradients._norms import JOINS_RANKS
 from ..gradients._per_sample import Options, PerSample
 from ..supervision._criterion import DeepSupervisionLoss, engine_of
 from ..supervision._ranks import from_every_rank
-from ._lightning_private import syncs_batch_norm
 from ._logging import log_scalars, tensorboards
 from ._packages import ModuleBase, Trainer
 from ._setups import is_sharded, logs_after, loss_scale

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._lightning_private import restart_train_loader
 from ..supervision._ranks import from_every_rank
-from ._lightning_private import restart_train_loader
 from ._packages import Trainer
 
 

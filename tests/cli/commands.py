@@ -8,11 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from deepsup import SupervisionWarning
 from tests.ranks import context
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +64,7 @@ def _main(folder, logs, name, arguments, prepare):
     for descriptor in (1, 2):
         os.dup2(os.open(Path(logs, str(descriptor)), os.O_WRONLY | os.O_CREAT), descriptor)
     torch.set_num_threads(1)
+    warnings.simplefilter("error", SupervisionWarning)
     if prepare:
         prepare()
     sys.argv = [f"deepsup-{name}", *map(str, arguments)]

@@ -64,7 +64,7 @@ def test_arguments_of_the_wrong_kind():
     for arguments, message in [
         (([head], labels), "a list.*DeepSupervisionLoss"),
         ((labels, head), "floating-point.*int64"),
-        ((head, {"labels": labels}), r"a dict.*Term\(target"),
+        ((head, {"labels": labels}), r"a dict.*'labels' with target="),
         ((head, labels.to("meta")), "target on meta"),
         ((head, labels, labels - 1), "mask holds the value -1"),
         ((head, labels, labels.numpy()), "mask.*ndarray"),

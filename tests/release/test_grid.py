@@ -29,9 +29,10 @@ def test_results_are_the_released_or_the_corrected_ones(subject):
     assert {case: (found[case], expected[case]) for case in found if not agree(found[case], expected[case])} == {}
 
 
-def test_a_correction_changes_a_result_refuses_none_and_stands_once_in_the_manual():
+def test_a_correction_changes_a_result_and_stands_once_in_the_manual():
     for case, (_, result) in CORRECTED.items():
-        assert result != "refused", case
+        # Given targets that are not those of the stated main head's end of the list don't fit, and that is said.
+        assert result != "refused" or re.search(r"given\|-1\|trained\|front", case), case
         assert not agree(result, RELEASED[case]), case
     for title in {title for title, _ in CORRECTED.values()}:
         page = (HERE.parents[1] / "docs/upgrading.md").read_text(encoding="utf-8")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from deepsup import DeepSupervisionLoss, SupervisionError, Term
+from deepsup import DeepSupervisionLoss, SupervisionError, SupervisionWarning, Term
 from deepsup.losses import BalancedBCE, HeatmapMSE
 
 
@@ -75,11 +75,12 @@ def test_case_4_stacked_heads():
     stack, labels = rand(2, 3, 4, 8, 8), torch.randint(0, 4, (2, 8, 8))
     stacked = DeepSupervisionLoss(nn.CrossEntropyLoss(), stack_dim=1, weights=[3, 2, 1])
     with torch.no_grad():
-        assert_close(stacked(stack[:, 0], labels), 3 * F.cross_entropy(stack[:, 0], labels))
+        with pytest.warns(SupervisionWarning, match="first weight"):
+            assert_close(stacked(stack[:, 0], labels), 3 * F.cross_entropy(stack[:, 0], labels))
         assert list(stacked.breakdown(stack, labels).losses) == ["0", "1", "2"]
     listed = DeepSupervisionLoss(nn.CrossEntropyLoss(), weights=[3, 2, 1])
     assert_same(stacked(stack, labels), listed(stack.unbind(1), labels), stack)
-    with torch.no_grad():
+    with torch.no_grad(), pytest.warns(SupervisionWarning, match="main="):
         assert list(stacked.breakdown(stack[:, 0], labels).losses) == ["main"]
     volume = torch.randint(0, 3, (2, 4, 8, 8))
     assert list(DeepSupervisionLoss(nn.CrossEntropyLoss()).breakdown(stack, volume).losses) == ["main"]
@@ -185,7 +186,7 @@ def test_masks():
     assert seen("area", valid) == ([1, 4, 0], [[True, True, False]])
     assert seen("max", valid.float()) == ([1, 5, 0], [[0.5, 1, 0]])
     assert seen("nearest", valid) == ([9, 5, 7], [[False, True, False]])
-    assert seen(lambda target, size: target[..., :3] * 2, valid.float()) == ([2, 18, 6], [[0.5, 1, 0]])
+    assert seen(lambda target, size, mask: target[..., :3] * 2, valid.float()) == ([2, 18, 6], [[0.5, 1, 0]])
     assert seen("area", torch.ones(1, 1, 1)) == ([5, 4, 7], [[[1]]])
 
 

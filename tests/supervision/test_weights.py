@@ -104,7 +104,7 @@ def test_the_parameters_of_an_idle_loss_get_a_zero_gradient():
 @pytest.mark.parametrize(
     ("spec", "main", "expected"),
     [
-        ([3, 2, 1], None, {"main": 3}),
+        ([3, 2, 1], "0", {"0": 3}),
         ([3, 2, 1], "-1", {"-1": 1}),
         ([3, 2, 1], "1", {"1": 2}),
         ([[6, 5], [4, 3]], "-1/0", {"-1/0": 4}),

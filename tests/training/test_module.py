@@ -66,7 +66,7 @@ def test_split_batch():
 
 def test_metrics_and_predictions():
     metrics = {"mae": MeanAbsoluteError(), "mse": MeanSquaredError()}
-    module = regressor(module={"metrics": metrics, "metric_heads": "-1"})
+    module = regressor(module={"metrics": metrics, "metric_heads": "-1", "metrics_at": "head"})
     run, (x, y) = trainer(), pixels()
     run.fit(module, loader(), loader())
     (scores,) = run.test(module, loader(batch_size=5), verbose=False)

@@ -160,7 +160,7 @@ def joins_the_ranks():
 
 
 def uneven_scores(count):
-    module = regressor(module={"metrics": MeanAbsoluteError(), "metric_heads": "2"})
+    module = regressor(module={"metrics": MeanAbsoluteError(), "metric_heads": "2", "metrics_at": "head"})
     return trainer().test(module, loader(count, 2), verbose=False)[0]
 
 

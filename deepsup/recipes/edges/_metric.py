@@ -84,12 +84,8 @@ class BoundaryF(Metric):
 
     def curve(self) -> tuple[Tensor, Tensor]:
         """Precision and recall at each threshold, lowest first. Like ``compute``, every rank must call it."""
-        precision, recall = _scores.precision_recall(self._totals())
+        precision, recall = _scores.precision_recall(totals_of(self))
         return torch.from_numpy(precision), torch.from_numpy(recall)
-
-    def _totals(self) -> _scores.Counts:
-        with self.sync_context(should_sync=self.sync_on_compute):
-            return self.counts.cpu().numpy()
 
     def _match(self) -> None:
         if not self.levels:
@@ -191,3 +187,9 @@ def _dilate(plane: Tensor, radius: float) -> Tensor:
             if math.hypot(y - reach, x - reach) <= radius:
                 torch.maximum(result, padded[y : y + height, x : x + width], out=result)
     return result
+
+
+def totals_of(metric: BoundaryF) -> _scores.Counts:
+    """The counts at each threshold, over all ranks."""
+    with metric.sync_context(should_sync=metric.sync_on_compute):
+        return metric.counts.cpu().numpy()

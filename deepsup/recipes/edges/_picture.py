@@ -4,14 +4,14 @@ import numpy as np
 from pytorch_lightning import Trainer
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from deepsup.recipes.edges._metric import BoundaryF
+from deepsup.recipes.edges._metric import BoundaryF, totals_of
 from deepsup.recipes.edges._scores import precision_recall
 
 
 def draw_curve(trainer: Trainer, tag: str, metric: BoundaryF) -> None:
     """Every rank calls this, since the counts are summed over all of them."""
     # TensorBoard spreads the points over thresholds 0 to 1, both included, and hides an empty last one.
-    counts = metric._totals()  # noqa: SLF001
+    counts = totals_of(metric)
     counts = np.concatenate([counts[:1], counts, np.zeros_like(counts[:1])])
     found, marked, right, predicted = counts.T
     precision, recall = precision_recall(counts)

@@ -1,13 +1,14 @@
 """Every use of a private part of Lightning or torchmetrics, each with its reason.
 
-``tests/test_private.py`` tries them on an upgrade.
+``tests/test_private.py`` tries them on an upgrade. This file imports neither library.
 """
 
 import importlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
-
-from torchmetrics import Metric
+from unittest import mock
 
 
 def trainer_of(module: Any) -> Any:
@@ -64,12 +65,22 @@ def is_made_by_lightning_cli(package: str) -> bool:
     return mixin._given_hyperparameters.get() is not None
 
 
+@contextmanager
+def allowed_by_fabric() -> Iterator[None]:
+    """Under mixed precision, Fabric's hooks refuse any pass but ``fabric.backward``, which a probe can't use."""
+    with ExitStack() as stack:
+        for name in ("lightning_fabric.wrappers", "lightning.fabric.wrappers"):
+            if name in sys.modules:
+                stack.enter_context(mock.patch.object(sys.modules[name], "_in_fabric_backward", True, create=True))
+        yield
+
+
 def tracking_uri(mlflow_logger: Any) -> str:
     """Where an ``MLFlowLogger`` stores its runs."""
     return str(mlflow_logger._tracking_uri)
 
 
-def reductions_of(metric: Metric) -> dict[str, Callable[..., Any] | None]:
+def reductions_of(metric: Any) -> dict[str, Callable[..., Any] | None]:
     """How each state of a metric is merged. ``merge_state`` refuses every metric with ``full_state_update``."""
     reductions: dict[str, Any] = metric._reductions
     return reductions

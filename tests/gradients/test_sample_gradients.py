@@ -1,0 +1,200 @@
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from deepsup import DeepSupervisionLoss, SampleGradients, SupervisionError, SupervisionWarning
+from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, HeatmapMSE
+from tests.toys import Pyramid, gradient_of, pixels
+
+slow_is_fine = pytest.mark.filterwarnings("ignore:.*exact but slow")
+
+
+def grad_of(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def one_at_a_time(model, criterion, x, y):
+    return torch.stack(
+        [gradient_of(criterion(model(a[None]), b[None]), model.parameters()) for a, b in zip(x, y, strict=True)]
+    )
+
+
+def clipped(gradients, max_norm):
+    return (gradients * (max_norm / gradients.norm(dim=1, keepdim=True)).clamp(max=1)).mean(0)
+
+
+@pytest.fixture
+def problem():
+    return Pyramid(), DeepSupervisionLoss(nn.MSELoss(), rescale="area", weights="halving"), *pixels(6)
+
+
+@pytest.mark.parametrize("send", [lambda samples, loss: samples.backward(loss), lambda _, loss: loss.backward()])
+@pytest.mark.parametrize("clips", [False, True])
+def test_one_block_serves_many_steps_and_any_backward(problem, send, clips):
+    model, criterion, x, y = problem
+    gradients = one_at_a_time(*problem)
+    max_norm = gradients.norm(dim=1).median().item() if clips else None
+    with SampleGradients(model, criterion, norms=True, max_norm=max_norm) as samples:
+        for part in (slice(0, 4), slice(4, 6)):
+            model.zero_grad()
+            send(samples, criterion(model(x[part]), y[part]) / 3)
+            assert_close(samples.grad_norms, gradients[part].norm(dim=1))
+            assert_close(grad_of(model) * 3, clipped(gradients[part], max_norm or torch.inf))
+            with torch.no_grad():
+                criterion(model(x), y)
+    assert samples.losses.shape == (2,)
+    assert not any(module._forward_hooks for module in model.modules())
+    assert not any(parameter._backward_hooks for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("max_norm", [None, 1e-7])
+def test_under_autocast_with_a_scaler_that_it_never_sees(device, max_norm):
+    model, (x, y) = Pyramid().to(device), (tensor.to(device) for tensor in pixels(6))
+    criterion = DeepSupervisionLoss(lambda head, target: F.mse_loss(head, target) * 1e-7, rescale="area")
+    gradients, scaler = one_at_a_time(model, criterion, x, y), torch.amp.GradScaler(device, init_scale=2.0**30)
+    with SampleGradients(model, criterion, norms=True, max_norm=max_norm) as samples:
+        with torch.autocast(device, torch.float16):
+            loss = criterion(model(x), y)
+        samples.backward(loss, lambda loss: scaler.scale(loss).backward())
+    assert_close(samples.grad_norms, gradients.norm(dim=1), rtol=1e-2, atol=0)
+    expected = clipped(gradients, max_norm or torch.inf)
+    assert (grad_of(model) / 2.0**30 - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_activation_checkpointing_and_a_loss_factor_of_0(problem, device):
+    model, criterion, x, y = (each.to(device) for each in problem)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        gradients = one_at_a_time(model, criterion, x, y)
+        with SampleGradients(model, criterion, max_norm=0.1) as samples:
+            for factor in (1, 0):
+                samples.backward(factor * criterion(checkpoint(model, x, use_reentrant=False), y))
+                assert_close(samples.grad_norms, gradients.norm(dim=1))
+                assert_close(grad_of(model), clipped(gradients, 0.1))
+
+
+def labelled(ignore_index=None):
+    labels = torch.randint(2, (6, 8, 8))
+    labels[:3, :6] = 0
+    if ignore_index is not None:
+        labels[0], labels[1, 2:] = ignore_index, ignore_index
+    return labels
+
+
+def masked(target):
+    mask = torch.rand(6, 1, 8, 8) < torch.linspace(0, 1, 6).view(6, 1, 1, 1)
+    return {"target": target, "mask": mask}
+
+
+UNEVEN = {
+    "class weights": lambda: (nn.CrossEntropyLoss(torch.tensor([1.0, 20])), labelled()),
+    "a weight of 0": lambda: (nn.CrossEntropyLoss(torch.tensor([0.0, 2]), -1, label_smoothing=0.1), labelled()),
+    "ignore_index": lambda: (partial(F.cross_entropy, ignore_index=255), labelled(255)),
+    "padding": lambda: (nn.CrossEntropyLoss(), labelled(-100)),
+    "sum": lambda: (nn.L1Loss(reduction="sum"), pixels(6)[1]),
+    "dice": lambda: (DiceCE(ignore_index=9, class_weight=[1, 5], ce_weight=2), labelled(9)),
+    "dice with a mask": lambda: (DiceBCE(), masked(torch.rand(6, 2, 8, 8))),
+    "balanced": lambda: (BalancedBCE(ignore_index=2), labelled(2)[:, None].expand(-1, 2, -1, -1)),
+    "heatmaps": lambda: (HeatmapMSE(), masked(pixels(6)[1])),
+}
+
+
+@pytest.mark.parametrize("rescale", ["auto", "output"])
+@pytest.mark.parametrize("kind", UNEVEN)
+def test_mean_over_batch_keeps_the_batchs_gradient_and_the_default_says_that_it_does_not(kind, rescale):
+    loss, target = UNEVEN[kind]()
+    options = {"target": "target", "mask": "mask"} if isinstance(target, dict) else {}
+    model, x, criterion = Pyramid(), pixels(6)[0], DeepSupervisionLoss(loss, rescale=rescale, **options)
+    total = criterion(model(x), target)
+    expected = gradient_of(total, model.parameters())
+
+    def step(mean_over):
+        model.zero_grad()
+        with SampleGradients(model, criterion, norms=True, mean_over=mean_over) as samples:
+            samples.backward(criterion(model(x), target))
+        return grad_of(model), samples.losses
+
+    gradient, losses = step("batch")
+    assert_close(gradient, expected, rtol=1e-4, atol=1e-5 * expected.abs().max().item())
+    assert_close(losses.mean(), total)
+    by_sample = step("sample")[0]
+    assert not torch.allclose(by_sample, expected, rtol=1e-2)
+    with pytest.warns(SupervisionWarning, match="mean_over='batch'") as said:
+        assert all(torch.equal(step(None)[0], by_sample) for _ in range(2))
+    assert len(said) == 1
+
+
+def test_another_loss_is_probed_and_refused_the_batchs_divisor():
+    def contrastive(head, _):
+        flat = head.flatten(1)
+        return F.cross_entropy(flat @ flat.T / 100, torch.arange(len(flat)))
+
+    model, (x, y) = Pyramid(), pixels(6)
+
+    def step(loss, mean_over=None):
+        criterion = DeepSupervisionLoss(loss)
+        with SampleGradients(model, criterion, mean_over=mean_over) as samples:
+            samples.backward(criterion(model(x), y))
+
+    with pytest.warns(SupervisionWarning, match="contrastive on each sample"):
+        step(contrastive)
+    with pytest.raises(SupervisionError, match="not for contrastive"):
+        step(contrastive, "batch")
+    for plain_mean in (lambda head, target: (head - target).abs().mean(), nn.CrossEntropyLoss(), nn.HuberLoss()):
+        step(plain_mean)
+
+
+@slow_is_fine
+def test_a_linear_gradient_hook_counts_and_another_is_refused(problem):
+    model, criterion, x, y = problem
+    weight = model.stem[0].weight
+    handle = weight.register_hook(lambda gradient: gradient * torch.linspace(0, 9, 4).view(4, 1, 1, 1))
+    gradients = one_at_a_time(*problem)
+    with SampleGradients(model, criterion, max_norm=0.5) as samples:
+        samples.backward(criterion(model(x), y))
+    assert_close(samples.grad_norms, gradients.norm(dim=1))
+    assert_close(grad_of(model), clipped(gradients, 0.5))
+    handle.remove()
+    weight.register_hook(torch.sign)
+    with (
+        pytest.raises(RuntimeError, match=r"'stem\.0\.weight'.*not linear"),
+        SampleGradients(model, criterion, True) as samples,
+    ):
+        samples.backward(criterion(model(x), y))
+
+
+def test_what_would_go_unclipped_is_refused_or_said(problem):
+    model, criterion, x, y = problem
+    early = criterion(model(x), y)
+    with pytest.raises(SupervisionError, match="saw no training call"), SampleGradients(model, criterion) as samples:
+        samples.backward(early)
+    with pytest.warns(SupervisionWarning, match="no backward went"), SampleGradients(model, criterion, max_norm=1):
+        criterion(model(x), y)
+    with (
+        pytest.raises(SupervisionError, match="not made from it"),
+        SampleGradients(model, criterion, max_norm=1) as samples,
+    ):
+        samples.backward(sum(criterion.breakdown(model(x), y).losses.values()))
+    with (
+        pytest.warns(SupervisionWarning, match="outside the model"),
+        SampleGradients(model.stem, criterion, True) as samples,
+    ):
+        samples.backward(criterion(model(x), y))
+    with pytest.raises(AttributeError, match="reads max_norm= once"):
+        samples.max_norm = 2
+    with pytest.raises(ValueError, match="mean_over must be"):
+        SampleGradients(model, criterion, mean_over="pixel")
+
+
+def test_norms_of_a_loss_that_goes_round_the_total(problem):
+    model, criterion, x, y = problem
+    gradients = one_at_a_time(*problem)
+    with SampleGradients(model, criterion, norms=True) as samples:
+        samples.backward(sum(criterion.breakdown(model(x), y).losses.values()))
+    assert_close(samples.grad_norms, gradients.norm(dim=1))

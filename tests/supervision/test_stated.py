@@ -1,0 +1,172 @@
+"""What is stated is honoured or refused, and what is guessed is said."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from deepsup import Breakdown, DeepSupervisionLoss, SupervisionError, SupervisionWarning, Term
+from deepsup.losses import BalancedBCE, DiceCE, ExternalLoss, HeatmapMSE
+from deepsup.supervision._criterion import engine_of
+
+
+def head(side=4, channels=1):
+    return torch.randn(2, channels, side, side, requires_grad=True)
+
+
+def mean(head, _):
+    return head.mean()
+
+
+@pytest.mark.parametrize("name", ["aux", "aux1", "aux_logits", "side5", "side_2"])
+def test_a_side_head_taken_for_the_answer_is_said(name):
+    outputs = {"out": head(2), name: head(4)}
+    with pytest.warns(SupervisionWarning, match=f"{name!r}.*main="):
+        DeepSupervisionLoss(mean)(outputs)
+    DeepSupervisionLoss(mean, main="out")(outputs)
+    DeepSupervisionLoss(mean)({"side1": head(4), "side2": head(2)})
+    DeepSupervisionLoss(mean)({"out": head(2), "sidewalk": head(4)})
+
+
+def test_a_warning_made_an_error_is_raised_every_time():
+    criterion = DeepSupervisionLoss(mean)
+    for _ in range(2):
+        with warnings.catch_warnings(), pytest.raises(SupervisionWarning):  # noqa: PT012
+            warnings.simplefilter("error")
+            criterion({"out": head(2), "aux": head(4)})
+
+
+@pytest.mark.parametrize(
+    ("target", "weight"),
+    [
+        (lambda _, t: t["depth"].log(), 1),
+        (lambda out, t: t["depth"].to(out["seg"]).expand(len(out["seg"]), *out["seg"].shape[1:]), 1),
+        (lambda out, _: out["labels"], 1),
+        (lambda out, _: out["seg"], 0),
+        (lambda out, t: torch.where(out["seg"].detach() > 0, t["depth"], 0), 0),
+        (lambda out, _: torch.from_numpy(out["seg"].detach().numpy()), 0),
+    ],
+    ids=["labels", "only the heads' form", "labels handed through", "a head", "a mixture", "through NumPy"],
+)
+def test_side_weight_turns_a_teacher_off_and_no_task(target, weight):
+    targets = {"seg": torch.rand(2, 1, 4, 4), "depth": torch.rand(2, 1, 4, 4)}
+    terms = [Term(nn.L1Loss(), heads="seg", target="seg"), Term(nn.L1Loss(), heads="other", target=target)]
+    outputs = {"seg": head(), "other": head(2), "labels": targets["depth"]}
+    assert DeepSupervisionLoss(terms, side_weight=0).breakdown(outputs, targets).weights == {"seg": 1, "other": weight}
+
+
+def test_a_teacher_on_the_main_head_is_a_side_term_unless_it_is_the_only_one():
+    taught = Term(nn.L1Loss(), heads="out", target=lambda out, _: out["big"], name="distil")
+    outputs, target = {"out": head(), "big": head()}, torch.rand(2, 1, 4, 4)
+    both = DeepSupervisionLoss([taught, Term(nn.L1Loss(), heads="out")], side_weight=0)
+    assert both.breakdown(outputs, target).weights == {"distil/out": 0, "out": 1}
+    assert DeepSupervisionLoss(taught, side_weight=0).breakdown(outputs).weights == {"distil/out": 1}
+
+
+def test_an_argument_set_afterwards_is_honoured_or_refused():
+    criterion, outputs = DeepSupervisionLoss(mean), [head(), head(2)]
+    for owner, name in [
+        (criterion, "weights"),
+        (criterion, "main"),
+        (criterion, "loss"),
+        (criterion.terms[0], "heads"),
+    ]:
+        with pytest.raises(AttributeError, match=f"reads {name}= once"):
+            setattr(owner, name, "0")
+    criterion(outputs)
+    criterion.terms[0].loss = lambda head, _: head.sum()
+    assert_close(criterion(outputs), outputs[0].sum() + outputs[1].sum())
+    criterion.side_weight = 0
+    assert_close(criterion(outputs), outputs[0].sum())
+    criterion.side_weight, criterion.combine = 1, nn.Linear(2, 1)
+    assert_close(criterion(outputs), criterion.combine(torch.stack([each.sum() for each in outputs]))[0])
+    criterion.combine = None
+    criterion.terms.append(Term(mean, heads="1", name="again"))
+    assert list(criterion.breakdown(outputs).losses) == ["0", "1", "again/1"]
+    assert not criterion.state_dict()
+
+
+def test_a_subclass_may_have_attributes_of_those_names():
+    class Own(DeepSupervisionLoss):
+        def __init__(self, weights):
+            super().__init__(mean, weights=weights)
+            self.weights = weights
+
+    assert Own([1, 2]).weights == [1, 2]
+
+
+def test_a_step_is_planned_anew_when_the_heads_change():
+    criterion = DeepSupervisionLoss(mean, weights="halving")
+    for sides, weights in [((4, 2), [1, 0.5]), ((4, 2), [1, 0.5]), ((2, 4), [0.5, 1]), ((2, 4, 8), [0.25, 0.5, 1])]:
+        outputs = [head(side) for side in sides]
+        assert_close(criterion(outputs), sum(w * h.mean() for w, h in zip(weights, outputs, strict=True)))
+
+
+def test_a_breakdown_has_four_fields():
+    assert Breakdown(torch.zeros(()), {}, {"a": 1.0}, {}).weights == {"a": 1.0}
+
+
+def test_a_copy_has_no_listeners_and_one_scorer_excludes_another():
+    criterion, heard = DeepSupervisionLoss(mean), []
+    engine = engine_of(criterion)
+    with engine.listening(heard.append), engine.scoring_with(lambda entries: ({}, None)):
+        assert copy.deepcopy(criterion)(torch.ones(1, requires_grad=True)) == 1
+        with pytest.raises(SupervisionError, match="already scored"), engine.scoring_with(print):
+            pass
+    criterion(head())
+    assert heard == []
+
+
+@pytest.mark.parametrize("kind", [DiceCE, BalancedBCE, HeatmapMSE])
+def test_heads_of_one_size_share_a_prepared_target(kind, monkeypatch):
+    prepared, stages = [], kind._stages
+    monkeypatch.setattr(kind, "_stages", lambda *given: prepared.append(given[1].shape[-1]) or stages(*given))
+    outputs = [[head(4, 2), head(2, 2)] for _ in range(3)]
+    DeepSupervisionLoss(kind())(outputs, torch.rand(2, 2, 4, 4))
+    assert prepared == [4, 2]
+
+
+def test_limits_hold_for_stacks_and_empty_containers():
+    with pytest.raises(SupervisionError, match="over 10,000 heads"):
+        DeepSupervisionLoss(mean, stack_dim=0)(torch.zeros(1, 1, requires_grad=True).expand(10**6, 1))
+    with pytest.raises(SupervisionError, match="over 10,000 heads"):
+        DeepSupervisionLoss(mean, stack_dim=0)([torch.zeros(6000, 1, requires_grad=True)] * 2)
+    with pytest.raises(SupervisionError, match="over 100,000 containers"):
+        DeepSupervisionLoss(mean)([head(), *([] for _ in range(200_000))])
+
+
+def test_a_product_refuses_a_head_of_weight_0_and_a_sum_does_not():
+    scalarization = pytest.importorskip("torchjd.scalarization")
+    outputs, target = [head(), head(), head()], torch.zeros(2, 1, 4, 4)
+    with pytest.raises(SupervisionError, match=r"'2' has weight 0.*exclude="):
+        DeepSupervisionLoss(nn.MSELoss(), weights=[1, 1, 0], combine=scalarization.GeometricMean())(outputs, target)
+    excluded = DeepSupervisionLoss(nn.MSELoss(), exclude="2", combine=scalarization.GeometricMean())(outputs, target)
+    assert_close(excluded, (outputs[0].square().mean() * outputs[1].square().mean()).sqrt())
+    uncertainty = scalarization.UW(3)
+    uncertainty.log_var.data[2] = -30  # as after a long run with that head idle
+    assert DeepSupervisionLoss(nn.MSELoss(), weights=[1, 1, 0], combine=uncertainty)(outputs, target).isfinite()
+
+
+def both_outputs(head, target):
+    return (head["a"] * head["b"]).sum(), {"a": head["b"], "b": head["a"]}
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "outputs", "target", "fix"),
+    [
+        (nn.MSELoss(), {}, head(), {"depth": 1, "valid": 2}, "one of 'depth', 'valid' with target="),
+        (HeatmapMSE(), {}, head(), {"depth": 1, "valid": 2}, "one of 'depth', 'valid' with target="),
+        (lambda h, t: (h - t).sum(), {}, head(), {"depth": 1, "valid": 2}, "one of 'depth', 'valid' with target="),
+        (nn.MSELoss(), {"stack_dim": 0}, head().expand(3, -1, -1, -1, -1), torch.ones(3, 2, 1, 4, 4), "one copy"),
+        (HeatmapMSE(), {"stack_dim": 0}, head().expand(2, -1, -1, -1, -1), torch.ones(2, 2, 1, 4, 4), "one copy"),
+        (nn.CrossEntropyLoss(), {}, head(5)[:, 0, :3], torch.zeros(2, 3).long(), r"movedim\(-1, 1\)"),
+        (DiceCE(), {"rescale": "none"}, head(5)[:, 0, :3], torch.zeros(2, 3).long(), r"movedim\(-1, 1\)"),
+        (ExternalLoss(both_outputs), {}, {"a": head(), "b": head()}, None, r"heads='\.'"),
+    ],
+)
+def test_messages_name_the_right_fix(loss, options, outputs, target, fix):
+    with pytest.raises(SupervisionError, match=fix):
+        DeepSupervisionLoss(loss, **options)(outputs, target)

@@ -1,0 +1,192 @@
+"""What validation reports: which head, on which labels, and averaged over what."""
+
+import math
+
+import pytest
+import pytorch_lightning as pl
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import MeanAbsoluteError
+from torchmetrics.classification import MulticlassJaccardIndex
+
+from deepsup import (
+    Anneal,
+    DeepSupervisionLoss,
+    DeepSupervisionModule,
+    SupervisionError,
+    SupervisionWarning,
+    Term,
+    WithSideHeads,
+)
+from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, HeatmapMSE
+from tests.toys import Pyramid, loader, pixels, regressor, trainer
+
+
+def validate(module, *tensors, batch_size=4):
+    return trainer().validate(module, DataLoader(TensorDataset(*tensors), batch_size), verbose=False)[0]
+
+
+def half_ignored():
+    labels = torch.randint(2, (8, 8, 8), generator=torch.Generator().manual_seed(0))
+    labels[::2], labels[1, :5] = 9, 9
+    return labels
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.CrossEntropyLoss(ignore_index=9),
+        nn.CrossEntropyLoss(torch.tensor([1.0, 7]), ignore_index=9),
+        DiceCE(ignore_index=9, class_weight=[1, 3]),
+        DiceBCE(ignore_index=9),
+        BalancedBCE(ignore_index=9),
+        HeatmapMSE(),
+    ],
+    ids=lambda loss: type(loss).__name__,
+)
+def test_the_validation_loss_is_that_of_the_whole_split_for_any_batch_size(loss):
+    x, labels = pixels(8)[0], half_ignored()
+    mask = {"mask": lambda _, labels: labels != 9} if isinstance(loss, HeatmapMSE) else {}
+    model = Pyramid(out=2 if isinstance(loss, nn.CrossEntropyLoss | DiceCE) else 1)
+    module = DeepSupervisionModule(DeepSupervisionLoss(loss, weights="halving", **mask), model)
+    with torch.no_grad():
+        whole = module.criterion.breakdown(model(x), labels)
+    expected = {"val/loss": whole.total.item()} | {f"head_loss/val/{k}": v.item() for k, v in whole.losses.items()}
+    for batch_size in (1, 3, 8):
+        assert validate(module, x, labels, batch_size=batch_size) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("best_is_there", [True, False])
+def test_a_resume_from_version_0_1_scores_its_best_anew(tmp_path, best_is_there):
+    data = DataLoader(TensorDataset(pixels(8)[0], half_ignored()), 1)
+
+    def fit(epochs, rate, resume=None):
+        optimizer = lambda parameters: torch.optim.SGD(parameters, 0.1)  # noqa: E731
+        module = regressor(loss=nn.CrossEntropyLoss(ignore_index=9), rescale="auto", optimizer=optimizer)
+        module.model.register_forward_hook(
+            lambda _, __, heads: [rate * head for head in heads] if module.training else None
+        )
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, "best", "val/loss", enable_version_counter=False)
+        stopper = pl.callbacks.EarlyStopping("val/loss", patience=9)
+        run = trainer(max_epochs=epochs, callbacks=[saver, stopper], enable_checkpointing=True)
+        run.fit(module, data, data, ckpt_path=resume)
+        return run, saver, stopper
+
+    run, saver, _ = fit(1, 1)
+    best = saver.best_model_score.item()
+    old = torch.load(saver.best_model_path)
+    del old["deepsup"]["by_pixels"], old["deepsup"]["heads"]
+    for state in old["callbacks"].values():  # a mean over samples, of which half are 0
+        halved = {
+            key: value / 2 for key, value in state.items() if key in ("best_model_score", "kth_value", "best_score")
+        }
+        state.update(
+            halved, **{"best_k_models": {saver.best_model_path: torch.tensor(best / 2)}} if "kth_value" in state else {}
+        )
+    torch.save(old, tmp_path / "old.ckpt")
+    if not best_is_there:
+        (tmp_path / "best.ckpt").unlink()
+
+    run, saver, stopper = fit(2, -30, tmp_path / "old.ckpt")  # an epoch that makes it worse
+    latest = run.callback_metrics["val/loss"].item()
+    assert latest > best
+    assert saver.best_model_score == stopper.best_score == pytest.approx(best if best_is_there else latest)
+    assert torch.load(tmp_path / "best.ckpt")["global_step"] == (8 if best_is_there else 16)
+
+
+def test_a_frozen_networks_own_output_stays_the_answer():
+    network = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).requires_grad_(False)
+    model = WithSideHeads(network, ["0", "1"], 2, [1, 3], eval_heads=True)
+    module = DeepSupervisionModule(
+        DeepSupervisionLoss(nn.L1Loss(), exclude="main"), model, metrics={"mae": MeanAbsoluteError()}
+    )
+    x, y = torch.randn(8, 3), torch.randn(8, 2)
+    data, run = DataLoader(TensorDataset(x, y), 4), trainer()
+    run.fit(module, data, data)
+    assert_close(run.callback_metrics["val/mae"], F.l1_loss(network(x), y))
+    assert_close(torch.cat(run.predict(module, data)), network(x))
+
+
+def test_metrics_compare_with_the_labels_and_never_with_a_teacher():
+    taught = Term(nn.L1Loss(), heads=["1", "2"], target=lambda out, _: out[0], rescale="area", name="distil")
+    criterion = DeepSupervisionLoss([taught, Term(nn.L1Loss(), heads=["0", "1"], rescale="area")])
+    options = {"metrics": {"mae": MeanAbsoluteError()}, "metric_heads": "*", "metrics_at": "head"}
+    module, (x, y) = DeepSupervisionModule(criterion, Pyramid(), **options), pixels(4)
+    scores = validate(module, x, y)
+    for i, head in enumerate(module(x)):
+        assert scores[f"val/mae/{i}"] == pytest.approx(F.l1_loss(head, F.avg_pool2d(y, 2**i)).item())
+    module.criterion = DeepSupervisionLoss(taught)
+    with pytest.warns(SupervisionWarning, match="not with labels"):
+        validate(module, x, y)
+
+
+def test_a_coarse_head_is_scored_where_metrics_at_says():
+    labels = torch.zeros(1, 16, 16, dtype=torch.long)
+    labels[:, 3:13, 3:13] = 1
+    coarse = F.one_hot(labels[:, 2::4, 2::4]).movedim(-1, 1).float()
+    truth = MulticlassJaccardIndex(2)(F.interpolate(coarse, 16, mode="bilinear"), labels).item()
+
+    def score(kind=DeepSupervisionModule, rescale="auto", **options):
+        criterion = DeepSupervisionLoss(nn.CrossEntropyLoss(), rescale=rescale)
+        module = kind(criterion, nn.Identity(), metrics={"iou": MulticlassJaccardIndex(2)}, **options)
+        return validate(module, coarse, labels)["val/iou"]
+
+    class Own(DeepSupervisionModule):
+        def metric_inputs(self, head, target, batch):
+            return head, target
+
+    with pytest.warns(SupervisionWarning, match="metrics_at='target'"):
+        assert score() == 1
+    assert score(metrics_at="head") == score(Own) == 1
+    assert score(metrics_at="target") == score(Own, metrics_at="target") == score(rescale="output") == truth < 0.9
+    assert score(rescale="crop") == score(rescale="crop", metrics_at="target")
+    with pytest.raises(SupervisionError, match="can't undo the callable"):
+        score(rescale=lambda target, size: target[:, 2::4, 2::4], metrics_at="target")
+
+
+def test_at_the_targets_size_the_mask_is_too():
+    valid = torch.rand(2, 1, 8, 8) > 0.5
+    criterion = DeepSupervisionLoss(HeatmapMSE(), target=0, mask=1)
+    module = DeepSupervisionModule(criterion, nn.Identity(), metrics={"mae": MeanAbsoluteError()}, metrics_at="target")
+    target = torch.rand(2, 1, 8, 8) + 100 * ~valid
+    assert validate(module, torch.zeros(2, 1, 2, 2), target, valid)["val/mae"] == pytest.approx(
+        target[valid].mean().item()
+    )
+
+
+def test_a_main_weight_that_rises_from_0_gives_a_moving_validation_loss():
+    model = WithSideHeads(nn.Sequential(nn.Conv2d(1, 4, 1), nn.Conv2d(4, 2, 1)), "0", 2, [1, 1, 8, 8])
+    module, run = regressor(lambda: model, weights={"main": Anneal(0, 1)}), trainer()
+    run.fit(module, loader(), loader())
+    assert_close(run.callback_metrics["val/loss"], F.mse_loss(model.strip()(pixels()[0]), pixels()[1]))
+
+
+@pytest.mark.parametrize("loss", [HeatmapMSE(), DiceCE()])
+def test_the_sanity_check_reads_a_stack_and_says_nothing(loss):
+    class Stacked(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).unflatten(1, (2, 3))
+
+    seen = []
+    module = DeepSupervisionModule(DeepSupervisionLoss(loss, stack_dim=1, main="-1"), Stacked(1, 6, 1))
+    module.on_validation_end = lambda: seen.append({tag for tag in module.trainer.callback_metrics if "/val/" in tag})
+    data = DataLoader(TensorDataset(torch.randn(4, 1, 16, 16), torch.rand(4, 3, 16, 16)), 2)
+    trainer().fit(module, data, data)
+    assert seen[0] == seen[1] == {"head_loss/val/0", "head_loss/val/1"}
+
+
+def test_a_checkpoint_remembers_which_head_comes_alone(tmp_path):
+    class CoarseFirst(Pyramid):
+        def forward(self, x):
+            return super().forward(x)[::-1] if self.training else super().forward(x)[0]
+
+    run, module = trainer(), regressor(CoarseFirst, weights=[0.1, 0.2, 3])
+    run.fit(module, loader(), loader())
+    run.save_checkpoint(tmp_path / "a.ckpt")
+    expected = 3 * F.mse_loss(module.eval()(pixels()[0]), pixels()[1]).item()
+    fresh = regressor(CoarseFirst, weights=[0.1, 0.2, 3])
+    (scores,) = trainer().validate(fresh, loader(), tmp_path / "a.ckpt", verbose=False, weights_only=True)
+    assert math.isclose(scores["val/loss"], expected, rel_tol=1e-5)
