@@ -13,8 +13,9 @@ from ._combine import Combiner
 from ._entry import Entry, Score
 from ._errors import SupervisionError, Warn, WarnOnce
 from ._eval_names import Hints
+from ._eval_plan import make_eval_plan, plan_answer
 from ._layout import Layout
-from ._plan import Plan, make_eval_plan, make_plan, plan_answer
+from ._plan import Plan, Request, make_plan
 from ._ranks import from_every_rank, ranks_agree, world_size
 from ._targets import Targets
 from ._term import spec_of
@@ -95,8 +96,8 @@ class Engine:
                 return self.step(settings, outputs, targets)
 
         together = training and world_size() > 1
-        planner = self._agreed_plan if together else self._plan
-        plan = planner(settings, nodes, Targets(outputs, targets, self.warn, training=training))
+        request = self._request(settings, nodes, Targets(outputs, targets, self.warn, training=training))
+        plan = (self._agreed_plan if together else self._plan)(request, settings.progress)
         self.layout = plan.layout or self.layout
         # Losses may sum over ranks, so all take the heads in one order, whatever their dicts' orders.
         queue = sorted(plan.entries, key=lambda entry: entry.name) if together else plan.entries
@@ -112,8 +113,7 @@ class Engine:
     def read(self, settings: Settings, outputs: Any) -> Plan:
         """The heads of an eval-mode output, for a prediction: a plan with a main head and no entries."""
         nodes, targets = _heads_of(outputs), Targets(outputs, None, self.warn, training=False)
-        terms = list(settings.terms)
-        return plan_answer(nodes, terms, self.main, targets, self.warn, layout=self.layout, hints=self._hints)
+        return plan_answer(self._request(settings, nodes, targets), self.layout, self._hints)
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
@@ -161,24 +161,24 @@ class Engine:
         finally:
             vars(self).update(before)
 
-    def _plan(self, settings: Settings, nodes: list[Node], targets: Targets) -> Plan:
-        terms, side_weight = list(settings.terms), settings.side_weight
-        if not targets.training:
-            return make_eval_plan(
-                nodes, terms, self.main, side_weight, targets, self.warn, layout=self.layout, hints=self._hints
-            )
-        form = form_of(nodes, list(map(spec_of, terms)), side_weight)
-        if self._blueprint is not None and self._blueprint.form == form:
-            return self._blueprint.plan(nodes, terms, targets)
-        plan = make_plan(nodes, terms, self.main, side_weight, targets, self.warn, progress=settings.progress)
-        self._blueprint = Blueprint.of(plan, nodes, terms, form)
+    def _request(self, settings: Settings, nodes: list[Node], targets: Targets) -> Request:
+        terms = list(settings.terms)
+        return Request(nodes, targets, terms, list(map(spec_of, terms)), self.main, settings.side_weight, self.warn)
+
+    def _plan(self, request: Request, progress: float) -> Plan:
+        if not request.targets.training:
+            return make_eval_plan(request, self.layout, self._hints)
+        if self._blueprint is not None and self._blueprint.form == form_of(request):
+            return self._blueprint.plan(request)
+        plan = make_plan(request, progress)
+        self._blueprint = Blueprint.of(plan, request)
         return plan
 
-    def _agreed_plan(self, settings: Settings, nodes: list[Node], targets: Targets) -> Plan:
+    def _agreed_plan(self, request: Request, progress: float) -> Plan:
         """Plan, and raise on every rank unless all will score the same heads: else some would wait for ever."""
         failure = None
         try:
-            plan = self._plan(settings, nodes, targets)
+            plan = self._plan(request, progress)
             view = ", ".join(sorted(repr(e.name) + ("" if e.weight else " (weight 0)") for e in plan.entries))
         except SupervisionError as error:
             failure, view = error, str(error)

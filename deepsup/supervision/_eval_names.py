@@ -15,24 +15,20 @@ came, and the other readings are offered for comparison.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ._errors import NotYetKnown, SupervisionError, Warn, describe, listing
+from ._errors import NotYetKnown, SupervisionError, describe, listing
 from ._layout import Layout
 from ._nested import is_listed
-from ._patterns import EVERYTHING, as_index, covered, matches
-from ._select import Selection, head_names, names_a_side_head, select
-from ._targets import Targets
-from ._term import Term, TermSpec, spec_of
+from ._patterns import as_index, covered, matches
+from ._plan import Request
+from ._select import Selection, head_names, select
 from ._tree import BARE, Level, Node, Path, name_of, unstack, walk
 
 Keys = tuple[str, ...]
-
-NAME_MAIN = "Name the head that the network returns in eval mode: DeepSupervisionLoss(..., main=...)."
-TRAIN_FIRST = "Give weights= as a dict by name, run one training step first, or load the module's checkpoint."
 
 
 @dataclass(frozen=True)
@@ -56,21 +52,11 @@ class EvalNames:
         alone: The output is one tensor, which stands for the main head.
     """
 
-    def __init__(
-        self,
-        nodes: list[Node],
-        terms: Sequence[Term],
-        main: str | None,
-        layout: Layout,
-        targets: Targets,
-        hints: Hints,
-        warn: Warn,
-        *,
-        scoring: bool = True,
-    ) -> None:
-        self._terms, self._specs, self._main = terms, [spec_of(term) for term in terms], main
-        self._targets, self._hints, self._warn, self._scoring = targets, hints, warn, scoring
-        self._layout = layout if len(layout.names) == len(terms) else Layout()
+    def __init__(self, request: Request, layout: Layout, hints: Hints, *, scoring: bool) -> None:
+        nodes, main, self._targets, self._warn = request.nodes, request.main, request.targets, request.warn
+        self._terms, self._specs, self._main = request.terms, request.specs, main
+        self._hints, self._scoring = hints, scoring
+        self._layout = layout if len(layout.names) == len(request.terms) else Layout()
         self._came = self._with_wrapper(nodes)
         self._main_path = self._find_main()
         self.alone = self._is_alone()
@@ -89,41 +75,18 @@ class EvalNames:
         """Each other way to read the output, where training shows that there are several."""
         return map(self._read, range(self._other_readings))
 
-    def weights(self, index: int, nodes: list[Node], progress: float) -> list[float]:
-        """The weights of these heads of term ``index``: a list's by their places in training."""
-        spec, names = self._specs[index], self._layout.names[index] if self._layout.names else []
-        listed = spec.weights.listed(progress)
-        if listed is None:
-            self._doubt_patterns("weights", spec.weights.patterns, nodes)
-            return spec.weights.of(nodes, progress, strict=False)
-        places = {name: i for i, name in enumerate(names)} if len(names) == len(listed) else {}
-        if all(node.name in places for node in nodes):
-            return [listed[places[node.name]] for node in nodes]
-        if len(nodes) < len(listed) and self._main is None and (self.alone or [n.name for n in nodes] == ["0"]):
-            if len(set(listed)) > 1 and not (self._hints.returns_main or self._other_readings):
-                self._warn(f"One head came in eval mode, and takes the first weight of the list. {NAME_MAIN}")
-            return listed[:1]
-        takes_all = self.alone and self._main is not None and _takes_all(spec) and len(listed) > 1
-        if takes_all and (position := spec.weights.position_of(self._main or "")) is not None:
-            return [listed[position]]
-        if len(nodes) < len(listed):
-            raise NotYetKnown(
-                f"Got {len(listed)} weights for {len(nodes)} heads ({listing(node.label for node in nodes)}) in eval "
-                f"mode, and no training step has shown their places in the list. {TRAIN_FIRST}"
-            )
-        if places and len(set(listed)) > 1 and len(nodes) == len(listed):
-            self._warn(
-                "The heads of eval mode have other names than in training, so they take the list's weights in order. "
-                "Give weights= as a dict."
-            )
-        return spec.weights.of(nodes, progress, strict=False)
+    def in_training(self, term: int) -> list[str]:
+        """The names of a term's heads, if they are known."""
+        return self._layout.names[term] if self._layout.names else []
 
-    def check_terms(self) -> None:
-        """Say so if it takes a training step to tell whether a term's patterns mean a head that came."""
-        heads = self.selection.nodes
-        for spec in self._specs if self._main is not None or not self.alone else ():
-            self._doubt_patterns("heads", spec.heads, heads)
-            self._doubt_patterns("exclude", spec.exclude, heads)
+    @property
+    def knows_training(self) -> bool:
+        return bool(self._layout.heads) or self._main_path is not None
+
+    @property
+    def is_wrapped_output(self) -> bool:
+        """Whether it is the one tensor that ``WithSideHeads`` puts first in training, as ``main``."""
+        return self.alone and self._hints.returns_main
 
     # What training showed
 
@@ -150,12 +113,12 @@ class EvalNames:
         if self._main not in ("0", "-1") or not is_listed(root) or len(self._came) != len(root) + 1:
             return
         if all(spec.stack_dim is None for spec in self._specs):
-            counts = [len(spec.weights.listed(0.0) or ()) for spec in self._specs if _takes_all(spec)]
+            counts = [len(spec.weights.listed(0.0) or ()) for spec in self._specs if spec.takes_all]
             counts += [self._targets.count_given(spec) for spec in self._specs]
             if (count := max(counts)) > len(root):
                 paths = [(Level(str(i), i - count, True),) for i in range(count)]
                 self._main_path = paths[int(self._main)]
-                names = [list(map(name_of, paths)) if _takes_all(spec) else [] for spec in self._specs]
+                names = [list(map(name_of, paths)) if spec.takes_all else [] for spec in self._specs]
                 self._layout = Layout(self._main_path, names, [], [(path, ()) for path in paths])
 
     def _index_training(self) -> None:
@@ -232,7 +195,7 @@ class EvalNames:
         if self._main is None and len(self._specs) == 1:
             return Selection([node], [[node]], set())
         named = self._main is not None or any("main" in spec.heads + spec.exclude for spec in self._specs)
-        if self._scoring and path is BARE and not named and not all(map(_takes_all, self._specs)):
+        if self._scoring and path is BARE and not named and not all(spec.takes_all for spec in self._specs):
             raise (SupervisionError if self._layout.names else NotYetKnown)(
                 f"The network returned one bare tensor {describe(came.value)}, and the terms choose their heads by "
                 "name. Say which head it is: DeepSupervisionLoss(..., main='<name>')."
@@ -296,53 +259,12 @@ class EvalNames:
         self._other_readings = max(self._other_readings, len(inside))
         return path if guess is None or not inside else inside[min(guess, len(inside) - 1)]
 
-    def _doubt_patterns(self, argument: str, patterns: Sequence[str], nodes: list[Node]) -> None:
-        """Before training, a pattern may mean a head that came under another name."""
-        if self._layout.heads or self._main_path is not None or (self.alone and self._hints.returns_main):
-            return
-        patterns = [pattern for pattern in patterns if pattern not in EVERYTHING and not names_a_side_head(pattern)]
-        if self.alone and self._main is not None:
-            unsure = [p for p in patterns if not covered(p, nodes) and _may_match(p, nodes[0].path)]
-            if unsure and argument == "weights" and all(level.listed for level in nodes[0].path):
-                raise NotYetKnown(
-                    f"Can't tell whether the weight of {unsure[0]!r} applies to the main head {nodes[0].name!r}, "
-                    "which came alone. Count from the same end in main and in weights."
-                )
-        elif self.alone:
-            unsure = [] if "main" in patterns else patterns
-        else:
-            unsure = [p for p in patterns if not covered(p, nodes) and any(map(_is_index, p.split("/")))]
-        if unsure:
-            fix = NAME_MAIN if self._main is None else "Run one training step first, or load the module's checkpoint."
-            self._warn(
-                f"No training step has shown whether {listing(unsure)} in {argument}= means a head that came in "
-                f"eval mode. {fix}"
-            )
-
 
 def _keys(path: Path) -> Keys:
     return tuple(level.key for level in path)
-
-
-def _is_index(level: str) -> bool:
-    return as_index(level) is not None
-
-
-def _takes_all(spec: TermSpec) -> bool:
-    return not spec.exclude and not EVERYTHING.isdisjoint(spec.heads)
 
 
 def _assumed_path(pattern: str) -> Path:
     """The path that a pattern spells out, as far as it tells."""
     indices = [] if pattern == "." else [(level, as_index(level)) for level in pattern.split("/")]
     return tuple(Level(level, min(index or 0, 0), index is not None) for level, index in indices)
-
-
-def _may_match(pattern: str, assumed: Path) -> bool:
-    """A head assumed to be '-1' may or may not be head '3', and head 'fuse' may be the last."""
-    for text, level in zip(pattern.split("/"), assumed, strict=False):
-        index = as_index(text)
-        counts_from_end = index is not None and index < 0
-        if "*" not in text and text != level.key and counts_from_end == (level.from_end < 0):
-            return False
-    return True

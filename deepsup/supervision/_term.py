@@ -9,7 +9,7 @@ from torch import nn
 
 from ._derived import Derived
 from ._errors import SupervisionError, describe, refuse_assignment
-from ._patterns import Patterns, as_patterns
+from ._patterns import EVERYTHING, Patterns, as_patterns
 from ._rescale import Mode, checked_mode
 from ._traits import loss_name, takes_mask
 from ._weights import Weights, WeightSpec
@@ -31,6 +31,10 @@ class TermSpec:
     stack_dim: int | None
     per_sample: bool
     prefix: str
+
+    @property
+    def takes_all(self) -> bool:
+        return not self.exclude and not EVERYTHING.isdisjoint(self.heads)
 
 
 class Term(nn.Module):

@@ -14,9 +14,10 @@ from torch.autograd.graph import get_gradient_edge
 from .._torch_private import allow_second_backward, is_view, unscales_itself
 from ..gradients._graph import leaves_of, nodes_below, refuse_hidden, refuse_reentrant
 from ..gradients._heads import HeadGradients, main_names
-from ..gradients._probing import norm_of, probing
+from ..gradients._modules import group_of, squares_by_group
+from ..gradients._probing import probing
 from ..supervision._criterion import engine_of
-from ..supervision._engine import Step
+from ..supervision._engine import Breakdown, Step
 from ..supervision._errors import listing
 from ..supervision._nested import map_tensors, tensors_in
 from ._logging import log_scalars
@@ -145,7 +146,7 @@ class GradientLoggerMixin(CriterionCallback):
         followed.heads, scaler = None, scaler_of(trainer)
         # Lightning leaves the unscaling to a fused optimizer's own step.
         scale = scaler.get_scale() if scaler and unscales_itself(optimizer) else 1.0
-        squares = _squares_by_module(pl_module, set(self._parameters_of(followed)))
+        squares = squares_by_group(pl_module, set(self._parameters_of(followed)))
         modules = {name: math.sqrt(square) / scale for name, square in squares.items()}
         self._log(index, math.sqrt(sum(squares.values())) / scale, modules, heads, cosines)
         # A head that branches off before `at`, or that only another optimizer trains, rightly has no gradient here.
@@ -179,7 +180,7 @@ class GradientLoggerMixin(CriterionCallback):
     def _probe(self, loss: Tensor, due: list[Followed]) -> None:
         nodes, scale = nodes_below(loss.grad_fn), loss_scale(self._trainer, loss)
         used = set(nodes)
-        steps = [s for s in self._steps if any(x.grad_fn in used for x in (s[2].total, *s[2].losses.values()))]
+        steps = [step for step in self._steps if _is_in(used, step.breakdown)]
         if self._is_manual and not steps:
             return
         edges = [edge for edge in self._edges if edge.node in used or not self._is_manual]
@@ -224,7 +225,7 @@ class GradientLoggerMixin(CriterionCallback):
             suffixed = {f"{tag}/optimizer_idx_{index}": value for tag, value in scalars.items()}
             scalars = suffixed | (scalars if index == 0 else {})
         others = {p for other in self._followed if other is not self._followed[index] for p in other.parameters()}
-        shared = {_group_of(name) for name, parameter in self._module.named_parameters() if parameter in others}
+        shared = {group_of(name) for name, parameter in self._module.named_parameters() if parameter in others}
         for name, value in modules.items():
             scalars[f"grad_module/{name}" + f"/optimizer_idx_{index}" * (name in shared)] = value
         log_scalars(self._trainer, scalars, self._trainer.global_step)
@@ -240,6 +241,10 @@ class GradientLoggerMixin(CriterionCallback):
         self._followed, self._in_backward = [], False
 
 
+def _is_in(graph: set[Any], breakdown: Breakdown) -> bool:
+    return any(loss.grad_fn in graph for loss in (breakdown.total, *breakdown.losses.values()))
+
+
 def _submodule(module: nn.Module, name: str) -> nn.Module:
     modules: dict[str, nn.Module] = dict(module.named_modules())
     for candidate in (name, f"model.{name}"):
@@ -247,22 +252,3 @@ def _submodule(module: nn.Module, name: str) -> nn.Module:
             return modules[candidate]
     nearest = difflib.get_close_matches(name, modules, n=5, cutoff=0)
     raise ValueError(f"GradientLogger(at={name!r}) names no submodule. The nearest are {listing(nearest)}.")
-
-
-def _group_of(parameter_name: str) -> str:
-    """The module two levels down that holds a parameter, such as ``model.encoder``."""
-    levels = [level for level in parameter_name.split(".") if level != "_orig_mod"]
-    return ".".join(levels[:-1][:2] or levels)
-
-
-def _squares_by_module(module: nn.Module, parameters: set[Tensor]) -> dict[str, float]:
-    trained = {
-        name: p for name, p in module.named_parameters() if p in parameters and (p.requires_grad or p.grad is not None)
-    }
-    norms = {name: norm_of(p.grad) for name, p in trained.items() if p.grad is not None}
-    values = dict(zip(norms, torch.stack(list(norms.values())).tolist(), strict=True)) if norms else {}
-    squares: dict[str, float] = defaultdict(float)
-    for name in trained:
-        norm = values.get(name, 0.0)
-        squares[_group_of(name)] += norm * norm
-    return squares

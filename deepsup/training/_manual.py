@@ -1,6 +1,6 @@
 """What ``GradientLogger`` follows under manual optimization: several optimizers, and any order of backward and step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -62,7 +62,7 @@ def shares_in(loss: Tensor, steps: list[Step], scale: Tensor) -> dict[str, Tenso
 
 
 @contextmanager
-def only_announced_backward(parameters: list[Tensor], is_announced: Any) -> Iterator[None]:
+def only_announced_backward(parameters: list[Tensor], is_announced: Callable[[], bool]) -> Iterator[None]:
     def check(_: Tensor) -> None:
         if not is_announced():
             raise RuntimeError("GradientLogger did not hear of a backward pass. Call self.manual_backward(loss).")
