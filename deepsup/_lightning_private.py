@@ -59,10 +59,19 @@ def shard_over_all_devices(trainer: Any) -> None:
         strategy._data_parallel_size = trainer.num_nodes * trainer.num_devices
 
 
-def is_made_by_lightning_cli(package: str) -> bool:
-    """Then ``save_hyperparameters`` stores the parsed config, which is plain data, and not the objects."""
+def config_of_lightning_cli(package: str) -> dict[str, Any] | None:
+    """While LightningCLI makes a module: its parsed arguments, as plain data."""
     mixin = importlib.import_module(f"{package}.core.mixins.hparams_mixin")
-    return mixin._given_hyperparameters.get() is not None
+    config: dict[str, Any] | None = mixin._given_hyperparameters.get()
+    return config
+
+
+def store_for_loading(checkpoint: dict[str, Any], config: dict[str, Any]) -> None:
+    """Under the older key that ``load_from_checkpoint`` reads too.
+
+    Under ``hyper_parameters``, LightningCLI would let it override the command line of a resume, in silence.
+    """
+    checkpoint["hparams"] = config
 
 
 @contextmanager

@@ -61,10 +61,11 @@ def buffers_kept() -> Iterator[None]:
 
 
 @contextmanager
-def preserved(*roots: nn.Module) -> Iterator[None]:
+def preserved(*roots: nn.Module, weights: bool = True) -> Iterator[None]:
     """Restores weights, gradients, buffers, modes, other attributes and the random state.
 
-    In place, not by working on a copy: many networks can't be deep-copied once they have run.
+    In place, not by working on a copy: many networks can't be deep-copied once they have run. Without
+    ``weights``, the parameters' values are taken to stay, and are not copied.
     """
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
     modes = [module.training for module in modules]
@@ -80,7 +81,7 @@ def preserved(*roots: nn.Module) -> Iterator[None]:
     try:
         for tensor, _, _ in leaves:
             tensor.grad = None
-        with values_kept(tensors):
+        with values_kept(t for t in tensors if weights or not isinstance(t, nn.Parameter)):
             yield
     finally:
         for tensor, gradient, required in leaves:

@@ -140,5 +140,5 @@ def test_the_trainers_set_up():
     sharded = two(strategy=ModelParallelStrategy(tensor_parallel_size=1))
     of_lightning.shard_over_all_devices(sharded)
     assert sharded.strategy._data_parallel_size == 2
-    assert not of_lightning.is_made_by_lightning_cli("pytorch_lightning")
+    assert of_lightning.config_of_lightning_cli("pytorch_lightning") is None
     assert of_lightning.reductions_of(MeanAbsoluteError())["total"](torch.tensor([1, 2])) == 3

@@ -12,7 +12,7 @@ from .._torch_private import allow_second_backward, function_of
 from ..gradients._graph import GraphNode, leaves_of, nodes_below
 from ..gradients._probing import norm_of
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
-from ..supervision._engine import Scorer, Step
+from ..supervision._engine import NO_GRADIENT, Scorer, Step
 from ..supervision._entry import Entry, Score
 from ..supervision._errors import SupervisionError, listing
 from ..supervision._nested import as_arguments, map_tensors, tensors_in
@@ -99,7 +99,7 @@ class _DrySteps:
         except SupervisionError as error:
             findings.add_error("Criterion", error)
             return None
-        _mismatches.examine(step.plan, self._batch[0], findings)
+        _mismatches.examine(step.plan, self._model, self._batch[0], findings)
         result = step.breakdown
         weighted = [
             (row, result.losses[row.head] * result.weights[row.head])
@@ -112,7 +112,7 @@ class _DrySteps:
         """The criterion's own step, with the scoring in our hands."""
 
         def note(message: str) -> None:
-            if "carries no gradient" not in message:  # which is among the problems
+            if NO_GRADIENT not in message:  # which is among the problems
                 self._findings.note(message)
 
         with engine_of(self._criterion).aside(scorer, note) as steps:

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..gradients._graph import nodes_below
 from ..supervision._entry import Entry
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._nested import tensors_in
@@ -17,12 +18,12 @@ _REARRANGING = ("View", "UnsafeView", "Reshape", "Permute", "Transpose", "Squeez
 _KEEPING = (*_REARRANGING, "Unbind", "Stack", "Cat", "Clone", "ToCopy", "Alias", "Upsample", "Clamp", "Mean")
 
 
-def examine(plan: Plan, inputs: Any, findings: Findings) -> None:
+def examine(plan: Plan, model: nn.Module, inputs: Any, findings: Findings) -> None:
     scored = [entry for entry in plan.entries if entry.weight and isinstance(entry.node.value, Tensor)]
     for entry in scored:
         _examine_activation(entry, findings)
         try:
-            _examine_geometry(entry, inputs, findings)
+            _examine_geometry(entry, model, inputs, findings)
             _examine_channels(entry, [other for other in scored if other.term is entry.term], findings)
         except SupervisionError:
             continue  # its target does not fit at all, which is among the problems already
@@ -51,7 +52,7 @@ def _last_activation(node: Any) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _examine_geometry(entry: Entry, inputs: Any, findings: Findings) -> None:
+def _examine_geometry(entry: Entry, model: nn.Module, inputs: Any, findings: Findings) -> None:
     """Resizing takes head and target to cover the same field, which the sizes may belie."""
     head, place, mode = entry.node.value, f"Head {entry.name!r}", entry.prepared().mode
     if callable(mode) or mode in ("none", "given"):
@@ -66,10 +67,17 @@ def _examine_geometry(entry: Entry, inputs: Any, findings: Findings) -> None:
     elif mode != "crop" and (odd := [(n, m) for n, m in zip(size, full, strict=True) if not _strides(n, m)]):
         what = f"{shapes}, which no stride explains. If valid convolutions cut its border, resizing shifts the labels."
         fix = "Use rescale='crop', or pad the convolutions. If it covers the whole target, give rescale= a callable."
-        if any(length < whole < 2 * length for length, whole in odd):
+        if any(length < whole < 2 * length for length, whole in odd) and not _is_resampled(head, model):
             findings.add(place, what, fix)
         else:
             findings.note(f"{place}: {what}")
+
+
+def _is_resampled(head: Tensor, model: nn.Module) -> bool:
+    """Whether the network resamples on its way to the head, and has no layer that would cut the border."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d)]
+    cuts = any(c.kernel_size > c.stride and (c.padding == "valid" or not any(c.padding)) for c in layers)
+    return not cuts and any(node.name().startswith(("Adaptive", "Upsample")) for node in nodes_below(head.grad_fn))
 
 
 def _strides(length: int, whole: int) -> set[float]:

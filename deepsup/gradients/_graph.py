@@ -73,5 +73,5 @@ def refuse_hidden(parameters: nn.Module | dict[Tensor, str], nodes: list[GraphNo
     shown, hooks = set(leaves_of(nodes)), ExitStack()
     for parameter, name in parameters.items():
         if parameter.requires_grad and parameter not in shown:
-            hooks.enter_context(parameter.register_hook(partial(refuse, name)))
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(refuse, name)))
     return hooks

@@ -12,7 +12,7 @@ from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_cri
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._tree import gather
 from ._graph import leaves_of, nodes_below, refuse_hidden, refuse_reentrant
-from ._heads import HeadGradients, main_names
+from ._heads import HeadGradients, main_names, probe
 from ._probing import probing
 
 _WHO = "head_gradients"
@@ -26,6 +26,7 @@ def head_gradients(
 
     It costs a backward pass for each head, and changes nothing: no ``.grad``, no state of the criterion, and the
     graph stays usable, so call it between the forward pass and the backward. In float16 it scales the loss by itself.
+    Inside ``SampleGradients`` it measures the losses of that block, before clipping.
     Under DDP every rank calls it, and gets the values of the gradients as averaged over the ranks.
 
     Args:
@@ -46,7 +47,7 @@ def head_gradients(
         raise SupervisionError(f"{_WHO} needs outputs with a graph. Run the network, and it, outside no_grad.")
     allow_second_backward()
     engine = engine_of(criterion)
-    with preserved(criterion), engine.aside() as steps:
+    with preserved(criterion, weights=False), engine.aside() as steps:
         criterion(outputs, targets)
         plan, _, breakdown = steps[-1]
         nodes = nodes_below(breakdown.total.grad_fn)
@@ -60,7 +61,7 @@ def head_gradients(
         gradients, names = HeadGradients(shared=True), {p: f"parameter {i}" for i, p in enumerate(trained)}
         with probing(None, breakdown.total.device, nodes), refuse_hidden(names, nodes, _WHO):
             scales = _FLOAT16_SCALES if any(map(takes_float16, nodes)) else [1.0]
-            gradients.add(weighted, main_names(plan, _WHO, engine.warn), trained, scales)
+            gradients.add(probe(weighted, trained, scales), main_names(plan, _WHO, engine.warn))
     norms, cosines = gradients.results()
     return {name: norms[name] for name in weighted}, {name: cosines[name] for name in weighted if name in cosines}
 

@@ -27,20 +27,9 @@ class HeadGradients:
         self._products: dict[str, Tensor] = {}
         self._main: list[str] = []
 
-    def add(
-        self, losses: dict[str, Tensor], main: list[str], inputs: Sequence[Any], scales: Sequence[Tensor | float]
-    ) -> None:
-        """Probe one batch's weighted ``losses``. The gradient of ``main``, a list of their names, is the reference.
-
-        Each loss is multiplied by the first of ``scales`` at which its gradient is finite, to keep float16 in range.
-        """
+    def add(self, vectors: dict[str, Tensor], main: list[str]) -> None:
+        """One batch's gradients. That of ``main``, a list of their names, is the reference."""
         self._main = from_every_rank(main)[0]
-        vectors = {}
-        for name in sorted(losses):  # under FSDP every rank must probe in the same order
-            for i, scale in enumerate(scales, 1):
-                vectors[name] = _gradient(losses[name] * scale, inputs) / scale
-                if i == len(scales) or vectors[name].isfinite().all():
-                    break
         if self._shared:
             self._vectors |= {name: self._vectors.get(name, 0) + vector for name, vector in vectors.items()}
         else:
@@ -68,6 +57,17 @@ class HeadGradients:
         main = sum((vectors[name] for name in self._main if name in vectors), zero)
         main_square = main.square().sum()
         return {name: torch.stack([v.square().sum(), (v * main).sum(), main_square]) for name, v in vectors.items()}
+
+
+def probe(losses: dict[str, Tensor], inputs: Sequence[Any], scales: Sequence[Tensor | float]) -> dict[str, Tensor]:
+    """Each loss's gradient, taken at the first of ``scales`` at which it is finite, to keep float16 in range."""
+    vectors = {}
+    for name in sorted(losses):  # under FSDP every rank must probe in the same order
+        for i, scale in enumerate(scales, 1):
+            vectors[name] = _gradient(losses[name] * scale, inputs) / scale
+            if i == len(scales) or vectors[name].isfinite().all():
+                break
+    return vectors
 
 
 def main_names(plan: Plan, who: str, warn: Warn) -> list[str]:

@@ -1,16 +1,17 @@
 """``mean_over``: what one sample's loss is, where the batch's loss is not the plain mean of its samples'."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._preserve import preserved
 from ..supervision._criterion import DeepSupervisionLoss
 from ..supervision._entry import Entry, Score, mean_of
 from ..supervision._errors import SupervisionError
-from ..supervision._nested import first_samples
+from ..supervision._nested import some_samples, tensors_in
 from ..supervision._ranks import sum_over_ranks, this_rank_only
 from ..supervision._targets import PreparedTarget
 from ..supervision._traits import Traits, loss_name
@@ -19,7 +20,8 @@ MeanOver = Literal["sample", "batch"] | None
 Samples = list[tuple[Any, PreparedTarget]]
 SampleLoss = Callable[[Any, PreparedTarget], Score]
 
-_SAMPLES_PROBED = 4
+_FEWEST_PROBED = 4  # samples
+_VALUES_PROBED = 2**16  # more samples are, up to this size
 
 
 def refuse_joint_losses(criterion: DeepSupervisionLoss, who: str) -> None:
@@ -68,7 +70,7 @@ def doubt_mean(entry: Entry, batches_seen: int) -> str | None:
             f"With {cause}, {name} on each sample alone does not average to its value on the batch, so the step's "
             "gradient changes. State mean_over='batch' to keep the batch's gradient, or mean_over='sample'."
         )
-    if is_due and _differs_on_a_few(entry):
+    if is_due and _differs_on_a_few(entry, batches_seen):
         return (
             f"{name} on each sample alone does not average to its value on the batch, so the step's gradient "
             "changes. If that is meant, state mean_over='sample'."
@@ -89,19 +91,31 @@ def _known_cause(prepared: PreparedTarget, may_look: bool) -> str | None:
     return "ignored labels" if ignores else None
 
 
-def _differs_on_a_few(entry: Entry) -> bool:
+def _differs_on_a_few(entry: Entry, turn: int) -> bool:
     samples, prepared = entry.samples(), entry.prepared()
-    count = min(len(samples), _SAMPLES_PROBED)
+    size = sum(tensor.numel() for tensor in tensors_in(samples[0][0]))
+    count = min(len(samples), max(_FEWEST_PROBED, _VALUES_PROBED // max(size, 1)))
     if count < 2:
         return False
+    stride = len(samples) // count  # from the whole batch, which may be sorted by length
+    which = slice(turn % stride, None, stride)
     head, target, mask = (
-        first_samples(x, count, len(samples)) for x in (entry.node.value, prepared.target, prepared.mask)
+        some_samples(x, which, len(samples)) for x in (entry.node.value, prepared.target, prepared.mask)
     )
-    with preserved(entry.term), torch.no_grad(), this_rank_only():
-        apart = [entry.score_on(*sample) for sample in samples[:count]]
+    with preserved(entry.term, *_modules_behind(entry.term.loss), weights=False), torch.no_grad(), this_rank_only():
+        apart = [entry.score_on(*sample) for sample in samples[which]]
         try:
             together: Tensor = entry.score_on(head, prepared.with_only(target, mask)).loss
         except SupervisionError:
             return False  # it is written for one sample
-    size = max(together.abs().item(), *(score.loss.abs().item() for score in apart))
-    return abs(together.item() - mean_of(apart).loss.item()) > 1e-4 * size
+    largest = max(together.abs().item(), *(score.loss.abs().item() for score in apart))
+    return bool(together.isfinite()) and not abs(together.item() - mean_of(apart).loss.item()) <= 1e-4 * largest
+
+
+def _modules_behind(loss: Any) -> list[nn.Module]:
+    """Those whose state a method or a closure can change."""
+    held = [getattr(loss, "__self__", None)]
+    for cell in getattr(loss, "__closure__", None) or ():
+        with suppress(ValueError):  # not yet assigned
+            held.append(cell.cell_contents)
+    return [each for each in held if isinstance(each, nn.Module)]

@@ -10,7 +10,7 @@ from torch.autograd.graph import GradientEdge
 from ._graph import GraphNode
 
 # Which samples these operations join can depend on the data.
-_SHUFFLING = ("Index", "Gather", "Scatter", "Take", "Put", "Roll", "Sort", "Topk")
+_SHUFFLING = ("Index", "Gather", "Scatter", "Take", "Put", "Roll", "Sort", "Topk", "CopySlices", "Sparse")
 _REARRANGING = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Select", "Unbind")
 
 

@@ -18,7 +18,7 @@ from ..supervision._errors import listing
 from ..supervision._nested import widen
 from ._graph import GraphNode, consumers_of, leaves_of, nodes_below, refuse_reentrant
 from ._mixing import keep_samples_apart, may_change
-from ._probing import norm_of, probing
+from ._probing import PassingHook, norm_of, probing
 from ._rules import Rule, has_rule, rule_for
 
 JOINS_RANKS = (
@@ -41,6 +41,7 @@ class Call:
     version: int
     entry: GraphNode
     output: GradientEdge
+    parameters: set[Tensor]
 
     def squares(self, gradient: Tensor | None) -> Tensor | float:
         if gradient is None:
@@ -66,38 +67,34 @@ class SampleNorms:
     @contextmanager
     def recording(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(self.take_calls)
+            stack.callback(self.calls_behind, [])
             for layer in filter(has_rule, self._model.modules()):
-                stack.enter_context(layer.register_forward_hook(self._record, prepend=True))
+                stack.enter_context(layer.register_forward_hook(PassingHook(self._record), prepend=True))
             yield
 
-    def take_calls(self) -> list[Call]:
-        """Those recorded since they were last taken."""
-        calls, self._calls = self._calls, []
-        return calls
+    def calls_behind(self, nodes: list[GraphNode]) -> list[Call]:
+        """The recorded calls that are part of this graph. All others are forgotten."""
+        graph = set(nodes)
+        self._calls = [call for call in self._calls if call.output.node in graph]
+        return list(self._calls)
 
     def of(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call], seed: Tensor) -> Tensor:
         """The norm for each of ``losses``, shape ``(B,)``, by a backward pass of its own. The graph stays usable."""
         seed = torch.where(seed == 0, 1 / len(seed), seed)
         calls, squares = self._divide(losses, nodes, calls, seed)
         with probing(self._model, losses.device, nodes), torch.no_grad():
-            gradients = _backward(losses, [call.output for call in calls], seed)
-            for call in reversed(calls):
-                squares += call.squares(gradients.pop()) / seed.square()
+            # What autograd.grad returns has passed a hook on that output only if the layer's own backward was not run.
+            with _adding(calls, squares, seed) as done:
+                gradients = _backward(losses, [call.output for call in calls], seed)
+            for call, gradient in zip(calls, gradients, strict=True):
+                squares += 0 if call in done else call.squares(gradient) / seed.square()
         return squares.sqrt()
 
     @contextmanager
     def on_the_way(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call], seed: Tensor) -> Iterator[Tensor]:
         """The squared norms, which fill up as the step's own backward runs. It must start from ``losses`` alone."""
         calls, squares = self._divide(losses, nodes, calls, seed)
-
-        def add(call: Call, gradients: tuple[Tensor | None, ...]) -> None:
-            with torch.autocast(squares.device.type, enabled=False):
-                squares.add_(call.squares(gradients[call.output.output_nr]) / seed.square())
-
-        with ExitStack() as hooks:
-            for call in calls:
-                hooks.enter_context(call.output.node.register_prehook(partial(add, call)))
+        with _adding(calls, squares, seed):
             yield squares
 
     def _divide(
@@ -154,7 +151,9 @@ class SampleNorms:
         if is_view(output):
             output = output.clone()
         entry = get_gradient_edge(x).node if x.requires_grad else None
-        self._calls.append(Call(layer, rule, x.detach(), version_of(x), entry, get_gradient_edge(output)))
+        self._calls.append(
+            Call(layer, rule, x.detach(), version_of(x), entry, get_gradient_edge(output), set(layer.parameters()))
+        )
         return output
 
     def _separate(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call]) -> list[Call]:
@@ -170,6 +169,22 @@ class SampleNorms:
         return [call for call, apart in zip(calls, examined[key], strict=True) if apart]
 
 
+@contextmanager
+def _adding(calls: list[Call], squares: Tensor, seed: Tensor) -> Iterator[set[Call]]:
+    """Adds each call's part to ``squares`` as a backward reaches it. Gives the calls that were reached."""
+    done: set[Call] = set()
+
+    def add(call: Call, gradients: tuple[Tensor | None, ...]) -> None:
+        with torch.autocast(squares.device.type, enabled=False):
+            squares.add_(call.squares(gradients[call.output.output_nr]) / seed.square())
+        done.add(call)
+
+    with ExitStack() as hooks:
+        for call in calls:
+            hooks.enter_context(call.output.node.register_prehook(partial(add, call)))
+        yield done
+
+
 def _joins_ranks(node: GraphNode) -> bool:
     module = function_of(node).__module__
     return module.startswith("torch.distributed") or node.name() == "SyncBatchNormBackward"
@@ -181,16 +196,15 @@ def _backward(losses: Tensor, inputs: list[Any], seed: Tensor) -> list[Any]:
 
 def _sole_users(calls: list[Call], nodes: list[GraphNode], batch: int) -> list[Call]:
     """The calls on a whole, still unchanged batch, outside which nothing uses or hooks the layer's parameters."""
-    consumers = consumers_of(nodes)
-    calls = [call for call in calls if call.output.node in consumers]
-    uses = Counter(call.layer for call in calls)
+    consumers, uses = consumers_of(nodes), Counter(call.layer for call in calls)
 
     def is_sole(call: Call) -> bool:
         _, *rest = inside = nodes_below(call.output.node, stop=call.entry)
         trained = {parameter for parameter in call.layer.parameters() if parameter.requires_grad}
         private = all(consumer in inside for node in rest for consumer in consumers[node])
         hooked = hooks_its_parameters(call.layer) or any(map(has_gradient_hook, trained))
-        return private and not hooked and set(leaves_of(inside)) == trained
+        own = call.parameters == set(call.layer.parameters())  # functional_call swaps them for a call
+        return own and private and not hooked and set(leaves_of(inside)) == trained
 
     intact = [call for call in calls if len(call.x) == batch and version_of(call.x) == call.version]
     return [call for call in intact if uses[call.layer] == 1 and is_sole(call)]

@@ -2,21 +2,22 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import after_backward, allow_second_backward
+from .._torch_private import after_backward, allow_second_backward, running_backward
 from ..supervision._criterion import DeepSupervisionLoss, engine_of
 from ..supervision._engine import Step
 from ..supervision._entry import Entry, Score
 from ..supervision._errors import SupervisionError, listing
 from ..supervision._ranks import is_first_rank
-from ._graph import is_multiple_of, nodes_below, refuse_hidden
+from ._graph import GraphNode, is_multiple_of, nodes_below, refuse_hidden
 from ._means import MeanOver, doubt_mean, refuse_joint_losses
 from ._norms import Call, SampleNorms
 from ._samples import sample_losses
@@ -48,16 +49,22 @@ class Options:
         return self.norms or self.max_norm is not None
 
 
-@dataclass
-class _Waiting:
-    """A batch that is scored, and whose backward has yet to come."""
+@dataclass(eq=False)
+class _Batch:
+    """One call of the criterion, from its scoring to its backward.
+
+    It lives as long as its graph, whose hook holds it, so a batch that is skipped leaves nothing behind.
+
+    Attributes:
+        factors: What clips each sample, in every backward once the norms are known.
+    """
 
     losses: Tensor
+    nodes: list[GraphNode]
     calls: list[Call]
-    token: object = field(default_factory=object)
-    total: Tensor | None = None
     is_expected: bool = False
     is_whole_loss: bool = False
+    factors: Tensor | None = None
 
 
 class PerSample:
@@ -78,7 +85,11 @@ class PerSample:
         self.grad_norms: Tensor | None = None
         self._model, self._criterion, self._options, self._any_backward = model, criterion, options, any_backward
         self._norms = SampleNorms(model, criterion, options.who) if options.wants_norms else None
-        self._waiting: _Waiting | None = None
+        self.batches_scored, self.has_measured = 0, False
+        self._waiting: WeakSet[_Batch] = WeakSet()
+        self._last: _Batch | None = None
+        self._last_total: Tensor | None = None
+        self._measured_in: int | None = None
         self._during_backward = ExitStack()
         refuse_joint_losses(criterion, options.who)
         if self._norms is not None:
@@ -86,13 +97,13 @@ class PerSample:
 
     @property
     def is_waiting(self) -> bool:
-        return self._waiting is not None
+        return bool(self._waiting)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         engine = engine_of(self._criterion)
         with ExitStack() as stack:
-            stack.enter_context(engine.scoring_with(self._score))
+            stack.enter_context(engine.scoring_with(self._score, self._score_aside))
             stack.enter_context(engine.listening(self._note_total))
             stack.callback(self._forget)
             if self._norms is not None:
@@ -101,10 +112,15 @@ class PerSample:
 
     def expect(self, loss: Tensor, scale: Tensor | float = 1.0) -> None:
         """The step's backward is about to start from ``loss``, which a GradScaler has multiplied by ``scale``."""
-        if (waiting := self._waiting) is None or waiting.total is None:
+        last, total = self._last, self._last_total
+        if last is not None and total is not None and is_multiple_of(loss, total):
+            last.is_expected = last.is_whole_loss = True
             return
-        waiting.is_expected, waiting.is_whole_loss = True, is_multiple_of(loss, waiting.total)
-        if waiting.is_whole_loss or waiting.losses.grad_fn in nodes_below(loss.grad_fn):
+        graph = set(nodes_below(loss.grad_fn) if self._waiting else ())
+        batches = [batch for batch in self._waiting if batch.losses.grad_fn in graph]
+        for batch in batches:
+            batch.is_expected = True
+        if batches or last is None or total is None:
             return
         if self._options.max_norm is not None:
             raise SupervisionError(
@@ -112,7 +128,12 @@ class PerSample:
                 "Send criterion(...) or breakdown.total backward, and give the criterion the weights."
             )
         # Made from the heads' losses, perhaps. No backward will come to the vector, so it gets one of its own.
-        torch.autograd.grad(waiting.total * scale, waiting.losses, retain_graph=True)
+        last.is_expected = True
+        torch.autograd.grad(total * scale, last.losses, retain_graph=True)
+
+    def _score_aside(self, entries: list[Entry]) -> tuple[dict[str, Score], None]:
+        scored = [entry for entry in entries if entry.weight]
+        return sample_losses(scored, self._options.mean_over)[1] if scored else {}, None
 
     def _score(self, entries: list[Entry]) -> tuple[dict[str, Score], Tensor | None]:
         entries = [entry for entry in entries if entry.weight]
@@ -122,16 +143,15 @@ class PerSample:
         if self._options.mean_over is None:
             self._doubt(entries)
         losses = torch.stack([by_entry[entry.name] * entry.weight for entry in entries]).sum(0)
-        self.losses, self.grad_norms = losses.detach(), None
+        self.losses, self.grad_norms, self.batches_scored = losses.detach(), None, self.batches_scored + 1
         if self._norms is None or not losses.requires_grad:
             return scores, None
-        if self._waiting is not None:
-            raise SupervisionError(
-                "Per-sample norms need the whole loss from one call of the criterion a backward. Use several Terms."
-            )
-        self._waiting = _Waiting(losses, self._norms.take_calls())
-        losses.register_hook(self._hook_for(self._waiting.token))
-        return scores, losses.mean() * share
+        nodes = nodes_below(losses.grad_fn)
+        self._last, self._last_total = _Batch(losses, nodes, self._norms.calls_behind(nodes)), None
+        self._waiting.add(self._last)
+        hooked = losses.clone()  # probes start below it, and the batch does not hold its own hook
+        hooked.register_hook(partial(self._on_gradient, self._last))
+        return scores, hooked.mean() * share
 
     def _doubt(self, entries: list[Entry]) -> None:
         seen = _batches_seen[self._criterion] = _batches_seen.get(self._criterion, 0) + 1
@@ -140,42 +160,39 @@ class PerSample:
                 engine_of(self._criterion).warn(message)
 
     def _note_total(self, step: Step) -> None:
-        if step.plan.training and self._waiting is not None and self._waiting.total is None:
-            self._waiting.total = step.breakdown.total
+        if step.plan.training and self._last is not None and self._last_total is None:
+            self._last_total = step.breakdown.total
 
-    def _hook_for(self, token: object) -> Callable[[Tensor], Tensor]:
-        """It holds no graph, and scales the samples' gradients in every backward after the norms are known."""
-        factors: list[Tensor] = []
+    def _on_gradient(self, batch: _Batch, gradient: Tensor) -> Tensor:
+        if batch in self._waiting and (batch.is_expected or self._any_backward):
+            if self._measured_in == running_backward():
+                raise SupervisionError(
+                    "Per-sample norms need the whole loss from one call of the criterion, but this backward has "
+                    "several. Use several Terms in one call, or send each call backward by itself."
+                )
+            self._waiting.remove(batch)
+            self._measured_in, self.has_measured, self.losses = running_backward(), True, batch.losses.detach()
+            if batch is self._last:
+                self._last = self._last_total = None
+            self._measure(batch, gradient)
+            batch.nodes, batch.calls = [], []
+        return gradient if batch.factors is None else gradient * batch.factors
 
-        def hook(gradient: Tensor) -> Tensor:
-            waiting = self._waiting
-            if waiting is not None and waiting.token is token and (waiting.is_expected or self._any_backward):
-                self._waiting = None  # also so that the probes pass through here
-                if (found := self._join_backward(waiting, gradient)) is not None:
-                    factors.append(found)
-            return gradient * factors[0] if factors else gradient
-
-        return hook
-
-    def _join_backward(self, waiting: _Waiting, gradient: Tensor) -> Tensor | None:
-        """Take the norms, and return the factors that clip."""
+    def _measure(self, batch: _Batch, gradient: Tensor) -> None:
         assert self._norms is not None
-        losses, max_norm, factors = waiting.losses, self._options.max_norm, None
-        nodes = nodes_below(losses.grad_fn)
+        losses, nodes, max_norm = batch.losses, batch.nodes, self._options.max_norm
+        self._norms.calls_behind([])
         self._during_backward.enter_context(refuse_hidden(self._model, nodes, self._options.who))
         after_backward(self._during_backward.close)
-        if max_norm is None and waiting.is_whole_loss:
-            squares = self._during_backward.enter_context(
-                self._norms.on_the_way(losses, nodes, waiting.calls, gradient)
-            )
+        if max_norm is None and batch.is_whole_loss:
+            squares = self._during_backward.enter_context(self._norms.on_the_way(losses, nodes, batch.calls, gradient))
             self._during_backward.callback(lambda: setattr(self, "grad_norms", squares.sqrt()))
         else:
-            self.grad_norms = norms = self._norms.of(losses, nodes, waiting.calls, gradient)
+            self.grad_norms = norms = self._norms.of(losses, nodes, batch.calls, gradient)
             if max_norm is not None:
                 # An overflow must reach the GradScaler: a factor of 0 would hide it, and 1 would skip the clipping.
-                factors = torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), torch.nan)
+                batch.factors = torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), torch.nan)
         self._say_what_is_slow(self._norms.slow)
-        return factors
 
     def _say_what_is_slow(self, names: list[str]) -> None:
         if names and is_first_rank() and self._model not in _said_slow:
@@ -188,5 +205,6 @@ class PerSample:
             )
 
     def _forget(self) -> None:
-        self._waiting = None
+        self._waiting.clear()
+        self._last = self._last_total = None
         self._during_backward.close()

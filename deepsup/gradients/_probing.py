@@ -1,8 +1,8 @@
 """Extra backward passes that leave no trace."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,3 +36,16 @@ def norm_of(gradient: Tensor) -> Tensor:
     """The norm in at least float32, of a sparse gradient too, and of a sharded one over all its shards."""
     norm = torch.linalg.vector_norm(widen(gradient.coalesce().values() if gradient.is_sparse else gradient))
     return cast(Tensor, norm.full_tensor() if hasattr(norm, "full_tensor") else norm)
+
+
+class PassingHook:
+    """A forward hook that is on a model for a while. In a copy or a pickle made meanwhile, it does nothing."""
+
+    def __init__(self, hook: Callable[..., Any] | None = None) -> None:
+        self._hook = hook
+
+    def __call__(self, *arguments: Any) -> Any:
+        return None if self._hook is None else self._hook(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PassingHook, ()

@@ -137,8 +137,8 @@ _RULES: dict[type[nn.Module], tuple[Rule, int]] = {
 
 def has_rule(layer: nn.Module) -> bool:
     """Whether this is a stock layer whose ``weight`` and ``bias`` are its parameters."""
-    names = parameter_slots(layer)
-    return type(layer) in _RULES and "weight" in names and names <= {"weight", "bias"} and "forward" not in vars(layer)
+    names = parameter_slots(layer) if type(layer) in _RULES else set()
+    return "weight" in names and names <= {"weight", "bias"} and "forward" not in vars(layer)
 
 
 def rule_for(layer: Any, x: Tensor) -> Rule | None:

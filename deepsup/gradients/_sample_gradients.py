@@ -53,7 +53,7 @@ class SampleGradients:
         self._options = Options("SampleGradients", norms, max_norm, mean_over)
         self._samples = PerSample(model, criterion, self._options, any_backward=True)
         self._block: ExitStack | None = None
-        self._last_sent: Tensor | None = None
+        self._sent = 0
 
     @property
     def losses(self) -> Tensor | None:
@@ -71,13 +71,15 @@ class SampleGradients:
         Args:
             backward: What to call in place of ``loss.backward()``, such as ``fabric.backward``.
         """
-        needs_batch = self._options.wants_norms and not self._samples.is_waiting
-        if self._block is None or self.losses is None or (needs_batch and self.losses is self._last_sent):
+        is_stale = (
+            self._options.wants_norms and not self._samples.is_waiting and self._sent == self._samples.batches_scored
+        )
+        if self._block is None or self.losses is None or is_stale:
             raise SupervisionError(
                 "SampleGradients saw no training call of its criterion for this backward. "
                 "Put the forward pass, the criterion and one backward inside `with SampleGradients(...)`."
             )
-        self._last_sent = self.losses
+        self._sent = self._samples.batches_scored
         self._samples.expect(loss)
         (backward or torch.autograd.backward)(loss)
 
@@ -85,11 +87,12 @@ class SampleGradients:
         block = ExitStack()
         block.enter_context(self._samples.watching())
         self._block, self._samples.losses, self._samples.grad_norms = block, None, None
+        self._samples.has_measured = False
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         assert self._block is not None
-        block, self._block, is_waiting = self._block, None, self._samples.is_waiting
+        block, self._block, is_waiting = self._block, None, self._samples.is_waiting and not self._samples.has_measured
         block.close()
         if error_type is None and (is_waiting or self.losses is None):
             missed = "no backward went through its total" if is_waiting else "its criterion saw no training step"

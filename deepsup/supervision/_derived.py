@@ -1,27 +1,29 @@
-"""A target that a callable makes, and whether it makes it from the network's own outputs."""
+"""A target that a callable makes, and what it makes it from."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._preserve import RandomState
 from ._nested import map_tensors, tensors_in
 
 # These take no more from a head than its shape, dtype and device.
-_FORM_ONLY = {
-    "__get__",
-    "__len__",
-    "size",
-    "dim",
-    "numel",
-    "is_floating_point",
-    "type_as",
-    "expand_as",
-    "view_as",
-    "to",
-}
+_FORM_ONLY = {"__get__", "__len__", "size", "dim", "numel", "type_as", "expand_as", "view_as", "reshape_as", "to"}
+
+
+class Reads(NamedTuple):
+    """The tensors whose values a callable reads, by their places in ``tensors_in``.
+
+    Attributes:
+        returns: The one of the targets that it returns unchanged, if it does.
+    """
+
+    outputs: frozenset[int]
+    targets: frozenset[int]
+    returns: int | None = None
 
 
 class Derived:
@@ -29,7 +31,7 @@ class Derived:
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
         self.function = function
-        self._is_teacher: bool | None = None
+        self._reads: dict[bool, Reads] = {}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Derived) and other.function is self.function
@@ -41,25 +43,30 @@ class Derived:
         with torch.no_grad():
             return map_tensors(Tensor.detach, self.function(outputs, targets))
 
-    def is_teacher(self, outputs: Any, targets: Any) -> bool:
-        """Whether it reads the values of ``outputs``. One call shows that, and the answer is kept."""
-        if self._is_teacher is None:
+    def reads(self, outputs: Any, targets: Any, *, training: bool) -> Reads:
+        """One extra call shows it. The answer is kept, for training and for eval mode apart."""
+        if training not in self._reads:
+            labels = {id(tensor): i for i, tensor in enumerate(tensors_in(targets))}
             # A network may hand its labels through, and those are no teacher.
-            own = {id(t) for t in tensors_in(outputs)} - {id(t) for t in tensors_in(targets)}
+            own = {id(tensor): i for i, tensor in enumerate(tensors_in(outputs)) if id(tensor) not in labels}
+            random = RandomState.now()
             try:
-                with _Watch(own) as watch:
-                    self(outputs, targets)
+                with torch.no_grad(), _Watch() as watch:
+                    result = self.function(outputs, targets)
             except Exception:
-                return True  # if its term is scored, the error comes again there
-            self._is_teacher = watch.saw_a_read
-        return self._is_teacher
+                return Reads(frozenset(own.values()), frozenset())  # if its term is scored, the error comes there
+            finally:
+                random.restore()
+            seen = watch.seen | set(map(id, tensors_in(result)))
+            of_outputs, of_targets = (frozenset(ids[i] for i in seen & ids.keys()) for ids in (own, labels))
+            self._reads[training] = Reads(of_outputs, of_targets, labels.get(id(result)))
+        return self._reads[training]
 
 
 class _Watch(TorchFunctionMode):
-    def __init__(self, watched: set[int]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._watched = watched
-        self.saw_a_read = False
+        self.seen: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -68,5 +75,5 @@ class _Watch(TorchFunctionMode):
             read = []
         elif name in _FORM_ONLY:
             read = [args[:1]] if isinstance(result, Tensor) else []
-        self.saw_a_read |= any(id(tensor) in self._watched for tensor in tensors_in(read))
+        self.seen.update(map(id, tensors_in(read)))
         return result

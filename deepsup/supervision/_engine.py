@@ -18,7 +18,7 @@ from ._layout import Layout
 from ._plan import Plan, Request, make_plan
 from ._ranks import from_every_rank, ranks_agree, world_size
 from ._targets import Targets
-from ._term import spec_of
+from ._term import TermSpec, spec_of
 from ._tree import Node, walk
 from ._weights import Weight
 
@@ -68,6 +68,21 @@ Listener = Callable[[Step], None]
 Scorer = Callable[[list[Entry]], tuple[dict[str, Score], Tensor | None]]
 """Scores a training step's entries in the criterion's place, and may also give their weighted sum."""
 
+NO_GRADIENT = "carries no gradient, so nothing learns from it"
+
+_collectors: list[Listener] = []
+
+
+@contextmanager
+def steps_inside() -> Iterator[list[Step]]:
+    """The steps of every criterion that is called inside: a subclass may call itself twice, or call another."""
+    steps: list[Step] = []
+    _collectors.append(steps.append)
+    try:
+        yield steps
+    finally:
+        _collectors.pop()
+
 
 class Engine:
     """The state of a criterion. A copy, or a pickle, starts without listeners and scorer."""
@@ -79,6 +94,7 @@ class Engine:
         self.warn: Warn = WarnOnce()
         self._listeners: list[Listener] = []
         self._scorer: Scorer | None = None
+        self._aside_scorer: Scorer | None = None
         self._hints = Hints()
         self._always_trains = False
         self._blueprint: Blueprint | None = None
@@ -106,7 +122,7 @@ class Engine:
         else:
             scores, total = {entry.name: entry.score() for entry in queue if entry.weight}, None
         step = Step(plan, scores, self._reduce(plan, scores, total, tensors[0]))
-        for listener in tuple(self._listeners):
+        for listener in (*self._listeners, *_collectors):
             listener(step)
         return step
 
@@ -114,6 +130,12 @@ class Engine:
         """The heads of an eval-mode output, for a prediction: a plan with a main head and no entries."""
         nodes, targets = _heads_of(outputs), Targets(outputs, None, self.warn, training=False)
         return plan_answer(self._request(settings, nodes, targets), self.layout, self._hints)
+
+    def inherit(self, other: "Engine", specs: list[TermSpec], other_specs: list[TermSpec]) -> None:
+        """Take over what training showed a criterion that this one replaces, if both choose the same heads."""
+        ours, theirs = ([(s.heads, s.exclude, s.stack_dim) for s in each] for each in (specs, other_specs))
+        if ours == theirs and self.main == other.main and not self.layout.names:
+            self.layout = other.layout
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
@@ -124,12 +146,13 @@ class Engine:
             self._listeners.remove(listener)
 
     @contextmanager
-    def scoring_with(self, scorer: Scorer) -> Iterator[None]:
+    def scoring_with(self, scorer: Scorer, aside: Scorer | None = None) -> Iterator[None]:
+        """``aside`` scores alike and keeps nothing, for steps within :meth:`aside`."""
         if self._scorer is not None:
             raise SupervisionError(
                 "This criterion is already scored sample by sample. Use one PerSampleBackward or SampleGradients."
             )
-        with self._set(_scorer=scorer):
+        with self._set(_scorer=scorer, _aside_scorer=aside):
             yield
 
     @contextmanager
@@ -144,7 +167,7 @@ class Engine:
         steps: list[Step] = []
         with self._set(
             _listeners=[steps.append],
-            _scorer=scorer,
+            _scorer=scorer or self._aside_scorer,
             _always_trains=True,
             _blueprint=None,
             layout=self.layout,
@@ -171,6 +194,8 @@ class Engine:
         if self._blueprint is not None and self._blueprint.form == form_of(request):
             return self._blueprint.plan(request)
         plan = make_plan(request, progress)
+        if plan.layout is not None:
+            plan.layout.earlier = self.layout.earlier.union(*self.layout.names)
         self._blueprint = Blueprint.of(plan, request)
         return plan
 
@@ -216,8 +241,8 @@ class Engine:
         for entry in unheard:
             if entry.name in losses:
                 self.warn(
-                    f"Head {entry.name!r} is supervised, but {'its loss' if entry.has_gradient() else 'it'} carries no "
-                    "gradient, so nothing learns from it. Look for a detach(), no_grad or NumPy step, or exclude it."
+                    f"Head {entry.name!r} is supervised, but {'its loss' if entry.has_gradient() else 'it'} "
+                    f"{NO_GRADIENT}. Look for a detach(), no_grad or NumPy step, or exclude it."
                 )
             if entry.has_gradient():
                 total = total + entry.anchor()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._derived import Derived
+from .._torch_private import version_of
 from ._errors import SupervisionError, describe
 from ._nested import is_listed, items_of, map_tensors, split_head, split_target, tensors_in, widen
 from ._ranks import this_rank_only
@@ -25,7 +25,7 @@ class Score(NamedTuple):
 
     Attributes:
         parts: What the loss returned for logging.
-        pixel_term: In eval mode, the summand of ``loss`` that is a mean over counted pixels, if it is known.
+        pixel_term: The summand of ``loss`` that is a mean over counted pixels. Our losses give it in eval mode only.
         pixels: What that mean divided by.
     """
 
@@ -59,7 +59,7 @@ class Entry:
 
     def is_teacher(self) -> bool:
         """Whether its target is made from the network's own outputs."""
-        return isinstance(self.spec.target, Derived) and self.targets.is_teacher(self.spec.target)
+        return bool(self.targets.teachers(self.spec.target))
 
     def score(self) -> Score:
         if not self.spec.per_sample:
@@ -84,7 +84,15 @@ class Entry:
             return self._score_ours(value, prepared)
         divisor = prepared.divisor
         if divisor is None:
-            return self._call(self.term.loss, value, prepared)
+            if prepared.traits.is_torchs or not isinstance(target := prepared.target, Tensor) or target.is_inference():
+                return self._call(self.term.loss, value, prepared)
+            version, score = version_of(target), self._call(self.term.loss, value, prepared)
+            if version_of(target) != version:
+                self.targets.warn(
+                    f"{loss_name(self.term.loss)} changes its target in place, and other heads get the same one. "
+                    "Have the loss work on target.clone()."
+                )
+            return score
         counts = divisor > 0  # where nothing does, torch's cross-entropy is 0/0
         if counts.is_cpu and counts:  # on a GPU, looking would cost more than the guard
             loss = self._call(self.term.loss, value, prepared).loss
@@ -157,15 +165,19 @@ class Entry:
         except (torch.OutOfMemoryError, MemoryError):
             raise  # batch-size finders look for these types
         except Exception as error:
+            if type(error).__module__ == "torch.utils.checkpoint":
+                raise  # that is how it ends a recomputation early
             raise SupervisionError(
                 f"Head {self.name!r}: {loss_name(self.term.loss)} failed on {describe(value)} with the target "
                 f"{describe(prepared.target)}: {type(error).__name__}: {str(error).rstrip('.')}. "
-                + self._likeliest_fix(value, prepared.target)
+                + self._likeliest_fix(prepared)
             ) from error
 
-    def _likeliest_fix(self, value: Any, target: Any) -> str:
-        fixes = []
-        if isinstance(value, Tensor) and self.spec.heads == ("**",) and self.node.path and not self.targets.came_bare:
+    def _likeliest_fix(self, prepared: PreparedTarget) -> str:
+        fixes, target, traits = [], prepared.target, prepared.traits
+        if traits.takes_labels and isinstance(target, Tensor) and target.dtype != torch.long:
+            fixes.append("Labels must be int64: give target.long(), and resize them by 'nearest' or 'max'.")
+        if not (traits.is_torchs or traits.is_ours or self.targets.came_bare) and self.spec.heads == ("**",):
             fixes.append("It got one tensor of the output; if it takes the whole output, set heads='.'.")
         if items_of(target) and self.spec.target is None and not (is_listed(target) and self.spec.per_sample):
             fixes.append(f"It got all the targets. {choose_one(target)}")

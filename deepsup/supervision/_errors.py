@@ -1,5 +1,6 @@
 """The error and the warning of this package, and the wording that their messages share."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -56,10 +57,17 @@ def describe(value: Any) -> str:
     return str(tuple(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-def refuse_assignment(owner: object, name: str, fix: str) -> None:
-    """Refuse to set a constructor's argument afterwards, where nothing would read it.
+def refuse_assignment(owner: object, name: str, fix: str, *, is_common_name: bool = False) -> None:
+    """From ``__setattr__``: refuse to set a constructor's argument afterwards, where nothing would read it.
 
-    A subclass may use the same name for an attribute of its own.
+    A subclass may have an attribute of that name, and so may any object if the name is a common one. There it is a
+    warning, and none if the object sets it on itself or has it already.
     """
-    if type(owner).__module__.startswith("deepsup."):
-        raise AttributeError(f"{type(owner).__name__} reads {name}= once, when it is made. {fix}")
+    message = f"{type(owner).__name__} reads {name}= once, when it is made. {fix}"
+    if type(owner).__module__.startswith("deepsup.") and not is_common_name:
+        raise AttributeError(message)
+    caller = inspect.currentframe()
+    while caller is not None and caller.f_code.co_name in ("refuse_assignment", "__setattr__"):
+        caller = caller.f_back
+    if not hasattr(owner, name) and (caller is None or caller.f_locals.get("self") is not owner):
+        warnings.warn(message, SupervisionWarning, stacklevel=3)

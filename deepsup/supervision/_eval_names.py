@@ -20,12 +20,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ._entry import Entry
 from ._errors import NotYetKnown, SupervisionError, describe, listing
 from ._layout import Layout
 from ._nested import is_listed
 from ._patterns import as_index, covered, matches
 from ._plan import Request
 from ._select import Selection, head_names, select
+from ._traits import Traits
 from ._tree import BARE, Level, Node, Path, name_of, unstack, walk
 
 Keys = tuple[str, ...]
@@ -50,6 +52,7 @@ class EvalNames:
     Attributes:
         selection: The heads of each term. A node has the name and path of the head that it stands for.
         alone: The output is one tensor, which stands for the main head.
+        lacks_places: A list or a container of training has come with fewer items, or as one tensor.
     """
 
     def __init__(self, request: Request, layout: Layout, hints: Hints, *, scoring: bool) -> None:
@@ -64,6 +67,7 @@ class EvalNames:
             self._assume_a_longer_list()
         self._index_training()
         self._other_readings = 0
+        self.lacks_places = self.alone and len(self._layout.heads) > 1
         self.selection = self._read(None)
         if not any(self.selection.by_term) and (scoring or not (self.alone or main)):
             raise (NotYetKnown if self.alone and main and self._main_path is None else SupervisionError)(
@@ -78,6 +82,25 @@ class EvalNames:
     def in_training(self, term: int) -> list[str]:
         """The names of a term's heads, if they are known."""
         return self._layout.names[term] if self._layout.names else []
+
+    def is_stranger(self, entry: Entry) -> bool:
+        """Whether a scored tensor stands for no head of training, or has other classes than that one."""
+        node, shapes = entry.node, self._shapes
+        if self.alone or not self._layout.ndims or not shapes or not isinstance(node.value, Tensor):
+            return False
+        if (shape := shapes.get(_keys(node.path))) is not None:
+            traits = Traits(entry.term.loss)
+            return (traits.takes_labels or traits.activation == "softmax") and shape[1:2] != node.value.shape[1:2]
+        keys = _keys(node.path)
+        place = next(keys[:depth] for depth in range(len(keys), -1, -1) if not depth or keys[:depth] in self._below)
+        in_a_longer_list = any(level.listed for level in self._levels.get(place, {}).values()) and place != keys
+        is_lone = len(shapes) == len(self.selection.heads()) == 1
+        return not (
+            place == keys
+            or is_lone
+            or node.name in self._layout.earlier
+            or (in_a_longer_list and node.path[len(place)].listed)
+        )
 
     @property
     def knows_training(self) -> bool:
@@ -103,6 +126,8 @@ class EvalNames:
 
     def _shapes_belie(self, default_main: Path | None) -> bool:
         """Whether all that came has the shapes of other heads, so that the finest was not the answer after all."""
+        if self._targets.shape() != self._layout.target_shape:
+            return False
         shapes = {path: tuple(shape[1:]) for path, shape in self._layout.heads}
         came = {tuple(node.value.shape[1:]) for node in self._came if isinstance(node.value, Tensor)}
         return default_main in shapes and shapes[default_main] not in came and came <= set(shapes.values())
@@ -122,6 +147,7 @@ class EvalNames:
                 self._layout = Layout(self._main_path, names, [], [(path, ()) for path in paths])
 
     def _index_training(self) -> None:
+        self._shapes = {_keys(path): tuple(shape) for path, shape in self._layout.heads}
         self._levels: dict[Keys, dict[str, Level]] = defaultdict(dict)  # what each container held
         self._below: dict[Keys, list[tuple[Path, int]]] = defaultdict(list)  # each place's heads, with their ndim
         for path, shape in self._layout.heads or ([(self._main_path, ())] if self._main_path else ()):
@@ -234,7 +260,7 @@ class EvalNames:
         length, missing = example.length, example.length - level.length
         if missing <= 0:
             return level
-        main = self._main_path or ()
+        self.lacks_places, main = True, self._main_path or ()
         step = main[len(parent)] if len(main) > len(parent) and main[: len(parent)] == parent else None
         if step is not None and (step.from_end == -1 or step.key == "0"):
             offset = missing if step.from_end == -1 else 0

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ._entry import Entry
 from ._errors import NotYetKnown, SupervisionError, listing
 from ._eval_names import EvalNames, Hints
 from ._layout import Layout
@@ -23,7 +24,7 @@ def make_eval_plan(request: Request, layout: Layout, hints: Hints) -> Plan:
 def plan_answer(request: Request, layout: Layout, hints: Hints) -> Plan:
     """The heads of an output that is not to be scored."""
     names = EvalNames(request, layout, hints, scoring=False)
-    return Plan([], names.selection, False, None, _main_of(request, names))
+    return Plan([], names.selection, False, None, _main_of(request, names), request.doubts)
 
 
 class _EvalPlanner:
@@ -43,6 +44,7 @@ class _EvalPlanner:
                 "Fewer heads came in eval mode than in training, and which they are changes their weight or term. "
                 f"They are taken as they came: {listing(head_names(names.selection.nodes))}. {fix}"
             )
+        self._doubt_entries([entry for entry in plan.entries if entry.weight])
         if not any(entry.weight for entry in plan.entries):  # they may only start at 0
             plan = self._at(1.0)
         if not any(entry.weight for entry in plan.entries):
@@ -57,7 +59,7 @@ class _EvalPlanner:
         return plan
 
     def _at(self, progress: float) -> Plan:
-        plan = Plan([], self._names.selection, False, None, self._main)
+        plan = Plan([], self._names.selection, False, None, self._main, self._request.doubts)
         return weighed(plan, self._request, self._all_weights(plan.selection, progress), progress)
 
     def _outcome(self, selection: Selection) -> Any:
@@ -76,19 +78,14 @@ class _EvalPlanner:
         if listed is None:
             self._doubt_patterns("weights", spec.weights.patterns, nodes)
             return spec.weights.of(nodes, progress, strict=False)
-        trained, matters = names.in_training(term), len(set(listed)) > 1
+        trained = names.in_training(term)
         places = {name: i for i, name in enumerate(trained)} if len(trained) == len(listed) else {}
         if all(node.name in places for node in nodes):
             return [listed[places[node.name]] for node in nodes]
         if len(nodes) >= len(listed):
-            if places and matters and len(nodes) == len(listed):
-                self._request.warn(
-                    "The heads of eval mode have other names than in training, so they take the list's weights in "
-                    "order. Give weights= as a dict."
-                )
             return spec.weights.of(nodes, progress, strict=False)
         if main is None and (names.alone or [node.name for node in nodes] == ["0"]):
-            if matters and not (names.is_wrapped_output or any(True for _ in names.other_readings())):
+            if len(set(listed)) > 1 and not (names.is_wrapped_output or any(True for _ in names.other_readings())):
                 self._request.warn(f"One head came in eval mode, and takes the first weight of the list. {_NAME_MAIN}")
             return listed[:1]
         if (
@@ -103,6 +100,20 @@ class _EvalPlanner:
             "and no training step has shown their places in the list. Give weights= as a dict by name, run one "
             "training step first, or load the module's checkpoint."
         )
+
+    def _doubt_entries(self, entries: list[Entry]) -> None:
+        """Eval mode may return more than heads, such as probabilities or features, or less than a teacher reads."""
+        names, warn = self._names, self._request.warn
+        if strangers := [entry.node.label for entry in entries if names.is_stranger(entry)]:
+            warn(
+                f"Eval mode returns {listing(strangers)}, which training did not, or with other classes, and that is "
+                "scored as a head. Choose the heads with heads=, or leave it out in the module's infer."
+            )
+        if names.lacks_places and (taught := [entry.name for entry in entries if entry.is_teacher()]):
+            warn(
+                f"The target= of {listing(taught)} reads the outputs, which in eval mode are fewer, so it may read "
+                "another head, or a sample of a bare tensor. Take the main head out of that term with exclude=."
+            )
 
     def _doubt_patterns(self, argument: str, patterns: Sequence[str], nodes: list[Node]) -> None:
         """Before training, a pattern may mean a head that came under another name."""
@@ -120,7 +131,7 @@ class _EvalPlanner:
         elif names.alone:
             unsure = [] if "main" in patterns else patterns
         else:
-            unsure = [p for p in patterns if not covered(p, nodes) and _counts_positions(p)]
+            unsure = [p for p in patterns if not covered(p, nodes) and _counts_from_another_end(p, main)]
         if unsure:
             self._request.warn(
                 f"No training step has shown whether {listing(unsure)} in {argument}= means a head that came in "
@@ -146,8 +157,11 @@ def _weights_of(head: Node, plan: Plan) -> set[float]:
     return {entry.weight for entry in plan.entries if entry.node.name == head.name}
 
 
-def _counts_positions(pattern: str) -> bool:
-    return any(as_index(level) is not None for level in pattern.split("/"))
+def _counts_from_another_end(pattern: str, main: str | None) -> bool:
+    """Whether the pattern has a position that a shorter list, which keeps the main head's end, would shift."""
+    ends = (main or "").split("/")
+    indices = [(depth, as_index(level)) for depth, level in enumerate(pattern.split("/"))]
+    return any(ends[depth : depth + 1] != ["-1" if i < 0 else "0"] for depth, i in indices if i is not None)
 
 
 def _may_match(pattern: str, assumed: Path) -> bool:

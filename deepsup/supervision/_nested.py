@@ -130,16 +130,16 @@ def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
     )
 
 
-def first_samples(value: Any, count: int, of: int) -> Any:
-    """The first ``count`` samples of a head, target or mask that has ``of``."""
+def some_samples(value: Any, which: slice, count: int) -> Any:
+    """A slice of the samples of a head, target or mask that has ``count``."""
     if isinstance(value, Tensor):
-        return value[:count] if value.shape[:1] == (of,) else value
+        return value[which] if value.shape[:1] == (count,) else value
     items = items_of(value)
     if items is None:
         return value
-    if is_listed(value) and len(items) == of and not _batched(value, of):
-        return value[:count]
-    return rebuild(value, [(key, first_samples(item, count, of)) for key, item in items])
+    if is_listed(value) and len(items) == count and not _batched(value, count):
+        return value[which]
+    return rebuild(value, [(key, some_samples(item, which, count)) for key, item in items])
 
 
 def _batched(items: Any, count: int) -> bool:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ._entry import Entry
 from ._errors import SupervisionError, Warn, listing
 from ._layout import Layout
-from ._select import Selection, default_main, finest, head_names, names_a_side_head, one, select
+from ._select import Selection, default_main, head_names, names_a_side_head, one, select
 from ._targets import Targets
+from ._tasks import answers, rivals
 from ._term import Term, TermSpec
 from ._tree import Node
 from ._weights import Weight, weight_at
@@ -25,6 +26,10 @@ class Request(NamedTuple):
     side_weight: Weight
     warn: Warn
 
+    @property
+    def doubts(self) -> Warn | None:
+        return self.warn if self.main is None else None
+
 
 @dataclass(slots=True)
 class Plan:
@@ -34,6 +39,7 @@ class Plan:
         entries: Each term on each of its heads, those of weight 0 too.
         training: Whether the heads carry gradients.
         layout: What eval mode needs to know of this step, if it is a training step.
+        doubts: Where nobody stated the main head: what is told of a doubt about it, once somebody uses it.
     """
 
     entries: list[Entry]
@@ -41,6 +47,7 @@ class Plan:
     training: bool
     layout: Layout | None
     _main: Node | SupervisionError | None
+    doubts: Warn | None = None
 
     @property
     def main(self) -> Node | None:
@@ -54,6 +61,11 @@ class Plan:
             raise SupervisionError(
                 f"Several of the heads {listing(head_names(self.selection.nodes))} are equally fine, so which is the "
                 "model's answer? Name it: DeepSupervisionLoss(..., main='-1') for the last, or main='0' for the first."
+            )
+        if self.doubts is not None and (rival := next(rivals(main, self.selection, self.entries), None)):
+            self.doubts(
+                f"Head {main.name!r} is taken for the model's answer, as no head before it is as fine, but {rival!r} "
+                "looks more like it. Name the answer: DeepSupervisionLoss(..., main='<name>')."
             )
         return main
 
@@ -74,7 +86,10 @@ def make_plan(request: Request, progress: float) -> Plan:
     )
     by_term = zip(request.specs, selection.by_term, strict=True)
     weights = [spec.weights.of(heads, progress, strict=True) for spec, heads in by_term]
-    return weighed(Plan([], selection, True, Layout.of(selection, main), main), request, weights, progress)
+    plan = weighed(Plan([], selection, True, None, main, request.doubts), request, weights, progress)
+    is_doubted = request.main is None and main is not None and any(rivals(main, selection, plan.entries))
+    plan.layout = Layout.of(selection, None if is_doubted else main, request.targets.shape())
+    return plan
 
 
 def checked_default_main(selection: Selection, warn: Warn) -> Node | None:
@@ -102,9 +117,12 @@ def weighed(plan: Plan, request: Request, weights: list[list[float]], progress: 
             entries[name] = Entry(name, node, term, spec, weight, request.targets)
     plan.entries = list(entries.values())
     if request.side_weight != 1:
-        answers, factor = _answers(plan), weight_at(request.side_weight, progress)
+        spared, factor = (
+            answers(plan.entries, plan.main_entries(), request.warn),
+            weight_at(request.side_weight, progress),
+        )
         for entry in plan.entries:
-            entry.weight *= 1 if entry in answers else factor
+            entry.weight *= 1 if entry in spared else factor
     if not any(entry.weight for entry in plan.entries) and not weights_move(request.specs, request.side_weight):
         raise SupervisionError(f"Every head has weight 0 ({listing(entries)}). Give one a positive weight.")
     return plan
@@ -112,17 +130,3 @@ def weighed(plan: Plan, request: Request, weights: list[list[float]], progress: 
 
 def weights_move(specs: Sequence[TermSpec], side_weight: Weight) -> bool:
     return callable(side_weight) or any(spec.weights.anneals for spec in specs)
-
-
-def _answers(plan: Plan) -> set[Entry]:
-    """The entries that are no side heads: the main head's, and those of the finest head of each other task."""
-    main = plan.main_entries()
-    names = {entry.node.name for entry in main}
-    tasks: dict[Any, list[Entry]] = {}
-    for entry in plan.entries:
-        if not entry.is_teacher():
-            tasks.setdefault(entry.spec.target, []).append(entry)
-    for entries in tasks.values():
-        if set(main).isdisjoint(entries):
-            names.update(node.name for node in finest([entry.node for entry in entries]))
-    return {*main, *(entry for entries in tasks.values() for entry in entries if entry.node.name in names)}

@@ -23,7 +23,7 @@ def check_target(traits: Traits, shape: Shape, target: Any, stack: tuple[int, in
     if traits.takes_labels:
         if len(shape) < 2:
             return
-        if not (target.is_floating_point() and target.ndim == len(shape)):
+        if not (target.is_floating_point() and target.ndim == len(shape) and target.shape[1] != 1):
             expected = (shape[0], *shape[2:])
         if shape[1] == 1:
             raise SupervisionError(
@@ -108,7 +108,7 @@ def _fix(head: Shape, expected: Shape, found: Shape, stack: tuple[int, int] | No
     if len(expected) > len(found):
         return "Add the channel axis with target.unsqueeze(1)."
     if len(expected) < len(found):
-        return "Remove the channel axis with target.squeeze(1)."
+        return "Remove the channel axis with target.squeeze(1); labels must also be int64."
     if len(expected) == len(head) and expected[1] != found[1]:
         return "The channel counts differ: change the head's output channels, or choose another target=."
     return "The sizes differ: set rescale= to a mode that resizes the target."

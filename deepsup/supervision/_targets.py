@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._derived import Derived
+from ._derived import Derived, Reads
 from ._errors import SupervisionError, Warn, describe, listing
 from ._given import given_for
-from ._nested import is_listed, items_of, map_tensors, widen
+from ._nested import is_listed, items_of, map_tensors, tensors_in, widen
 from ._rescale import POOLING, Mode, Size, checked_mode, resize
 from ._shapes import accepts, check_axes, check_mask, check_target
 from ._term import Source, Term, TermSpec, spec_of
-from ._traits import Stages, Traits, takes_mask
+from ._traits import TORCH_IGNORE_INDEX, Stages, Traits, loss_name, takes_mask
 from ._tree import Node
 
 
@@ -57,7 +57,7 @@ class Targets:
         self.came_bare = isinstance(outputs, Tensor)
         self._outputs = outputs
         self._targets = targets
-        self._warn = warn
+        self.warn = warn
         self._chosen: dict[Source, Any] = {}
         self._prepared: dict[tuple[Any, ...], PreparedTarget] = {}
         self._sizes: dict[tuple[Any, ...], dict[Size, Tensor]] = {}
@@ -69,8 +69,25 @@ class Targets:
             self._chosen[source] = widen(chosen) if isinstance(chosen, Tensor) else chosen
         return self._chosen[source]
 
-    def is_teacher(self, target: Derived) -> bool:
-        return target.is_teacher(self._outputs, self._targets)
+    def reads(self, source: Source) -> Reads:
+        """Which of the outputs and targets a term's target is made from."""
+        if isinstance(source, Derived):
+            return source.reads(self._outputs, self._targets, training=self.training)
+        places = {id(tensor): i for i, tensor in enumerate(tensors_in(self._targets))}
+        try:
+            chosen = self._targets if source is None else self._look_up(source, "target")
+        except SupervisionError:  # a term that is not scored needs no target
+            chosen = None
+        return Reads(frozenset(), frozenset(places[id(t)] for t in tensors_in(chosen)), places.get(id(chosen)))
+
+    def teachers(self, source: Source) -> list[Tensor]:
+        """The outputs that a term's target is made from."""
+        read = self.reads(source).outputs if isinstance(source, Derived) else ()
+        return [tensor for i, tensor in enumerate(tensors_in(self._outputs) if read else ()) if i in read]
+
+    def shape(self) -> tuple[int, ...]:
+        """Of one sample of the first target: a measure of the images' size."""
+        return next((tuple(tensor.shape[1:]) for tensor in tensors_in(self._targets)), ())
 
     def prepare(self, term: Term, spec: TermSpec, node: Node) -> PreparedTarget:
         """The target and mask for this head, checked against the term's loss."""
@@ -114,7 +131,13 @@ class Targets:
                 mask = self._resized_mask(mask, full, "nearest")
         if mode == "output":
             return PreparedTarget(traits, target, mask, mode, full)
-        resized = self._resized(target, size, mode, traits.ignore_index if mode in POOLING else None, mask)
+        blends = (mode in POOLING or callable(mode)) and full != size
+        if blends and traits.ignore_index is None and (hidden := traits.ignore_index_of_a_part) is not None:
+            self.warn(
+                f"A part of {loss_name(traits.loss)} has ignore_index={hidden}, which pooling the target blends into "
+                f"other labels. Give the loss itself the attribute ignore_index = {hidden}, or use rescale='nearest'."
+            )
+        resized = self._resized(target, size, mode, traits.ignore_index if blends else None, mask)
         return PreparedTarget(traits, resized, self._resized_mask(mask, size, mode), mode)
 
     def count_given(self, spec: TermSpec) -> int:
@@ -162,7 +185,16 @@ class Targets:
     def _look_up(self, source: str | int | Derived, argument: str) -> Any:
         targets = self._targets
         if isinstance(source, Derived):
-            return source(self._outputs, targets)
+            try:
+                return source(self._outputs, targets)
+            except (IndexError, KeyError, TypeError) as error:
+                if self.training:
+                    raise
+                raise SupervisionError(
+                    f"the callable of {argument}= failed in eval mode, where the output is {describe(self._outputs)}: "
+                    f"{type(error).__name__}: {error}. If it reads a head that eval mode lacks, take the heads that "
+                    "do come out of its term with exclude=."
+                ) from error
         items = dict(items_of(targets) or ())
         if source in items:
             return items[source]
@@ -176,7 +208,7 @@ class Targets:
 
     def _given(self, spec: TermSpec, node: Node, targets: Any, masks: Any) -> tuple[Any, Any]:
         def pick(given: Any) -> Any:
-            return map_tensors(widen, given_for(node, given, spec.stack_dim, self._warn, training=self.training))
+            return map_tensors(widen, given_for(node, given, spec.stack_dim, self.warn, training=self.training))
 
         target = pick(targets)
         if items_of(masks) is not None:
@@ -185,7 +217,7 @@ class Targets:
             return target, masks
         mask = self._resized_mask(masks, tuple(node.value.shape[2:]), "given")
         if mask is not masks:
-            self._warn(
+            self.warn(
                 "Under rescale='given' one mask is resized for all heads, so it can't be known whether a given target "
                 "holds masked values where that mask counts. Give mask= one mask for each head, like the targets."
             )
@@ -194,15 +226,14 @@ class Targets:
     def _resized(self, target: Tensor, size: Size, mode: Any, ignore_index: int | None, mask: Any) -> Tensor:
         if not callable(mode) and target.shape[-len(size) :] == size:
             return resize(target, size, mode, None)
-        varies = _is_spatial(mask, size) and max(mask.shape[-len(size) :]) > 1
-        if not (callable(mode) or (mode in POOLING and varies)):
+        if not (callable(mode) or (mode in POOLING and _varies(mask, size))):
             mask = None
         key = (id(target), len(size), id(mode) if callable(mode) else mode, ignore_index, id(mask))
         made = self._sizes.setdefault(key, {})
         if size in made:
             return made[size]
         if callable(mode):
-            made[size] = self._by_callable(mode, target, size, mask, varies)
+            made[size] = self._by_callable(mode, target, size, ignore_index, mask)
         elif mask is not None:
             made[size] = resize(target, size, mode, ignore_index, _counted(mask, target, len(size)))
         elif mode == "max" or (mode == "area" and ignore_index is None):
@@ -211,15 +242,18 @@ class Targets:
             made[size] = resize(target, size, mode, ignore_index)
         return made[size]
 
-    def _by_callable(self, function: Any, target: Tensor, size: Size, mask: Any, mask_varies: bool) -> Any:
-        if mask is not None and takes_mask(function, by_name=True):
-            return function(target, size, mask=mask)
-        if mask_varies and target.shape[-len(size) :] != size:
-            self._warn(
-                "The callable of rescale= does not see the term's mask, so masked values of the target may reach "
-                "pixels that count. Give it a parameter mask, (target, size, mask), and leave those values out."
+    def _by_callable(self, function: Any, target: Tensor, size: Size, ignore_index: int | None, mask: Any) -> Any:
+        ignores = ignore_index not in (None, TORCH_IGNORE_INDEX)
+        if (mask is not None or ignores) and takes_mask(function, by_name=True):
+            return function(target, size, mask=target.float() != ignore_index if mask is None else mask)
+        resized = function(target, size)
+        may_blend = isinstance(resized, Tensor) and resized.is_floating_point()
+        if (_varies(mask, size) or (ignores and may_blend)) and target.shape[-len(size) :] != size:
+            self.warn(
+                "The callable of rescale= is not told which pixels count, so masked or ignored values of the target "
+                "may reach those that do. Give it a parameter mask, (target, size, mask), and leave the others out."
             )
-        return function(target, size)
+        return resized
 
     def _resized_mask(self, mask: Any, size: Size, mode: Mode) -> Any:
         if not size or not _is_spatial(mask, size):
@@ -233,6 +267,10 @@ class Targets:
 
 def _is_spatial(mask: Any, size: Size) -> bool:
     return isinstance(mask, Tensor) and mask.ndim > len(size)
+
+
+def _varies(mask: Any, size: Size) -> bool:
+    return _is_spatial(mask, size) and max(mask.shape[-len(size) :]) > 1
 
 
 def _counted(mask: Tensor, target: Tensor, spatial: int) -> Tensor:

@@ -53,7 +53,7 @@ _STOCK = {
     ]
     for function in (getattr(module, "forward", None), twin)
 }
-_TORCH_IGNORE_INDEX = -100
+TORCH_IGNORE_INDEX = -100
 
 
 class Traits:
@@ -88,8 +88,14 @@ class Traits:
 
     @property
     def ignore_index(self) -> int | None:
-        index: int | None = self._option("ignore_index", _TORCH_IGNORE_INDEX if self.takes_labels else None)
+        index: int | None = self._option("ignore_index", TORCH_IGNORE_INDEX if self.takes_labels else None)
         return index
+
+    @property
+    def ignore_index_of_a_part(self) -> int | None:
+        """That of a loss inside this one, which may or may not get the same target."""
+        found = (getattr(part, "ignore_index", None) for part in self._parts()[1:])
+        return next((index for index in found if index not in (None, TORCH_IGNORE_INDEX)), None)
 
     @property
     def class_weight(self) -> Tensor | None:
@@ -119,7 +125,9 @@ class Traits:
 
     @property
     def seems_to_take_logits(self) -> bool:
-        """By its name. That is good enough for a picture, and for nothing else."""
+        """By its name, unless it says. That is good enough for a picture, and for nothing else."""
+        if any(getattr(self.loss, flag, None) is False for flag in ("sigmoid", "from_logits")):
+            return self.activation is not None
         name = loss_name(self.loss).lower()
         return any(word in name for word in ("bce", "logits", "dice", "focal")) and name != "bceloss"
 
@@ -134,13 +142,13 @@ class Traits:
             return "reduction='sum'"
         if self.class_weight is not None and self.class_weight.unique().numel() > 1:
             return "class weights"
-        return None if self.ignore_index in (None, _TORCH_IGNORE_INDEX) else f"ignore_index={self.ignore_index}"
+        return None if self.ignore_index in (None, TORCH_IGNORE_INDEX) else f"ignore_index={self.ignore_index}"
 
     def divisor(self, target: Any) -> Tensor | None:
         """What torch's cross-entropy divides by on these labels; ``None`` for any other loss or target."""
         if not self.takes_labels or self.sums or not isinstance(target, Tensor) or target.is_floating_point():
             return None
-        counted, weight = target.long().ne(self._option("ignore_index", _TORCH_IGNORE_INDEX)), self.class_weight
+        counted, weight = target.long().ne(self._option("ignore_index", TORCH_IGNORE_INDEX)), self.class_weight
         if weight is None:
             return counted.count_nonzero()
         return (weight.to(target.device)[target.long().clamp(0, len(weight) - 1)] * counted).sum()

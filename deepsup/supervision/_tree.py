@@ -1,17 +1,23 @@
 """A network's outputs as a tree of named heads."""
 
 import math
+import warnings
+from collections import deque
+from collections.abc import Iterator, ValuesView
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ._errors import SupervisionError
+from ._errors import SupervisionError, SupervisionWarning, describe
 from ._nested import is_listed, items_of, tensors_in
 
 MAX_DEPTH = 32
 MAX_HEADS = 10_000
 MAX_CONTAINERS = 100_000
+
+_NOT_WALKED = (Iterator, ValuesView, deque, SimpleNamespace)
 
 
 class Level(NamedTuple):
@@ -140,6 +146,13 @@ class _Walker:
     def visit(self, container: Any, name: str, path: Path) -> None:
         items = items_of(container)
         if items is None:
+            if isinstance(container, _NOT_WALKED):
+                warnings.warn(
+                    f"The output holds {describe(container)} at {name or '.'!r}, whose tensors are no heads. "
+                    "Return a list or a dict in its place.",
+                    SupervisionWarning,
+                    stacklevel=1,
+                )
             return
         self._enter(container, name)
         self.nodes.append(Node(container, name, path))

@@ -34,7 +34,11 @@ def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any
     return (tuple(inputs) if isinstance(inputs, list) and len(_required(forward)) != 1 else inputs), targets
 
 
-def count_samples(inputs: Any) -> int:
+def count_samples(inputs: Any, outputs: Any, targets: Any) -> int:
+    """Where a head and a target agree, they know best: a point cloud or a graph comes with its samples packed."""
+    heads, labels = ([len(t) for t in tensors_in(each) if t.ndim] for each in (outputs, targets))
+    if heads and set(heads) == set(labels[:1]) and not isinstance(targets, list):
+        return heads[0]
     first = as_arguments(inputs)[0]
     if isinstance(first, list | Tensor):
         return len(first)
@@ -51,8 +55,9 @@ def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_i
         return batch
     loader = running_loaders(trainer)[dataloader_idx]
     sampler, size = getattr(loader, "sampler", None), getattr(loader, "batch_size", None)
-    if not isinstance(sampler, DistributedSampler) or size is None:
+    if not isinstance(sampler, DistributedSampler) or (size is None and loader.batch_sampler is not None):
         return batch
+    size = size or 1  # without a batch size, each item is a batch
     real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
     if real >= sampler.num_samples or batch_idx != real // size:
         return batch

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from .._torch_private import allow_second_backward, is_view, unscales_itself
+from .._torch_private import allow_second_backward, is_view, running_backward, unscales_itself
 from ..gradients._graph import leaves_of, nodes_below, refuse_hidden, refuse_reentrant
-from ..gradients._heads import HeadGradients, main_names
+from ..gradients._heads import HeadGradients, main_names, probe
 from ..gradients._modules import group_of, squares_by_group
-from ..gradients._probing import probing
+from ..gradients._observed import ObservedBackward
+from ..gradients._probing import PassingHook, probing
 from ..supervision._criterion import engine_of
 from ..supervision._engine import Breakdown, Step
 from ..supervision._errors import listing
 from ..supervision._nested import map_tensors, tensors_in
 from ._logging import log_scalars
-from ._manual import Followed, only_announced_backward, shares_in
+from ._manual import Followed, only_announced_backward
 from ._packages import ModuleBase, Trainer, is_a
 from ._setups import is_sharded, loss_scale, scaler_of
 from ._troubles import Troubles
@@ -54,14 +55,16 @@ class GradientLoggerMixin(CriterionCallback):
         self._per_head = per_head
         self._at = at
         self._followed: list[Followed] = []
-        self._step_hooks = ExitStack()
+        self._step_hooks, self._on_layer, self._after_backward = ExitStack(), ExitStack(), ExitStack()
         self._steps: list[Step] = []
         self._edges: list[Any] = []
         self._in_backward = False
         self._troubles: dict[int, Troubles] = defaultdict(Troubles)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._checked(getattr(pl_module, "criterion", None))
+    def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage != "fit":
+            return
         if is_sharded(trainer) and not is_a(trainer.strategy, "ModelParallelStrategy"):
             raise ValueError(
                 f"GradientLogger can't read the gradients of {type(trainer.strategy).__name__}. "
@@ -75,8 +78,8 @@ class GradientLoggerMixin(CriterionCallback):
         if self._per_head:
             allow_second_backward()
 
-    def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._release()
+    def _start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._checked(getattr(pl_module, "criterion", None))
         self._is_manual, optimizers = not pl_module.automatic_optimization, trainer.optimizers
         self._followed = [Followed(optimizer, trainer.global_step // len(optimizers)) for optimizer in optimizers]
         if self._at is not None:
@@ -97,6 +100,8 @@ class GradientLoggerMixin(CriterionCallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
         self._unwatch()
+        if not self._followed:
+            self._start(trainer, pl_module)
         for followed in self._followed:
             followed.is_logged = False
             if not self._is_manual:
@@ -108,7 +113,8 @@ class GradientLoggerMixin(CriterionCallback):
         batch_end.callback(self._steps.clear)
         batch_end.callback(self._edges.clear)
         if self._at is not None:
-            batch_end.enter_context(self._layer.register_forward_hook(self._keep_output))
+            batch_end.callback(self._on_layer.close)
+            self._on_layer.enter_context(self._layer.register_forward_hook(PassingHook(self._keep_output)))
         if self._is_manual:
             parameters = [parameter for followed in self._due() for parameter in followed.parameters()]
             batch_end.enter_context(only_announced_backward(parameters, lambda: self._in_backward))
@@ -119,19 +125,21 @@ class GradientLoggerMixin(CriterionCallback):
         self._unwatch()
 
     def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
+        self._after_backward.close()
         self._in_backward, due = True, self._due() if self._per_head else []
         for followed in due if self._is_manual else ():
             followed.notice_zero_grad()
         if due and self._steps:
             self._probe(loss, due)
         if not self._is_manual:
-            self._steps.clear()
-            self._edges.clear()
+            self._unwatch()
 
     def on_after_backward(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._after_backward.close()
         self._in_backward = False
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: ModuleBase, optimizer: Any) -> None:
+        self._after_backward.close()
         index = next((i for i, each in enumerate(self._followed) if each.optimizer is optimizer), 0)
         followed = self._followed[index]
         is_due, followed.is_logged = followed in self._due(), True
@@ -139,9 +147,12 @@ class GradientLoggerMixin(CriterionCallback):
             return
         if self._is_manual and self._per_head:
             followed.notice_zero_grad()
-            if followed.heads and not followed.is_complete:
+            if (followed.heads or self._steps) and not followed.is_complete:
                 followed.heads = None
-                self._warn(f"{_WHO} logs no heads, as the gradients still hold those of the last step. Call zero_grad.")
+                self._warn(
+                    f"{_WHO} logs no heads for this optimizer, as it can't trace all of its gradient. Call zero_grad "
+                    "before each step's backward, and send the loss backward in one stage, or set per_head=False."
+                )
         heads, cosines = followed.heads.results() if followed.heads else ({}, {})
         followed.heads, scaler = None, scaler_of(trainer)
         # Lightning leaves the unscaling to a fused optimizer's own step.
@@ -169,7 +180,7 @@ class GradientLoggerMixin(CriterionCallback):
         if torch.compiler.is_compiling():
             return None
         output = map_tensors(lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)
-        if not self._in_backward:  # else activation checkpointing is running it again
+        if running_backward() is None:  # else activation checkpointing is running it again
             self._edges += [get_gradient_edge(tensor) for tensor in tensors_in(output) if tensor.requires_grad]
         return output
 
@@ -182,6 +193,8 @@ class GradientLoggerMixin(CriterionCallback):
         used = set(nodes)
         steps = [step for step in self._steps if _is_in(used, step.breakdown)]
         if self._is_manual and not steps:
+            for followed in due if loss.numel() > 1 else ():  # the second stage of a backward that was cut in two
+                followed.is_complete &= set(leaves_of(nodes)).isdisjoint(followed.parameters())
             return
         edges = [edge for edge in self._edges if edge.node in used or not self._is_manual]
         if self._at is not None and not edges:
@@ -191,21 +204,32 @@ class GradientLoggerMixin(CriterionCallback):
             )
         refuse_reentrant(nodes, f"{_WHO}(per_head=True)")
         main = main_names((steps or self._steps)[0].plan, _WHO, self._warn)
+        inputs = {followed: edges or self._parameters_of(followed) for followed in due}
         with probing(self._module, loss.device, nodes), refuse_hidden(self._module, nodes, f"{_WHO}(per_head=True)"):
-            shares = shares_in(loss, steps, scale) if self._is_manual else self._weighted(steps)
-            reached = (
-                {leaf for share in shares.values() for leaf in leaves_of(nodes_below(share.grad_fn))}
-                if len(self._followed) > 1
-                else None
-            )
-            for followed in due:
-                parameters = self._parameters_of(followed)
-                if reached is None or not reached.isdisjoint(parameters):
-                    followed.heads = followed.heads or HeadGradients(shared=self._at is None)
-                    followed.heads.add(shares, main, edges or parameters, [scale])
+            if not self._is_manual and len(steps) < 2:
+                for followed, places in inputs.items():
+                    self._add(followed, probe(self._weighted(steps), places, [scale]), main)
+                return
+            observed, reached = ObservedBackward([step.breakdown for step in steps], scale), set(leaves_of(nodes))
+            for followed, places in inputs.items():
+                if edges or not reached.isdisjoint(places):
+                    observed.probe(followed, places)
+        observed.watch()
+
+        def finish() -> None:
+            observed.stop()
+            for followed, places in inputs.items():
+                self._add(followed, observed.vectors(followed, places), main)
+
+        self._after_backward.callback(finish)
+
+    def _add(self, followed: Followed, vectors: dict[str, Tensor], main: list[str]) -> None:
+        if vectors:
+            followed.heads = followed.heads or HeadGradients(shared=self._at is None)
+            followed.heads.add(vectors, main)
 
     def _weighted(self, used: list[Step]) -> dict[str, Tensor]:
-        """The heads' shares of a step under automatic optimization."""
+        """The heads' shares of a step that is made from one call, without any factor that it puts on the total."""
         shares: dict[str, Tensor] = {}
         for step in self._steps:
             # A result that the step threw away still has its slots, so that all ranks reduce the same heads.
@@ -238,6 +262,7 @@ class GradientLoggerMixin(CriterionCallback):
     def _release(self) -> None:
         super()._release()
         self._step_hooks.close()
+        self._after_backward.close()
         self._followed, self._in_backward = [], False
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -31,12 +32,12 @@ class KeeperMixin(CriterionCallback):
 
     Args:
         scoring: How the module wants a stage scored.
-        score_batch: The module's validation of one batch, with its index and its loader's.
+        score_batch: The module's validation of one batch, with its index and its loader's, if it can run alone.
         on_start: What the module does once a checkpoint is restored and before training starts.
     """
 
     def __init__(
-        self, scoring: Callable[[str], Scoring], score_batch: Callable[..., Any], on_start: Callable[[], None]
+        self, scoring: Callable[[str], Scoring], score_batch: Callable[..., Any] | None, on_start: Callable[[], None]
     ) -> None:
         self.evaluation = Evaluation("val", scoring)
         self._scoring, self._score_batch, self._on_start = scoring, score_batch, on_start
@@ -108,8 +109,11 @@ class KeeperMixin(CriterionCallback):
         log_results(pl_module, results)
         if self._best_is_by_samples and trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._best_is_by_samples, means = False, self.evaluation.sample_means
-            changed = {tag for tag, mean in means.items() if not math.isclose(mean, results[tag], rel_tol=1e-5)}
-            rescore_best(pl_module, changed, self._validate_again)
+            ratios = {
+                tag: results[tag] / old for tag, old in means.items() if old and abs(results[tag] / old - 1) > 1e-5
+            }
+            validate = self._score_batch and partial(self._validate_again, self._score_batch)
+            rescore_best(pl_module, ratios, validate, engine_of(self._criterion).warn)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self.evaluation = Evaluation("test", self._scoring)
@@ -117,14 +121,14 @@ class KeeperMixin(CriterionCallback):
     def on_test_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         log_results(pl_module, self.evaluation.results(len(trainer.num_test_batches)))
 
-    def _validate_again(self) -> dict[str, float]:
+    def _validate_again(self, score_batch: Callable[..., Any]) -> dict[str, float]:
         """The losses alone, with nothing logged."""
         trainer, module = self._trainer, self._module
         self.evaluation = Evaluation("val", lambda stage: self._scoring(stage)._replace(metrics=None))
         for index, (loader, count) in enumerate(zip(running_loaders(trainer), trainer.num_val_batches, strict=True)):
             for i, batch in enumerate(islice(loader, None if count == math.inf else int(count))):
                 with trainer.precision_plugin.val_step_context():
-                    self._score_batch(as_the_loop_would(module, batch, index), i, index)
+                    score_batch(as_the_loop_would(module, batch, index), i, index)
         return self.evaluation.results(len(trainer.num_val_batches))
 
     # Checkpoints

@@ -1,7 +1,9 @@
 """Losses over a whole validation or test split, the same for any batch size and number of ranks."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,57 +36,74 @@ class Sums:
         return self.term_by_pixels / self.pixels - self.term_by_samples / self.samples if self.pixels else 0.0
 
 
+class Tally(NamedTuple):
+    """One rank's sums by tag: as they are, and each times its head's weight.
+
+    Attributes:
+        adds_up: Every total was the weighted sum of its heads, which a criterion's subclass may change.
+    """
+
+    plain: dict[str, Sums]
+    weighted: dict[str, Sums]
+    adds_up: bool
+
+
+class _Batch(NamedTuple):
+    samples: int
+    rows: list[tuple[str, float, bool]]  # tag, weight in the total, and whether it has a pixel term
+    values: Tensor  # the total; then each row's value, followed by its pixel term and pixels
+
+
 class LossMeans:
     def __init__(self, stage: str) -> None:
-        self._stage = stage
-        self._unread: list[tuple[int, list[tuple[str, float | None]], Tensor]] = []
-        self._sums: dict[tuple[str, bool], Sums] = defaultdict(Sums)  # by tag, and whether weighted
+        self._total, self._prefix = f"{stage}/loss", f"head_loss/{stage}/"
+        self._unread: list[_Batch] = []
+        self._plain: dict[str, Sums] = defaultdict(Sums)
+        self._weighted: dict[str, Sums] = defaultdict(Sums)
+        self._adds_up = True
 
     def add(self, step: Step, samples: int) -> None:
-        breakdown, prefix = step.breakdown, f"head_loss/{self._stage}/"
-        tags: list[tuple[str, float | None]] = [(f"{self._stage}/loss", None)]
-        values = [breakdown.total]
+        breakdown = step.breakdown
+        rows, values = [], [breakdown.total]
         for name, value in {**breakdown.losses, **breakdown.parts}.items():
-            score = step.scores.get(name)
-            if score is None or score.pixel_term is None or score.pixels is None:
-                tags.append((prefix + name, None))
-                values.append(value)
-            else:
-                tags.append((prefix + name, float(breakdown.weights[name])))
-                values += [value, score.pixel_term, score.pixels]
-        self._unread.append(
-            (samples, tags, torch.stack([value.detach().to(breakdown.total.device, torch.float32) for value in values]))
-        )
+            score, pixels = step.scores.get(name), []
+            if score is not None and score.loss is value and score.pixel_term is not None and score.pixels is not None:
+                pixels = [score.pixel_term, score.pixels]
+            rows.append((self._prefix + name, float(breakdown.weights.get(name, 0)), bool(pixels)))
+            values += [value, *pixels]
+        stacked = torch.stack([value.detach().to(breakdown.total.device, torch.float32) for value in values])
+        self._unread.append(_Batch(samples, rows, stacked))
         if len(self._unread) >= _MOST_UNREAD:
             self.read()
 
-    def read(self) -> dict[tuple[str, bool], Sums]:
-        """This rank's sums. Until now they waited on the device."""
+    def read(self) -> Tally:
+        """Until now the values waited on the device."""
         unread, self._unread = self._unread, []
-        numbers = iter(torch.cat([values for *_, values in unread]).tolist() if unread else ())
-        for samples, tags, _ in unread:
-            for tag, weight in tags:
+        numbers = iter(torch.cat([batch.values for batch in unread]).tolist() if unread else ())
+        for samples, rows, _ in unread:
+            total, summands = next(numbers), []
+            self._plain[self._total].add(Sums(samples, total * samples))
+            for tag, weight, has_pixels in rows:
                 value = next(numbers)
-                term, pixels = (0.0, 0.0) if weight is None else (next(numbers), next(numbers))
-                self._sums[tag, False].add(Sums(samples, value * samples, term * samples, pixels, term * pixels))
-                if weight is not None:
-                    self._sums[tag, True].add(Sums(samples, 0, weight * term * samples, pixels, weight * term * pixels))
-        return dict(self._sums)
+                term, pixels = (next(numbers), next(numbers)) if has_pixels else (0.0, 0.0)
+                self._plain[tag].add(Sums(samples, value * samples, term * samples, pixels, term * pixels))
+                self._weighted[tag].add(Sums(samples, 0, weight * term * samples, pixels, weight * term * pixels))
+                summands.append(weight * value if weight else 0.0)
+            self._adds_up &= abs(total - sum(summands)) <= 1e-5 * sum(map(abs, summands))
+        return Tally(dict(self._plain), dict(self._weighted), self._adds_up)
 
-    def results(self, ranks: list[dict[tuple[str, bool], Sums]]) -> tuple[dict[str, float], dict[str, float]]:
+    def results(self, ranks: Sequence[Tally]) -> tuple[dict[str, float], dict[str, float]]:
         """Each tag's value, from what :meth:`read` gave on all ranks; and its plain mean over samples."""
-        totals: dict[tuple[str, bool], Sums] = defaultdict(Sums)
-        for key, sums in (item for rank in ranks for item in rank.items()):
-            totals[key].add(sums)
-        plain = {
-            tag: sums.by_samples / sums.samples
-            for (tag, weighted), sums in totals.items()
-            if not weighted and sums.samples
-        }
-        results, total = dict(plain), f"{self._stage}/loss"
-        for (tag, weighted), sums in totals.items() if plain else ():
-            if weighted:
-                results[total] += sums.correction() * sums.samples / totals[total, False].samples
-            elif tag in results:
-                results[tag] += sums.correction()
-        return results, plain
+        plain, weighted = _merged(rank.plain for rank in ranks), _merged(rank.weighted for rank in ranks)
+        means = {tag: sums.by_samples / sums.samples for tag, sums in plain.items()}
+        results = {tag: mean + plain[tag].correction() for tag, mean in means.items()}
+        for sums in weighted.values() if all(rank.adds_up for rank in ranks) else ():
+            results[self._total] += sums.correction() * sums.samples / plain[self._total].samples
+        return results, means
+
+
+def _merged(ranks: Iterable[dict[str, Sums]]) -> dict[str, Sums]:
+    totals: dict[str, Sums] = defaultdict(Sums)
+    for tag, sums in (item for rank in ranks for item in rank.items() if item[1].samples):
+        totals[tag].add(sums)
+    return totals

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..gradients._heads import HeadGradients
-from ..supervision._engine import Step
 
 
 class Followed:
@@ -17,7 +15,7 @@ class Followed:
     Attributes:
         steps: How many it has taken.
         is_logged: Lightning has announced the step that it is taking. LBFGS does so several times.
-        is_complete: Every backward behind its parameters' gradients was seen.
+        is_complete: Every backward behind its parameters' gradients was seen, and came from a loss.
     """
 
     def __init__(self, optimizer: Any, steps: int) -> None:
@@ -42,23 +40,6 @@ class Followed:
                 "returns, with use_pl_optimizer left on."
             )
         self.steps, self.heads, self.is_logged, self.is_complete = self.steps + 1, None, False, False
-
-
-def shares_in(loss: Tensor, steps: list[Step], scale: Tensor) -> dict[str, Tensor]:
-    """Each head's loss times the factor that it has in ``loss``, such as −1 for a critic's real samples."""
-    shares: dict[str, Tensor] = {}
-    for _, _, breakdown in steps:
-        heads = {name: value for name, value in breakdown.losses.items() if value.requires_grad}
-        whole, *own = torch.autograd.grad(
-            loss, [breakdown.total, *heads.values()], retain_graph=True, allow_unused=True
-        )
-        for name, value in breakdown.losses.items():
-            factor = dict(zip(heads, own, strict=True)).get(name)
-            if factor is None and whole is not None:  # under SampleGradients the total goes round the heads' losses
-                factor = whole * breakdown.weights[name]
-            if factor is not None:
-                shares[name] = shares.get(name, 0) + value * (factor / scale)
-    return shares
 
 
 @contextmanager

@@ -18,10 +18,11 @@ class Pair(NamedTuple):
     head: Any
     target: Any
     mask: Any
+    traits: Traits
 
     def unmasked(self) -> tuple[Any, Any] | None:
         """The pixels that count: ``(N,)`` twice, or ``(N, C)`` with ``(N,)`` for a label map; or ``None``."""
-        head, target, mask = self
+        head, target, mask, _ = self
         if not (isinstance(head, Tensor) and isinstance(target, Tensor) and isinstance(mask, Tensor)):
             return head, target
         counted = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
@@ -34,15 +35,30 @@ class Pair(NamedTuple):
 
 
 def pair_for(node: Node, plan: Plan, metrics_at: MetricsAt, warn: Warn) -> Pair:
-    """The head with the labels of its first term that is no teacher, or else of the term nearest to it."""
+    """The head with its labels: those of its first term that is no teacher, or else those of its teacher."""
     own = [entry for entry in plan.entries if entry.node.name == node.name]
-    nearby = own + [entry for entry in plan.entries if entry.node.lies_in(node)] + plan.entries
+    if own:
+        pure = [entry for entry in own if entry.is_teacher() and not entry.targets.reads(entry.spec.target).targets]
+        teachers = {id(tensor) for entry in pure for tensor in entry.targets.teachers(entry.spec.target)}
+        nearby = own + [entry for entry in plan.entries if id(entry.node.value) in teachers]
+    else:  # a container of heads, or an output that no term scores
+        nearby = [entry for entry in plan.entries if entry.node.lies_in(node)] + plan.entries
     entry = next((entry for entry in nearby if not entry.is_teacher()), None)
     if entry is None:
         entry = nearby[0]
         warn(
-            f"Every term makes its target from the outputs, so the metrics compare head {node.label!r} with that, and "
-            "not with labels. Override metric_inputs(head, target, batch) to state what they get."
+            f"The target of head {node.label!r} is made from the outputs, so the metrics compare with that, and not "
+            "with labels. Override metric_inputs(head, target, batch) to state what they get."
+        )
+    if entry.spec.prefix and any(e.spec.target != entry.spec.target and not e.is_teacher() for e in own):
+        warn(
+            f"Several terms score head {node.label!r} against different targets, and the metrics take that of "
+            f"{entry.name!r}. List the term with the labels first and give it no name=, or override metric_inputs."
+        )
+    if entry.targets.teachers(entry.spec.mask):
+        warn(
+            f"The mask= of head {node.label!r} is made from the outputs, and so also chooses the pixels of its "
+            "metrics. Override metric_inputs(head, target, batch), which gets all of them."
         )
     if entry in own:
         node, prepared = entry.node, entry.prepared()
@@ -61,7 +77,7 @@ def pair_for(node: Node, plan: Plan, metrics_at: MetricsAt, warn: Warn) -> Pair:
             )
         else:
             prepared = entry.targets.fitted(prepared.traits, entry.spec, node, "output")
-    return Pair(as_scored(node.value, prepared), prepared.target, prepared.mask)
+    return Pair(as_scored(node.value, prepared), prepared.target, prepared.mask, prepared.traits)
 
 
 def _borrowed(entry: Entry, node: Node) -> PreparedTarget:

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MetricCollection
 
-from .._lightning_private import is_made_by_lightning_cli, trainer_of
+from .._lightning_private import config_of_lightning_cli, store_for_loading, trainer_of
 from ..heads._side_heads import WithSideHeads
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion, specs_of
-from ..supervision._engine import Step
+from ..supervision._engine import Step, steps_inside
 from ..supervision._errors import NotYetKnown, SupervisionError, describe, refuse_assignment, unsaid
 from ..supervision._eval_names import Hints
 from ..supervision._layout import Layout
@@ -52,6 +52,7 @@ class ModuleMixin(ModuleBase):
 
     _keeper_class: ClassVar[type[KeeperMixin]]
     _metrics_at: Literal["head", "target"] | None = None
+    _cli_config: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class ModuleMixin(ModuleBase):
         model: nn.Module | None = None,
         *,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
-        scheduler: Callable[[Optimizer], LRScheduler] | Callable[..., Any] | None = None,
+        scheduler: type[LRScheduler] | Callable[[Optimizer], LRScheduler] | Callable[..., Any] | None = None,
         scheduler_interval: Literal["step", "epoch"] | None = None,
         metrics: Metrics | None = None,
         metric_heads: Patterns | None = None,
@@ -77,8 +78,7 @@ class ModuleMixin(ModuleBase):
             raise ValueError(f"scheduler_interval must be 'step' or 'epoch', but is {scheduler_interval!r}.")
         if metrics_at not in (None, "head", "target"):
             raise ValueError(f"metrics_at must be 'head' or 'target', but is {metrics_at!r}.")
-        if is_made_by_lightning_cli(package_of(self)):
-            self.save_hyperparameters(logger=False)
+        self._cli_config = config_of_lightning_cli(package_of(self))
         self.criterion = criterion
         self.model = model
         self._make_optimizer = optimizer or partial(torch.optim.Adam, lr=1e-3)
@@ -108,7 +108,7 @@ class ModuleMixin(ModuleBase):
         """
         specs = specs_of(self.criterion)
         named = {key for spec in specs for key in (spec.target, spec.mask) if isinstance(key, str | int)}
-        return _batches.split(batch, named, self._own_forward())
+        return _batches.split(batch, named, _own_forward(self))
 
     def configure_metrics(self, stage: str) -> Metrics | None:
         """The metrics of ``"val"`` or ``"test"``. Each scored head gets a copy."""
@@ -141,7 +141,7 @@ class ModuleMixin(ModuleBase):
         inputs, targets = self.split_batch(batch)
         arguments = as_arguments(inputs)
         self._inputs = self._inputs or _record.describe_inputs(arguments)
-        total: Tensor = self.criterion(self._outputs(self, arguments), targets)
+        total: Tensor = self.criterion(_outputs(self, self, arguments), targets)
         return total
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor | None:
@@ -153,14 +153,17 @@ class ModuleMixin(ModuleBase):
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """The main head."""
         arguments = as_arguments(self.split_batch(batch)[0])
-        return heads_of(self, self._outputs(self.infer, arguments), arguments).require_main().value
+        return heads_of(self, _outputs(self, self.infer, arguments), arguments).require_main().value
 
     def configure_callbacks(self) -> Any:
         trainer: Any = self.trainer
         # First in line, so that every other callback finds the scores logged; returned ones would come last.
         others = [callback for callback in trainer.callbacks if not isinstance(callback, KeeperMixin)]
+        # A validation_step of the user's may change the batch, and can only run inside Lightning's loop.
+        is_ours = type(self).validation_step is ModuleMixin.validation_step
+        score_batch = partial(self._evaluate, "val") if is_ours else None
         trainer.callbacks = [
-            self._keeper_class(self._scoring, partial(self._evaluate, "val"), self._stretch_schedule),
+            self._keeper_class(self._scoring_of_stage, score_batch, self._stretch_schedule),
             *others,
         ]
         # Not a method: its mere presence would keep FSDPStrategy from wrapping the model.
@@ -177,6 +180,8 @@ class ModuleMixin(ModuleBase):
         _record.write_record(
             checkpoint, **engine_of(self.criterion).layout.to_record(), inputs=self._inputs, **self._run
         )
+        if self._cli_config is not None and "hyper_parameters" not in checkpoint:
+            store_for_loading(checkpoint, self._cli_config)
         if self._run:
             _record.drop_objects(checkpoint)
 
@@ -191,30 +196,12 @@ class ModuleMixin(ModuleBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _READ_ONCE:
-            refuse_assignment(self, name, "Make a new module.")
+            refuse_assignment(self, name, "Make a new module.", is_common_name=True)
+        if isinstance(value, DeepSupervisionLoss) and isinstance(old := getattr(self, name, None), DeepSupervisionLoss):
+            engine_of(value).inherit(engine_of(old), specs_of(value), specs_of(old))
         super().__setattr__(name, value)
 
-    def _network(self) -> nn.Module:
-        return self.model if self.model is not None and type(self).forward is ModuleMixin.forward else self
-
-    def _own_forward(self) -> Callable[..., Any]:
-        """The ``forward`` that the user wrote."""
-        network = self._network()
-        return (network.model if isinstance(network, WithSideHeads) else network).forward
-
-    def _outputs(self, run: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        try:
-            return run(*arguments)
-        except TypeError as error:
-            _batches.explain_missing_inputs(self._own_forward(), arguments, error)
-            raise
-
-    def _hints(self, inputs: Any) -> Hints:
-        network = self._network()
-        ndim = max((tensor.ndim for tensor in tensors_in(inputs)), default=0)
-        return Hints(ndim, returns_main=isinstance(network, WithSideHeads) and not network.eval_heads)
-
-    def _scoring(self, stage: str) -> Scoring:
+    def _scoring_of_stage(self, stage: str) -> Scoring:
         return Scoring(
             stage,
             as_collection(self.configure_metrics(stage)),
@@ -243,18 +230,14 @@ class ModuleMixin(ModuleBase):
         keeper, trainer = self._keeper(), trainer_of(self)
         real = batch if trainer is None else _batches.without_padding(self, batch, batch_idx, dataloader_idx)
         inputs, targets = self.split_batch(batch if real is None else real)
-        outputs = self._outputs(self.infer, as_arguments(inputs))  # on padding too: under FSDP all ranks must run
+        outputs = _outputs(self, self.infer, as_arguments(inputs))  # on padding too: under FSDP all ranks must run
         if real is None:
             return None
         # The sanity check's scores are thrown away, and the first training step will settle what it has to guess.
         is_trial = trainer is not None and trainer.sanity_checking
-        engine, steps = engine_of(self.criterion), list[Step]()
+        knowing = engine_of(self.criterion).knowing(_hints(self, inputs), unsaid if is_trial else None)
         try:
-            with (
-                torch.no_grad(),
-                engine.knowing(self._hints(inputs), unsaid if is_trial else None),
-                engine.listening(steps.append),
-            ):
+            with torch.no_grad(), knowing, steps_inside() as steps:
                 breakdown = self.criterion.breakdown(outputs, targets)
         except NotYetKnown:
             if is_trial:
@@ -263,9 +246,36 @@ class ModuleMixin(ModuleBase):
         if not steps:
             raise SupervisionError(f"{type(self.criterion).__name__}.breakdown must call super().breakdown.")
         if keeper is not None:
-            step = Step(steps[-1].plan, steps[-1].scores, breakdown)
-            keeper.evaluation.scores_of(dataloader_idx).add(step, _batches.count_samples(inputs), real)
+            plan, scores, _ = next((step for step in steps if step.breakdown.losses is breakdown.losses), steps[-1])
+            samples = _batches.count_samples(inputs, outputs, targets)
+            keeper.evaluation.scores_of(dataloader_idx).add(Step(plan, scores, breakdown), samples, real)
         return breakdown.total
+
+
+# Not methods, whose names would collide with the attributes of people's subclasses.
+
+
+def _network(module: ModuleMixin) -> nn.Module:
+    return module.model if module.model is not None and type(module).forward is ModuleMixin.forward else module
+
+
+def _own_forward(module: ModuleMixin) -> Callable[..., Any]:
+    """The ``forward`` that the user wrote."""
+    network = _network(module)
+    return (network.model if isinstance(network, WithSideHeads) else network).forward
+
+
+def _outputs(module: ModuleMixin, run: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return run(*arguments)
+    except TypeError as error:
+        _batches.explain_missing_inputs(_own_forward(module), arguments, error)
+        raise
+
+
+def _hints(module: ModuleMixin, inputs: Any) -> Hints:
+    network, ndim = _network(module), max((tensor.ndim for tensor in tensors_in(inputs)), default=0)
+    return Hints(ndim, returns_main=isinstance(network, WithSideHeads) and not network.eval_heads)
 
 
 # What the commands need of a module. They are functions, since any method without an underscore would be public.
@@ -274,7 +284,7 @@ class ModuleMixin(ModuleBase):
 def heads_of(module: ModuleMixin, outputs: Any, inputs: Any) -> Plan:
     """The heads of an eval-mode output, and the main one among them."""
     engine = engine_of(module.criterion)
-    with engine.knowing(module._hints(inputs)):  # noqa: SLF001
+    with engine.knowing(_hints(module, inputs)):
         return engine.read(module.criterion, outputs)
 
 

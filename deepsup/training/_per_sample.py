@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .._lightning_private import syncs_batch_norm
-from ..gradients._means import refuse_joint_losses
 from ..gradients._norms import JOINS_RANKS
 from ..gradients._per_sample import Options, PerSample
 from ..supervision._criterion import DeepSupervisionLoss, engine_of
@@ -48,7 +47,12 @@ class PerSampleBackwardMixin(CriterionCallback):
         self._samples: PerSample | None = None
         self._window: list[Tensor] = []
 
-    def on_fit_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+    def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self._check_set_up(trainer, pl_module)
+
+    def _check_set_up(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         if not pl_module.automatic_optimization:
             raise ValueError(
                 "PerSampleBackward follows Lightning's one backward a step. Under manual optimization, use "
@@ -58,9 +62,9 @@ class PerSampleBackwardMixin(CriterionCallback):
             raise ValueError("PerSampleBackward does not work on sharded parameters. Use DDP (trainer=ddp).")
         if self._options.wants_norms and trainer.world_size > 1 and syncs_batch_norm(trainer):
             raise ValueError(JOINS_RANKS)
-        refuse_joint_losses(self._criterion, self._options.who)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
+        self._check_set_up(trainer, pl_module)  # again: the module's own setup comes after ours
         self._step = trainer.global_step
         self._watch()
 

@@ -37,7 +37,10 @@ def contact_sheet(image: Any, heads: Sequence[Entry], sample: int) -> Any:
         spatial = isinstance(target, Tensor) and target.shape[2 - value.ndim :] == value.shape[2:]
         if spatial and target.ndim == value.ndim - 1:
             target = target[:, None]
-        tiles = _tiles(_plane(value[sample]), _plane(target[sample]) if spatial else None, Traits(head.term.loss))
+        left_out = _left_out(head.prepared().mask, value, sample)
+        tiles = _tiles(
+            _plane(value[sample]), _plane(target[sample]) if spatial else None, left_out, Traits(head.term.loss)
+        )
         columns.append(list(zip([f"{head.name}  {size}", "target"], tiles, strict=False)))
 
     height, width = columns[0][0][1].shape[1:]
@@ -60,18 +63,28 @@ def _plane(sample: Tensor) -> Tensor:
     return sample[:, sample.shape[1] // 2] if sample.ndim == 4 else sample
 
 
+def _left_out(mask: Any, head: Tensor, sample: int) -> Tensor:
+    """The pixels of a sample's plane that the mask counts in no channel."""
+    if isinstance(mask, Tensor) and mask.ndim == head.ndim - 1:
+        mask = mask[:, None]
+    fits = isinstance(mask, Tensor) and mask.shape[2:] == head.shape[2:]
+    return (_plane(mask[sample % len(mask)]) == 0).all(0) if fits else torch.tensor(False)
+
+
 def _stretch(values: Tensor, like: Tensor | None = None) -> Tensor:
     low, high = (values if like is None else like).float().nan_to_num().aminmax()
     return (values.float() - low) / ((high - low) or 1)
 
 
-def _tiles(head: Tensor, target: Tensor | None, traits: Traits) -> list[Tensor]:
+def _tiles(head: Tensor, target: Tensor | None, left_out: Tensor, traits: Traits) -> list[Tensor]:
     """Classes in colour, logits as probabilities, and all else on the target's scale."""
     if target is None:
         return [_stretch(head.amax(0, keepdim=True))]
     ignore_index = traits.ignore_index
-    ignored = (target.double() == (torch.nan if ignore_index is None else ignore_index)).any(0)
+    ignored = (target.double() == (torch.nan if ignore_index is None else ignore_index)).any(0) | left_out
     target = target.float().masked_fill(ignored, 0)
+    if len(target) > 1 and traits.activation == "softmax":
+        target = target.argmax(0, keepdim=True)
     if len(head) > 1 and len(target) == 1:
         tiles = [_PALETTE[labels.long() % len(_PALETTE)].permute(2, 0, 1) for labels in (head.argmax(0), target[0])]
     elif traits.seems_to_take_logits:

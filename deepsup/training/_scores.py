@@ -15,7 +15,8 @@ from ..supervision._patterns import covered
 from ..supervision._ranks import from_every_rank
 from ..supervision._tree import Node
 from ._loss_means import LossMeans
-from ._metric_inputs import MetricsAt, pair_for
+from ._metric_inputs import MetricsAt, Pair, pair_for
+from ._metric_labels import check_ignored, guess_at_logits, ignore_too
 from ._metric_ranks import merge_by_hand
 
 Metrics = Metric | MetricCollection | Mapping[str, Metric] | Sequence[Metric]
@@ -60,6 +61,7 @@ class Scores:
         self._scoring = scoring
         self._losses = LossMeans(scoring.stage)
         self._metrics: dict[str, MetricCollection] = {}
+        self._ignored: dict[str, int] = {}
         self._updates: Counter[str] = Counter()
         self._main: str | None = None
         self._matched: dict[str, None] = {}
@@ -85,9 +87,11 @@ class Scores:
     def results(self) -> dict[str, float]:
         """Each tag's value over all ranks. Every rank calls this, and gets the same tags in the same order."""
         scoring, stage = self._scoring, self._scoring.stage
-        ranks = from_every_rank((self._losses.read(), self._main, list(self._matched), self._updates))
-        sums, mains, matches, updates = zip(*ranks, strict=True)
-        results, self.sample_means = self._losses.results(list(sums))
+        ranks = from_every_rank((self._losses.read(), self._main, list(self._matched), self._updates, self._ignored))
+        sums, mains, matches, updates, ignored = zip(*ranks, strict=True)
+        for head, ignore_index in (item for rank in ignored for item in rank.items()):  # for a rank without batches
+            ignore_too(self._metrics_of(head), ignore_index)
+        results, self.sample_means = self._losses.results(sums)
         rows: dict[str, dict[str, float]] = defaultdict(dict)
         for entry, head in self._entries.items():
             if (tag := f"head_loss/{stage}/{entry}") in results:
@@ -117,7 +121,9 @@ class Scores:
         # Whoever overrides metric_inputs has stated what the metrics get.
         pair = pair_for(node, step.plan, scoring.metrics_at, scoring.warn if scoring.own_inputs is None else unsaid)
         try:
-            inputs = scoring.own_inputs(pair.head, pair.target, batch) if scoring.own_inputs else pair.unmasked()
+            inputs = (
+                scoring.own_inputs(pair.head, pair.target, batch) if scoring.own_inputs else self._inputs(node, pair)
+            )
             if inputs is not None:
                 self._metrics_of(node.label).update(*inputs)
                 self._updates.update({node.label: 1, f"{node.label} samples": samples})
@@ -126,6 +132,17 @@ class Scores:
                 f"Head {node.label!r}: the metrics {listing(scoring.metrics or ())} failed: {error} Override "
                 "metric_inputs(head, target, batch) to give them what they take."
             ) from error
+
+    def _inputs(self, node: Node, pair: Pair) -> tuple[Any, Any] | None:
+        metrics, ignore_index = self._metrics_of(node.label), pair.traits.ignore_index
+        if (inputs := pair.unmasked()) is None or not all(isinstance(each, Tensor) for each in inputs):
+            return inputs
+        head, target = inputs
+        if ignore_index is not None:
+            self._ignored[node.label] = ignore_index
+            ignore_too(metrics, ignore_index)
+            check_ignored(metrics, target, ignore_index, self._scoring.warn)
+        return head.sigmoid() if pair.traits.activation == "sigmoid" and guess_at_logits(metrics) else head, target
 
     def _computed(self, head: str, *, is_even: bool) -> dict[str, Any]:
         metrics = self._metrics_of(head)

@@ -52,6 +52,7 @@ def test_monais_losses_say_what_they_take():
 def test_a_valid_convolution_is_told_to_crop():
     assert "rescale='crop'" in found(Ending(nn.Identity(), kernel=5), DiceCE())
     assert not found(Ending(nn.Identity(), kernel=5), DiceCE(), rescale="crop")
+    assert not found(Ending(nn.AdaptiveAvgPool2d(12)), DiceCE())
 
 
 @pytest.mark.parametrize("size", [(16, 16), (33, 47), (161, 97)])

@@ -89,3 +89,12 @@ def test_mistakes_are_refused_and_a_tie_is_said():
         head_gradients(criterion, outputs, y, model.parameters())
     with pytest.warns(SupervisionWarning, match="no cosines"):
         assert head_gradients(criterion, [model(x)[0]] * 2, y, model.parameters())[1] == {}
+
+
+def test_inside_sample_gradients_it_measures_that_blocks_loss():
+    model, x, labels = nn.Linear(2, 2), torch.randn(4, 2), torch.tensor([0, 0, 0, 1])
+    criterion = DeepSupervisionLoss(nn.CrossEntropyLoss(torch.tensor([1.0, 20])))
+    with SampleGradients(model, criterion, mean_over="sample") as samples:
+        norms, _ = head_gradients(criterion, model(x), labels, model.parameters())
+        samples.backward(criterion(model(x), labels))
+    assert norms["main"] == pytest.approx(torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item())

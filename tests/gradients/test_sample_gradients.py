@@ -1,9 +1,12 @@
+import copy
+import weakref
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -198,3 +201,91 @@ def test_norms_of_a_loss_that_goes_round_the_total(problem):
     with SampleGradients(model, criterion, norms=True) as samples:
         samples.backward(sum(criterion.breakdown(model(x), y).losses.values()))
     assert_close(samples.grad_norms, gradients.norm(dim=1))
+
+
+class Meddling(Pyramid):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def forward(self, x):
+        if self.how == "functional_call":
+            return functional_call(self.stem, {"0.weight": 3 * self.stem[0].weight}, x)[:, :2]
+        heads = super().forward(x)
+        heads[1].register_hook(lambda gradient: 10 * gradient)
+        return heads
+
+
+@slow_is_fine
+@pytest.mark.parametrize("how", ["a hook on an output", "functional_call"])
+def test_clipping_holds_whatever_the_network_does_around_a_layer(problem, how):
+    model, (_, criterion, x, y) = Meddling(how), problem
+    gradients = one_at_a_time(model, criterion, x, y)
+    with SampleGradients(model, criterion, max_norm=0.1) as samples:
+        samples.backward(criterion(model(x), y))
+    assert_close(samples.grad_norms, gradients.norm(dim=1))
+
+
+@slow_is_fine
+def test_mixing_by_a_slice_that_starts_empty_is_found(problem):
+    _, criterion, x, y = problem
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Tanh(), nn.Conv2d(2, 2, 1))
+
+    def forward(width):
+        features = model[:2](x).clone()
+        features[..., :width] = features.flip(0)[..., :width]
+        return model[2](features)
+
+    for width in (0, 4):
+        losses = (forward(width) - y).square().mean((1, 2, 3))
+        with SampleGradients(model, criterion, norms=True) as samples:
+            samples.backward(criterion(forward(width), y))
+        assert_close(samples.grad_norms, torch.stack([gradient_of(each, model.parameters()).norm() for each in losses]))
+
+
+def test_a_call_without_a_backward_leaves_nothing_and_two_in_one_backward_are_refused(problem):
+    model, criterion, x, y = problem
+    gradients = one_at_a_time(*problem)
+    with SampleGradients(model, criterion, max_norm=0.1) as samples:
+        skipped = x.clone()
+        storage = weakref.ref(skipped.untyped_storage())
+        criterion(model(skipped), y)
+        del skipped
+        outputs = model(x)
+        loss = criterion(outputs, y)
+        criterion(outputs, y + 1)
+        assert storage() is None
+        samples.backward(loss)
+        assert_close(samples.grad_norms, gradients.norm(dim=1))
+        assert_close(samples.losses.mean(), loss)
+        assert_close(grad_of(model), clipped(gradients, 0.1))
+        with pytest.raises(SupervisionError, match="this backward has several"):
+            samples.backward(criterion(model(x), y) + criterion(model(x), y))
+
+
+def test_a_copy_made_inside_the_block_records_nothing(problem):
+    model, criterion, x, y = problem
+    with SampleGradients(model, criterion, norms=True) as samples:
+        loss = criterion(model(x), y)
+        twin = copy.deepcopy(model)
+        samples.backward(loss)
+    x = x.clone()
+    storage = weakref.ref(x.untyped_storage())
+    twin(x)
+    del x
+    assert storage() is None
+
+
+def test_the_probe_finds_late_samples_and_leaves_the_state_of_a_method():
+    class Owner(nn.Linear):
+        calls = 0
+
+        def loss(self, head, labels):
+            self.calls += 1
+            return F.cross_entropy(head, labels, torch.tensor([1.0, 20]))
+
+    model = Owner(2, 2)
+    criterion = DeepSupervisionLoss(model.loss)
+    with pytest.warns(SupervisionWarning, match="mean_over"), SampleGradients(model, criterion) as samples:
+        samples.backward(criterion(nn.Linear.forward(model, torch.randn(8, 2)), torch.tensor([0] * 7 + [1])))
+    assert model.calls == 8

@@ -186,7 +186,7 @@ def test_a_guess_that_matters_keeps_its_result_and_gets_one_warning(options, tra
     criterion = DeepSupervisionLoss(mean, **options)
     if trained_on is not None:
         criterion(trained_on)
-    with pytest.warns(SupervisionWarning, match="main=|weights=") as said:
+    with pytest.warns(SupervisionWarning, match=r"main=|weights=|heads=") as said:
         results = [in_eval(criterion, returned) for _ in range(2)]
     assert [list(result.weights.values()) for result in results] == [expected] * 2
     assert len(said) == 1
@@ -236,3 +236,50 @@ def test_a_weight_that_starts_at_0_leaves_no_constant_loss():
     never(outputs)
     with pytest.warns(SupervisionWarning, match="always 0"):
         in_eval(never, outputs["main"])
+
+
+def test_a_smaller_validation_image_leaves_the_main_head_what_it_is():
+    criterion = DeepSupervisionLoss(mean, weights=[0.25, 0.5, 1])
+    criterion([head(8), head(16), head(32)], torch.zeros(1, 1, 32, 32))
+    assert in_eval(criterion, head(16), torch.zeros(1, 1, 16, 16)).weights == {"main": 1}
+
+
+def test_patterns_that_count_from_the_main_heads_end_need_no_training_step():
+    criterion = DeepSupervisionLoss(mean, weights={"-1": 4, "-2": 3, "-3": 2}, main="-1")
+    assert in_eval(criterion, [head(), head()]).weights == {"0": 3, "1": 4}
+
+
+LOGITS, FEATURES = torch.zeros(2, 3, requires_grad=True), torch.zeros(2, 9)
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "returned"),
+    [
+        ({"out": LOGITS, "aux": LOGITS}, {"out": LOGITS, "probabilities": LOGITS}),
+        (LOGITS, (LOGITS, LOGITS)),
+        ([LOGITS, LOGITS], [LOGITS, FEATURES]),
+    ],
+)
+def test_what_only_eval_mode_returns_is_not_scored_in_silence(trained_on, returned):
+    criterion, labels = DeepSupervisionLoss(nn.CrossEntropyLoss()), torch.tensor([0, 1])
+    criterion(trained_on, labels)
+    with pytest.warns(SupervisionWarning, match="which training did not"):
+        in_eval(criterion, returned, labels)
+
+
+def test_a_teacher_that_reads_fewer_outputs_is_said():
+    def taught(teacher, **options):
+        terms = [
+            Term(mean),
+            Term(lambda head, target: (head - target).mean(), target=teacher, rescale="none", name="kd", **options),
+        ]
+        criterion = DeepSupervisionLoss(terms, main="-1")
+        criterion({"a": head(), "b": head()} if options.get("heads") else [head(), head()])
+        return in_eval(criterion, head())
+
+    with pytest.warns(SupervisionWarning, match="a sample of a bare tensor"):
+        taught(lambda out, _: out[-1])
+    assert list(taught(lambda out, _: out[-1], exclude="-1").losses) == ["1"]
+    with pytest.raises(SupervisionError, match="failed in eval mode"), warnings.catch_warnings():  # noqa: PT012
+        warnings.simplefilter("ignore")
+        taught(lambda out, _: out["b"], heads="*")

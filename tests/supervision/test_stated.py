@@ -2,11 +2,13 @@
 
 import copy
 import warnings
+from collections import deque
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from deepsup import Breakdown, DeepSupervisionLoss, SupervisionError, SupervisionWarning, Term
 from deepsup.losses import BalancedBCE, DiceCE, ExternalLoss, HeatmapMSE
@@ -164,9 +166,68 @@ def both_outputs(head, target):
         (HeatmapMSE(), {"stack_dim": 0}, head().expand(2, -1, -1, -1, -1), torch.ones(2, 2, 1, 4, 4), "one copy"),
         (nn.CrossEntropyLoss(), {}, head(5)[:, 0, :3], torch.zeros(2, 3).long(), r"movedim\(-1, 1\)"),
         (DiceCE(), {"rescale": "none"}, head(5)[:, 0, :3], torch.zeros(2, 3).long(), r"movedim\(-1, 1\)"),
+        (nn.CrossEntropyLoss(), {}, [head(4, 3)], torch.zeros(2, 4, 4), r"target\.long\(\)"),
+        (nn.CrossEntropyLoss(), {}, head(4, 3), torch.zeros(2, 1, 4, 4), r"squeeze\(1\)"),
         (ExternalLoss(both_outputs), {}, {"a": head(), "b": head()}, None, r"heads='\.'"),
     ],
 )
 def test_messages_name_the_right_fix(loss, options, outputs, target, fix):
     with pytest.raises(SupervisionError, match=fix):
         DeepSupervisionLoss(loss, **options)(outputs, target)
+
+
+def test_a_subclass_is_told_that_an_argument_set_afterwards_does_nothing():
+    criterion = type("Own", (DeepSupervisionLoss,), {"__module__": "own"})(mean)
+    with pytest.warns(SupervisionWarning, match="reads weights= once"):
+        criterion.weights = [1, 0]
+
+
+def test_side_weight_knows_the_main_heads_labels_behind_a_callable():
+    outputs, targets = {"out": head(), "aux": head()}, {"y": torch.rand(2, 1, 4, 4)}
+
+    def weights(main_target, target):
+        terms = [Term(nn.L1Loss(), heads="out", target=main_target), Term(nn.L1Loss(), heads="aux", target=target)]
+        return DeepSupervisionLoss(terms, side_weight=0).breakdown(outputs, targets).weights
+
+    assert (
+        weights("y", lambda _, t: t["y"]) == weights(lambda _, t: t["y"], lambda _, t: t["y"]) == {"out": 1, "aux": 0}
+    )
+    with pytest.warns(SupervisionWarning, match="main head's labels"):
+        assert weights("y", lambda _, t: t["y"].round()) == {"out": 1, "aux": 1}
+
+
+def test_telling_a_teacher_draws_no_random_number_and_keeps_eval_mode_apart():
+    def target(outputs, labels):
+        return outputs.get("big", labels) + 0 * torch.rand(())
+
+    terms = [Term(nn.L1Loss(), heads="out"), Term(nn.L1Loss(), heads="small", target=target)]
+    criterion, labels = DeepSupervisionLoss(terms, side_weight=0), torch.rand(2, 1, 4, 4)
+    outputs = {"out": head(), "small": head(), "big": head()}
+    with torch.no_grad(), pytest.warns(SupervisionWarning, match="main head's labels"):
+        criterion({"out": head(), "small": head()}, labels)
+    state = torch.get_rng_state()
+    assert criterion.breakdown(outputs, labels).weights == {"out": 1, "small": 0}
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_tie_in_a_second_task_is_said():
+    terms = [Term(mean, heads="seg", target="a"), Term(mean, heads="depth/*", target="b")]
+    with pytest.warns(SupervisionWarning, match="all of them are spared"):
+        DeepSupervisionLoss(terms, side_weight=0)({"seg": head(), "depth": [head(2), head(2)]}, {"a": 0, "b": 0})
+
+
+@pytest.mark.parametrize("pack", [reversed, deque, lambda heads: dict(enumerate(heads)).values()])
+def test_heads_in_a_container_that_is_not_walked_are_said(pack):
+    with pytest.warns(SupervisionWarning, match="at 'aux'"):
+        DeepSupervisionLoss(mean)({"out": head(), "aux": pack([head()])})
+
+
+def test_a_loss_that_edits_its_target_is_said():
+    with pytest.warns(SupervisionWarning, match="changes its target in place"):
+        DeepSupervisionLoss(lambda head, target: (head - target.mul_(2)).mean())(head(), torch.ones(2, 1, 4, 4))
+
+
+def test_it_runs_under_activation_checkpointing():
+    criterion, x, labels = DeepSupervisionLoss(nn.CrossEntropyLoss()), head(4, 2), torch.randint(2, (2, 4, 4))
+    checkpoint(criterion, x, labels, use_reentrant=False).backward()
+    assert_close(x.grad, torch.autograd.grad(criterion(x, labels), x)[0])

@@ -126,3 +126,26 @@ def test_crop_takes_the_centre_of_target_and_mask():
     assert_close(criterion(head, (target, mask)), (head - target[centre])[mask[centre]].square().mean())
     with pytest.raises(SupervisionError, match="smaller target"):
         criterion(torch.randn(2, 1, 20, 20), (target, mask))
+
+
+def test_an_ignored_label_that_pooling_cannot_see_is_said():
+    head, target = torch.zeros(1, 1, 2, 2), torch.ones(1, 1, 4, 4).index_fill(2, torch.tensor(0), 9)
+
+    class Wrapping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = nn.Identity()
+            self.part.ignore_index = 9
+
+        def forward(self, head, target):
+            return (head - target)[target != 9].abs().mean()
+
+    loss = Wrapping()
+    with pytest.warns(SupervisionWarning, match="ignore_index = 9"):
+        DeepSupervisionLoss(loss, rescale="area")(head, target)
+    loss.ignore_index = 9
+    assert DeepSupervisionLoss(loss, rescale="area")(head, target) == 1
+    with pytest.warns(SupervisionWarning, match="masked or ignored"):
+        DeepSupervisionLoss(loss, rescale=F.adaptive_avg_pool2d)(head, target)
+    knowing = lambda target, size, mask: F.adaptive_max_pool2d(target * mask, size)  # noqa: E731
+    assert DeepSupervisionLoss(loss, rescale=knowing)(head, target) == 1

@@ -1,6 +1,9 @@
 """What people do to the module in their own hooks and steps."""
 
+import pickle
+
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -13,8 +16,9 @@ from deepsup import (
     GradientLogger,
     PerSampleBackward,
     SupervisionError,
+    SupervisionWarning,
 )
-from tests.toys import Pyramid, loader, pixels, regressor, trainer, weights_of
+from tests.toys import Pyramid, gradient_of, loader, pixels, regressor, trainer, weights_of
 
 
 def fit(module):
@@ -68,7 +72,6 @@ def test_a_loss_that_learns_on_a_frozen_network_has_curves():
 
 def test_an_argument_set_afterwards_is_refused():
     for owner, name in [
-        (regressor(), "metrics_at"),
         (GradientLogger(), "every_n_steps"),
         (PerSampleBackward(), "max_norm"),
     ]:
@@ -93,3 +96,64 @@ def test_a_failed_backward_points_to_check():
 
     with pytest.raises(RuntimeError, match=r"(?s)inplace operation.*deepsup\.check"):
         trainer().fit(regressor(Overwriting), loader())
+
+
+def test_a_module_is_told_that_an_argument_set_afterwards_does_nothing():
+    with pytest.warns(SupervisionWarning, match="reads metrics_at= once"):
+        regressor().metrics_at = "target"
+
+
+def test_subclasses_keep_their_own_attributes_and_hooks():
+    class Own(DeepSupervisionModule):
+        def setup(self, stage):
+            self._outputs, self._network, self._hints, self.metrics = [], None, None, {}
+
+    class Forgetful(GradientLogger):
+        def on_fit_start(self, *_):
+            pass
+
+        on_train_start = on_after_backward = on_train_batch_end = on_fit_start
+
+    runs = [trainer(callbacks=[kind(1, at="stem")]) for kind in (Forgetful, GradientLogger)]
+    runs[0].fit(regressor(module_class=Own), loader(), loader())
+    runs[1].fit(regressor(), loader(), loader())
+    assert runs[0].logger.curves == runs[1].logger.curves
+
+
+def test_the_network_can_be_copied_in_the_middle_of_a_step():
+    class Copying(pl.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            copies.append(pickle.loads(pickle.dumps(module.model)))
+
+    copies, module = [], regressor()
+    trainer(callbacks=[Copying(), GradientLogger(1, at="stem"), PerSampleBackward(norms=True)]).fit(module, loader())
+    assert_close(copies[-1](pixels()[0]), module(pixels()[0]))
+
+
+def test_a_criterion_built_anew_keeps_what_training_showed():
+    class Named(Pyramid):
+        def forward(self, x):
+            fine, middle, _ = super().forward(x)
+            return {"side": middle, "fuse": fine} if self.training else fine
+
+    class Rebuilding(DeepSupervisionModule):
+        def setup(self, stage):
+            self.criterion = DeepSupervisionLoss(nn.MSELoss(), weights=[1, 3], main="fuse")
+
+    module, run = regressor(Named, module_class=Rebuilding), trainer()
+    run.fit(module, loader())
+    (scores,) = run.test(module, loader(), verbose=False)
+    assert scores["test/loss"] == pytest.approx(3 * scores["head_loss/test/fuse"])
+
+
+def test_mixup_gives_each_head_its_true_gradient():
+    class Mixing(DeepSupervisionModule):
+        def training_step(self, batch, batch_idx):
+            outputs, y = self(batch[0]), batch[1]
+            mixed = 0.7 * nn.MSELoss()(outputs[0], y) + 0.3 * nn.MSELoss()(outputs[0], y.flip(0))
+            self.norm = gradient_of(mixed, self.parameters()).norm().item()
+            return 0.7 * self.criterion(outputs, y) + 0.3 * self.criterion(outputs, y.flip(0))
+
+    module, run = regressor(module_class=Mixing), trainer(callbacks=[GradientLogger(1)])
+    run.fit(module, loader(4))
+    assert run.logger.curves["grad_head/0"] == {0: pytest.approx(module.norm)}

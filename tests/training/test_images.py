@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule, SideOutputImages
-from deepsup.losses import BalancedBCE, DiceCE
+from deepsup.losses import BalancedBCE, DiceCE, HeatmapMSE
 from tests.toys import Pyramid, loader, regressor, trainer
 
 
@@ -60,3 +60,20 @@ def test_odd_head_names_stay_distinct_in_tensorboard(tmp_path):
     tags = EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"]
     for prefix in ("head_loss/train/", "head_loss/val/", "head_weight/"):
         assert sorted(tag.removeprefix(prefix) for tag in tags if tag.startswith(prefix)) == sorted(names)
+
+
+def test_one_hot_targets_are_coloured_and_masked_values_set_no_scale(tmp_path):
+    def sheet(folder, loss, head, *targets, **options):
+        module = DeepSupervisionModule(DeepSupervisionLoss(loss, **options), nn.Conv2d(3, 3, 1))
+        module.model.register_forward_hook(lambda _, __, y: head + 0 * y)
+        data = DataLoader([(head[0], *targets)], batch_size=1)
+        return torch.tensor(sheets(tmp_path / folder, module, data, data)["side_outputs/0"][0])
+
+    labels = torch.randint(3, (8, 8))
+    one_hot = nn.functional.one_hot(labels).movedim(-1, 0).float()
+    assert torch.equal(sheet("a", DiceCE(), one_hot[None], one_hot), sheet("b", DiceCE(), one_hot[None], labels))
+    valid, options = torch.rand(1, 8, 8) > 0.3, {"target": 0, "mask": 1}
+    filled = [
+        sheet(f"{fill}", HeatmapMSE(), one_hot[None], one_hot.where(valid, fill), valid, **options) for fill in (0, 999)
+    ]
+    assert torch.equal(*filled)

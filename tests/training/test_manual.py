@@ -1,6 +1,7 @@
 """Manual optimization: a GAN whose discriminator judges at several scales."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 
 import pytest
 import pytorch_lightning as pl
@@ -158,3 +159,30 @@ def test_progress_spans_the_run_when_a_batch_takes_two_steps(limits, expected):
     module.automatic_optimization = False
     trainer(**limits).fit(module, loader())
     assert seen == expected
+
+
+@pytest.mark.parametrize("how", ["inputs", "gradient", "vector", "two stages", "assigned"])
+def test_the_arguments_of_a_backward_count_and_what_cannot_be_traced_is_said(how):
+    class Sharing(Gan):
+        def training_step(self, batch, batch_idx):
+            fake, own = self.generator(batch[0]), list(self.generator.parameters())
+            cut = fake.detach().requires_grad_() if how == "two stages" else fake
+            heads = self.critic(cut)
+            loss, first = self.criterion(heads), self.optimizers()[0]
+            self.norm = gradient_of(3 * critic_loss(self.critic(fake)[0], None), own).norm().item()
+            first.zero_grad()
+            if how == "inputs":
+                self.manual_backward(3 * loss, inputs=own, retain_graph=True)
+                self.manual_backward(-3 * loss, inputs=list(self.critic.parameters()))
+            elif how == "assigned":
+                own[0].grad, own[1].grad = torch.autograd.grad(loss, own)
+            else:
+                self.manual_backward(*(loss.expand(3), torch.ones(3)) if how == "vector" else (loss, torch.tensor(3.0)))
+            if how == "two stages":
+                self.manual_backward(fake, cut.grad)
+            first.step()
+
+    gan, run, is_traced = Sharing(), trainer(callbacks=[GradientLogger(1)]), how not in ("two stages", "assigned")
+    with nullcontext() if is_traced else pytest.warns(SupervisionWarning, match="can't trace"):
+        run.fit(gan, loader(4))
+    assert run.logger.curves["grad_head/0"] == ({0: pytest.approx(gan.norm)} if is_traced else {})

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchmetrics import MeanAbsoluteError
 
-from deepsup import DeepSupervisionModule, GradientLogger
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule, GradientLogger
 from tests.toys import Pyramid, Recorder, loader, pixels, regressor, trainer, weights_of
 
 
@@ -80,6 +80,21 @@ def test_lightning_cli_trains_and_its_checkpoint_loads(kind, tmp_path, monkeypat
     assert list(loaded.criterion.breakdown(loaded(x), y).weights.values()) == weights
 
 
+def test_lightning_cli_leaves_a_schedules_length_to_the_run(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    from pytorch_lightning.cli import LightningCLI
+
+    model = {
+        "criterion": made("deepsup.DeepSupervisionLoss", loss_or_terms=MSE),
+        "model": made(f"{__name__}.Network"),
+        "scheduler": "torch.optim.lr_scheduler.CosineAnnealingLR",
+    }
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train"])
+    cli = LightningCLI(DeepSupervisionModule, Data, args={"fit": {"model": model, "trainer": {"max_epochs": 2}}})
+    assert cli.trainer.lr_scheduler_configs[0].scheduler.T_max == 8
+
+
 def test_mlflows_file_store_takes_tags_that_lie_below_others(tmp_path, monkeypatch):
     pytest.importorskip("mlflow")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
@@ -105,3 +120,25 @@ def test_mlflows_file_store_takes_tags_that_lie_below_others(tmp_path, monkeypat
     }.items():
         assert stored[name] == pytest.approx(curves[tag][max(curves[tag])])
     assert torch.tensor(list(stored.values())).isfinite().all()
+
+
+class Rated(DeepSupervisionModule):
+    def __init__(self, network: nn.Module, rate: float = 0.1):
+        super().__init__(DeepSupervisionLoss(nn.MSELoss()), network)
+        self.rate = rate
+
+
+def test_a_resume_takes_the_command_line_and_a_reload_takes_objects(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    from pytorch_lightning.cli import LightningCLI
+
+    def fit(*arguments):
+        common = [f"--model.network={__name__}.Network", "--trainer.accelerator=cpu"]
+        monkeypatch.setattr(sys, "argv", ["train", "fit", *common, *arguments])
+        return LightningCLI(Rated, Data)
+
+    monkeypatch.chdir(tmp_path)
+    path = fit("--trainer.max_epochs=1", "--model.rate=0.2").trainer.checkpoint_callback.best_model_path
+    assert Rated.load_from_checkpoint(path).rate == 0.2
+    assert Rated.load_from_checkpoint(path, network=(own := Network())).model is own
+    assert fit("--trainer.max_epochs=2", "--model.rate=0.5", f"--ckpt_path={path}").model.rate == 0.5

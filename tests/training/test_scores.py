@@ -1,6 +1,7 @@
 """What validation reports: which head, on which labels, and averaged over what."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import pytorch_lightning as pl
@@ -10,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanAbsoluteError
-from torchmetrics.classification import MulticlassJaccardIndex
+from torchmetrics.classification import BinaryAccuracy, MulticlassAccuracy, MulticlassJaccardIndex
 
 from deepsup import (
     Anneal,
@@ -59,13 +60,21 @@ def test_the_validation_loss_is_that_of_the_whole_split_for_any_batch_size(loss)
         assert validate(module, x, labels, batch_size=batch_size) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("best_is_there", [True, False])
-def test_a_resume_from_version_0_1_scores_its_best_anew(tmp_path, best_is_there):
+class OwnValidation(DeepSupervisionModule):
+    def validation_step(self, batch, batch_idx):
+        return super().validation_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("best_is", ["there", "gone", "unreadable", "behind a step of the user's"])
+def test_a_resume_from_version_0_1_scores_its_best_anew(tmp_path, best_is):
+    best_is_there, kind = best_is != "gone", OwnValidation if "user" in best_is else DeepSupervisionModule
     data = DataLoader(TensorDataset(pixels(8)[0], half_ignored()), 1)
 
     def fit(epochs, rate, resume=None):
         optimizer = lambda parameters: torch.optim.SGD(parameters, 0.1)  # noqa: E731
-        module = regressor(loss=nn.CrossEntropyLoss(ignore_index=9), rescale="auto", optimizer=optimizer)
+        module = regressor(
+            loss=nn.CrossEntropyLoss(ignore_index=9), rescale="auto", optimizer=optimizer, module_class=kind
+        )
         module.model.register_forward_hook(
             lambda _, __, heads: [rate * head for head in heads] if module.training else None
         )
@@ -89,12 +98,17 @@ def test_a_resume_from_version_0_1_scores_its_best_anew(tmp_path, best_is_there)
     torch.save(old, tmp_path / "old.ckpt")
     if not best_is_there:
         (tmp_path / "best.ckpt").unlink()
+    if best_is == "unreadable":
+        torch.save(old | {"hyper_parameters": nn.Identity()}, tmp_path / "best.ckpt")
 
-    run, saver, stopper = fit(2, -30, tmp_path / "old.ckpt")  # an epoch that makes it worse
+    is_exact = best_is in ("there", "gone")
+    with nullcontext() if is_exact else pytest.warns(SupervisionWarning, match="by estimate"):
+        run, saver, stopper = fit(2, -30, tmp_path / "old.ckpt")  # an epoch that makes it worse
     latest = run.callback_metrics["val/loss"].item()
     assert latest > best
-    assert saver.best_model_score == stopper.best_score == pytest.approx(best if best_is_there else latest)
-    assert torch.load(tmp_path / "best.ckpt")["global_step"] == (8 if best_is_there else 16)
+    assert saver.best_model_score == stopper.best_score
+    assert saver.best_model_score == pytest.approx(best if best_is_there else latest, rel=1e-5 if is_exact else 0.2)
+    assert torch.load(tmp_path / "best.ckpt", weights_only=False)["global_step"] == (8 if best_is_there else 16)
 
 
 def test_a_frozen_networks_own_output_stays_the_answer():
@@ -190,3 +204,84 @@ def test_a_checkpoint_remembers_which_head_comes_alone(tmp_path):
     fresh = regressor(CoarseFirst, weights=[0.1, 0.2, 3])
     (scores,) = trainer().validate(fresh, loader(), tmp_path / "a.ckpt", verbose=False, weights_only=True)
     assert math.isclose(scores["val/loss"], expected, rel_tol=1e-5)
+
+
+def identity(criterion, **metrics):
+    return DeepSupervisionModule(criterion, nn.Identity(), metrics=metrics)
+
+
+@pytest.mark.parametrize("void", [255, -100, 0])
+def test_metrics_leave_out_what_the_loss_ignores_or_say_so(void):
+    labels = torch.randint(1, 3, (4, 4, 4))
+    logits = F.one_hot(labels, 3).movedim(-1, 1).float()
+    labels[:, 0] = void
+    criterion = DeepSupervisionLoss(nn.CrossEntropyLoss(ignore_index=void))
+    metrics = {"accuracy": MulticlassAccuracy(3, average="micro"), "iou": MulticlassJaccardIndex(3)}
+    scores = validate(identity(criterion, **metrics), logits, labels)
+    assert (scores["val/accuracy"], scores["val/iou"], metrics["iou"].ignore_index) == (1, 1, None)
+    depth = DeepSupervisionLoss(BalancedBCE(ignore_index=void))
+    with pytest.warns(SupervisionWarning, match="'MeanAbsoluteError' count it"):
+        validate(
+            identity(depth, mae=MeanAbsoluteError()),
+            logits[:, :1],
+            labels[:, None].float().clamp(max=max(void, 1)).where(labels[:, None] == void, 1),
+        )
+
+
+def test_binary_metrics_never_take_small_logits_for_probabilities():
+    module = identity(DeepSupervisionLoss(nn.BCEWithLogitsLoss()), accuracy=BinaryAccuracy())
+    assert (
+        validate(module, torch.tensor([[0.2], [-3.0]]), torch.tensor([[1.0], [0.0]]), batch_size=1)["val/accuracy"] == 1
+    )
+
+
+def test_packed_inputs_count_by_their_samples():
+    class Pooling(nn.Module):
+        def forward(self, points):
+            return points[:1].expand(int(points[0]), 1)
+
+    batches = [(torch.full((50, 1), 1.0), torch.zeros(1, 1)), (torch.full((3, 1), 3.0), torch.zeros(3, 1))]
+    module = DeepSupervisionModule(DeepSupervisionLoss(nn.L1Loss()), Pooling())
+    assert trainer().validate(module, DataLoader(batches, None), verbose=False)[0]["val/loss"] == (1 + 3 * 3) / 4
+
+
+class Named(nn.Module):
+    def forward(self, x):
+        return {"coarse": x, "refined": x + 1, "small": x[..., ::2, ::2]}
+
+
+L1 = nn.L1Loss()
+
+
+@pytest.mark.parametrize(
+    ("terms", "message"),
+    [
+        ([Term(L1, target=0, weights={"coarse": 0.3})], "'refined' looks more like it"),
+        ([Term(L1, heads="small", target=0), Term(L1, heads="coarse", target=1, weights=0.01)], "'small' looks more"),
+        ([Term(L1, target=1, name="distil"), Term(L1, target=0)], "different targets"),
+        ([Term(HeatmapMSE(), target=0, mask=lambda out, t: out["coarse"] > 0)], "mask= of head 'coarse'"),
+        (
+            [Term(L1, heads="coarse", target=lambda o, t: t[0].max(o["coarse"])), Term(L1, heads="small", target=1)],
+            "not with labels",
+        ),
+    ],
+)
+def test_metrics_that_may_be_of_another_head_or_target_are_said(terms, message):
+    module = DeepSupervisionModule(DeepSupervisionLoss(terms), Named(), metrics={"mae": MeanAbsoluteError()})
+    with pytest.warns(SupervisionWarning, match=message):
+        validate(module, *torch.randn(3, 2, 1, 4, 4))
+
+
+def test_a_subclass_of_the_criterion_may_change_its_breakdown():
+    class Scaled(DeepSupervisionLoss):
+        def breakdown(self, outputs, targets=None):
+            result = super().breakdown(outputs, targets)
+            super().breakdown(-outputs, targets)
+            result.total = result.total / 100
+            return result
+
+    labels = half_ignored()
+    logits, loss = F.one_hot(labels % 9, 2).movedim(-1, 1).float(), nn.CrossEntropyLoss(ignore_index=9)
+    scores = validate(identity(Scaled(loss), accuracy=MulticlassAccuracy(2)), logits, labels, batch_size=1)
+    assert scores["val/accuracy"] == 1
+    assert scores["val/loss"] == pytest.approx(loss(logits, labels).item() / 100 / 2)  # a mean over samples

@@ -63,6 +63,11 @@ def ignored_on_one_rank():
     return trainer().validate(module, DataLoader(TensorDataset(pixels(8)[0], half_ignored()), 2), verbose=False)[0]
 
 
+def batches_made_beforehand():
+    batches = [(x[None], y[None]) for x, y in zip(*pixels(3), strict=True)]
+    return trainer().validate(regressor(), DataLoader(batches, batch_size=None), verbose=False)[0]
+
+
 def the_first_rank_peeks():
     class Peeking(DeepSupervisionModule):
         def on_train_batch_start(self, batch, batch_idx):
@@ -76,7 +81,10 @@ def the_first_rank_peeks():
 
 
 JOBS = {
-    **{job.__name__: job for job in (a_rank_without_batches, ignored_on_one_rank, the_first_rank_peeks)},
+    **{
+        job.__name__: job
+        for job in (a_rank_without_batches, ignored_on_one_rank, batches_made_beforehand, the_first_rank_peeks)
+    },
     **{f"{count} samples": lambda count=count: metrics_with_lists(count) for count in (1, 5)},
 }
 
