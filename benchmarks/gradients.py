@@ -21,18 +21,19 @@ PLAIN = "plain step"
 MAX_NORM = 1.0
 MODES: dict[str, Callable[[], list[pl.Callback]]] = {
     PLAIN: list,
-    "per-sample backward": lambda: [PerSampleBackward()],
-    "norms": lambda: [PerSampleBackward(norms=True)],
-    "clipping": lambda: [PerSampleBackward(max_norm=MAX_NORM)],
+    "per-sample backward": lambda: [PerSampleBackward(mean_over="sample")],
+    "norms": lambda: [PerSampleBackward(norms=True, mean_over="sample")],
+    "clipping": lambda: [PerSampleBackward(max_norm=MAX_NORM, mean_over="sample")],
 }
 
 
 def tables(bench: Bench) -> Iterator[str]:
     warnings.filterwarnings("ignore", "Full backward hook")  # Opacus's, on the first layer
-    yield _against_peers(bench)
-    yield _by_batch_size(bench)
-    yield _heavy_loss(bench)
-    yield _logger(bench)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # so that the contestants' gradients compare
+        yield _against_peers(bench)
+        yield _by_batch_size(bench)
+        yield _heavy_loss(bench)
+        yield _logger(bench)
 
 
 def _against_peers(bench: Bench) -> str:

@@ -22,7 +22,10 @@ def test_numpy_hed_trains_and_equals_balanced_bce(example):
     assert names["trainer"].global_step == 16
     model, images, edges = HED("small", pretrained=False), torch.rand(2, 3, 24, 24), torch.rand(2, 1, 24, 24) > 0.9
     outputs = model(images)
-    ours, numpy = DeepSupervisionLoss(BalancedBCE())(outputs, edges), names["criterion"](outputs, {"edges": edges})
+    ours, numpy = (
+        DeepSupervisionLoss(BalancedBCE(), main="fuse")(outputs, edges),
+        names["criterion"](outputs, {"edges": edges}),
+    )
     assert_close(numpy, ours)
     assert_close(gradient_of(numpy, model.parameters()), gradient_of(ours, model.parameters()))
     assert check(model, names["criterion"], images, {"edges": edges}).problems == []

@@ -37,10 +37,10 @@ def consumers_of(nodes: list[GraphNode]) -> dict[GraphNode, list[GraphNode]]:
     return consumers
 
 
-def is_multiple_of(tensor: Tensor, source: Tensor) -> bool:
+def is_multiple_of(tensor: Tensor, source: GraphNode) -> bool:
     """Whether ``tensor`` has its gradient from ``source`` alone, with no other branch on the way."""
     node: GraphNode = tensor.grad_fn
-    while node is not None and node is not source.grad_fn:
+    while node is not None and node is not source:
         children = [child for child, _ in node.next_functions if child is not None]
         node = children[0] if len(children) == 1 else None
     return node is not None

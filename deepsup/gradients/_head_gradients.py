@@ -62,7 +62,7 @@ def head_gradients(
         with probing(None, breakdown.total.device, nodes), refuse_hidden(names, nodes, _WHO):
             scales = _FLOAT16_SCALES if any(map(takes_float16, nodes)) else [1.0]
             gradients.add(probe(weighted, trained, scales), main_names(plan, _WHO, engine.warn))
-    norms, cosines = gradients.results()
+    norms, cosines = gradients.results(breakdown.total.device)
     return {name: norms[name] for name in weighted}, {name: cosines[name] for name in weighted if name in cosines}
 
 

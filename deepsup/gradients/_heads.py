@@ -29,19 +29,27 @@ class HeadGradients:
 
     def add(self, vectors: dict[str, Tensor], main: list[str]) -> None:
         """One batch's gradients. That of ``main``, a list of their names, is the reference."""
-        self._main = from_every_rank(main)[0]
+        self._main = main
         if self._shared:
             self._vectors |= {name: self._vectors.get(name, 0) + vector for name, vector in vectors.items()}
         else:
             products = self._products_of(vectors)
             self._products |= {name: self._products.get(name, 0) + row for name, row in products.items()}
 
-    def results(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Norms and cosines of the gradients as averaged over ranks. A zero gradient has no cosine."""
-        if self._shared:
-            rows = self._products_of({name: sum_over_ranks(v) for name, v in sorted(self._vectors.items())})
-        else:
-            rows = {name: sum_over_ranks(row) for name, row in sorted(self._products.items())}
+    def results(self, device: torch.device) -> tuple[dict[str, float], dict[str, float]]:
+        """Norms and cosines of the gradients as averaged over ranks. A zero gradient has no cosine.
+
+        Every rank calls this, whichever heads it has seen.
+        """
+        own = self._vectors if self._shared else self._products
+        ranks = from_every_rank((self._main, {name: (values.shape, values.dtype) for name, values in own.items()}))
+        self._main = next((main for main, _ in ranks if main), [])
+        forms = {name: form for _, each in ranks for name, form in each.items()}
+        sums = {
+            name: sum_over_ranks(own[name] if name in own else torch.zeros(shape, dtype=dtype, device=device))
+            for name, (shape, dtype) in sorted(forms.items())
+        }
+        rows = self._products_of(sums) if self._shared else sums
         norms, cosines = {}, {}
         for name, row in rows.items():
             square, dot, main_square = row.tolist()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..supervision._engine import Breakdown
+from ._graph import GraphNode
 from ._heads import probe
 
 
@@ -18,8 +19,10 @@ class ObservedBackward:
     So it sees each factor and sign, as in mixup or a critic's loss, and the ``gradient=`` and ``inputs=`` of the call.
     """
 
-    def __init__(self, breakdowns: list[Breakdown], scale: Tensor) -> None:
-        self._breakdowns, self._scale = breakdowns, scale
+    def __init__(self, calls: list[tuple[Breakdown, GraphNode]], scale: Tensor) -> None:
+        """``calls`` has each breakdown, with the node that made its total."""
+        self._breakdowns, self._totals = [each for each, _ in calls], [node for _, node in calls]
+        self._scale = scale
         self._vectors: dict[Any, list[dict[str, Tensor]]] = {}
         self._factors: dict[tuple[int, str | None], Tensor] = {}
         self._filled: set[Tensor] = set()
@@ -37,9 +40,14 @@ class ObservedBackward:
     def watch(self) -> None:
         """After the last probe."""
         for i, breakdown in enumerate(self._breakdowns):
-            for name, loss in [(None, breakdown.total), *breakdown.losses.items()]:
+            if self._totals[i] is not None:
+                self._hooks.enter_context(self._totals[i].register_prehook(partial(self._note_total, i)))
+            for name, loss in breakdown.losses.items():
                 if loss.requires_grad:
                     self._hooks.enter_context(loss.register_hook(partial(self._factors.__setitem__, (i, name))))
+
+    def _note_total(self, call: int, gradients: tuple[Tensor, ...]) -> None:
+        self._factors[call, None] = gradients[0]
 
     def stop(self) -> None:
         self._hooks.close()

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .._torch_private import after_backward, allow_second_backward, running_backward
 from ..supervision._criterion import DeepSupervisionLoss, engine_of
@@ -56,12 +58,14 @@ class _Batch:
     It lives as long as its graph, whose hook holds it, so a batch that is skipped leaves nothing behind.
 
     Attributes:
+        heads: The nodes of the heads' own losses, from which a loss can go round the total.
         factors: What clips each sample, in every backward once the norms are known.
     """
 
     losses: Tensor
     nodes: list[GraphNode]
     calls: list[Call]
+    heads: set[GraphNode]
     is_expected: bool = False
     is_whole_loss: bool = False
     factors: Tensor | None = None
@@ -88,7 +92,9 @@ class PerSample:
         self.batches_scored, self.has_measured = 0, False
         self._waiting: WeakSet[_Batch] = WeakSet()
         self._last: _Batch | None = None
-        self._last_total: Tensor | None = None
+        self._last_total: GradientEdge | None = None
+        self._unmeasured = 0  # calls since the last backward
+        self._went_round: list[Any] = []
         self._measured_in: int | None = None
         self._during_backward = ExitStack()
         refuse_joint_losses(criterion, options.who)
@@ -109,11 +115,13 @@ class PerSample:
             if self._norms is not None:
                 stack.enter_context(self._norms.recording())
             yield
+            if self.has_measured:  # else SampleGradients has said so
+                self._say_if_gone_round()
 
     def expect(self, loss: Tensor, scale: Tensor | float = 1.0) -> None:
         """The step's backward is about to start from ``loss``, which a GradScaler has multiplied by ``scale``."""
         last, total = self._last, self._last_total
-        if last is not None and total is not None and is_multiple_of(loss, total):
+        if last is not None and total is not None and is_multiple_of(loss, total.node):
             last.is_expected = last.is_whole_loss = True
             return
         graph = set(nodes_below(loss.grad_fn) if self._waiting else ())
@@ -122,14 +130,14 @@ class PerSample:
             batch.is_expected = True
         if batches or last is None or total is None:
             return
-        if self._options.max_norm is not None:
+        if self._options.max_norm is not None or (self._unmeasured > 1 and last.heads.isdisjoint(graph)):
             raise SupervisionError(
-                "max_norm clips the criterion's total, but the step's loss is not made from it. "
+                "Per-sample norms and max_norm go by the criterion's total, but the step's loss is not made from it. "
                 "Send criterion(...) or breakdown.total backward, and give the criterion the weights."
             )
         # Made from the heads' losses, perhaps. No backward will come to the vector, so it gets one of its own.
         last.is_expected = True
-        torch.autograd.grad(total * scale, last.losses, retain_graph=True)
+        torch.autograd.grad(total, last.losses, loss.new_ones(()) * scale, retain_graph=True)
 
     def _score_aside(self, entries: list[Entry]) -> tuple[dict[str, Score], None]:
         scored = [entry for entry in entries if entry.weight]
@@ -146,8 +154,12 @@ class PerSample:
         self.losses, self.grad_norms, self.batches_scored = losses.detach(), None, self.batches_scored + 1
         if self._norms is None or not losses.requires_grad:
             return scores, None
-        nodes = nodes_below(losses.grad_fn)
-        self._last, self._last_total = _Batch(losses, nodes, self._norms.calls_behind(nodes)), None
+        self._say_if_gone_round()
+        nodes, heads = nodes_below(losses.grad_fn), {s.loss.grad_fn for s in scores.values() if s.loss.grad_fn}
+        self._unmeasured, self._went_round = self._unmeasured + 1, []
+        for head in heads if self._any_backward and self._options.max_norm is not None else ():
+            head.register_prehook(self._went_round.append)
+        self._last, self._last_total = _Batch(losses, nodes, self._norms.calls_behind(nodes), heads), None
         self._waiting.add(self._last)
         hooked = losses.clone()  # probes start below it, and the batch does not hold its own hook
         hooked.register_hook(partial(self._on_gradient, self._last))
@@ -161,7 +173,7 @@ class PerSample:
 
     def _note_total(self, step: Step) -> None:
         if step.plan.training and self._last is not None and self._last_total is None:
-            self._last_total = step.breakdown.total
+            self._last_total = get_gradient_edge(step.breakdown.total)  # a training step may change it in place
 
     def _on_gradient(self, batch: _Batch, gradient: Tensor) -> Tensor:
         if batch in self._waiting and (batch.is_expected or self._any_backward):
@@ -171,6 +183,7 @@ class PerSample:
                     "several. Use several Terms in one call, or send each call backward by itself."
                 )
             self._waiting.remove(batch)
+            self._unmeasured = 0
             self._measured_in, self.has_measured, self.losses = running_backward(), True, batch.losses.detach()
             if batch is self._last:
                 self._last = self._last_total = None
@@ -193,6 +206,13 @@ class PerSample:
                 # An overflow must reach the GradScaler: a factor of 0 would hide it, and 1 would skip the clipping.
                 batch.factors = torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), torch.nan)
         self._say_what_is_slow(self._norms.slow)
+
+    def _say_if_gone_round(self) -> None:
+        if self._last is not None and self._went_round:
+            engine_of(self._criterion).warn(
+                "A backward went through the heads' own losses and not through the criterion's total, so max_norm did "
+                "not clip it. Send criterion(...) or breakdown.total backward, and give the criterion the weights."
+            )
 
     def _say_what_is_slow(self, names: list[str]) -> None:
         if names and is_first_rank() and self._model not in _said_slow:

@@ -11,7 +11,7 @@ from .._preserve import RandomState
 from ._nested import map_tensors, tensors_in
 
 # These take no more from a head than its shape, dtype and device.
-_FORM_ONLY = {"__get__", "__len__", "size", "dim", "numel", "type_as", "expand_as", "view_as", "reshape_as", "to"}
+_FORM_ONLY = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "is_contiguous", "to"}
 
 
 class Reads(NamedTuple):
@@ -73,7 +73,7 @@ class _Watch(TorchFunctionMode):
         name, read = getattr(func, "__name__", ""), [args, kwargs]
         if name.startswith("new_") or name.endswith("_like"):
             read = []
-        elif name in _FORM_ONLY:
+        elif name in _FORM_ONLY or name.endswith("_as"):
             read = [args[:1]] if isinstance(result, Tensor) else []
         self.seen.update(map(id, tensors_in(read)))
         return result

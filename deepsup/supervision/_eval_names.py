@@ -90,7 +90,10 @@ class EvalNames:
             return False
         if (shape := shapes.get(_keys(node.path))) is not None:
             traits = Traits(entry.term.loss)
-            return (traits.takes_labels or traits.activation == "softmax") and shape[1:2] != node.value.shape[1:2]
+            has_classes = (traits.takes_labels or traits.activation == "softmax") and shape[:1] != shape[
+                1:
+            ]  # not (B, B)
+            return has_classes and shape[1:2] != node.value.shape[1:2]
         keys = _keys(node.path)
         place = next(keys[:depth] for depth in range(len(keys), -1, -1) if not depth or keys[:depth] in self._below)
         in_a_longer_list = any(level.listed for level in self._levels.get(place, {}).values()) and place != keys

@@ -87,7 +87,9 @@ def make_plan(request: Request, progress: float) -> Plan:
     by_term = zip(request.specs, selection.by_term, strict=True)
     weights = [spec.weights.of(heads, progress, strict=True) for spec, heads in by_term]
     plan = weighed(Plan([], selection, True, None, main, request.doubts), request, weights, progress)
-    is_doubted = request.main is None and main is not None and any(rivals(main, selection, plan.entries))
+    is_doubted = (
+        request.main is None and main is not None and any(rivals(main, selection, plan.entries, of_other_tasks=False))
+    )
     plan.layout = Layout.of(selection, None if is_doubted else main, request.targets.shape())
     return plan
 

@@ -131,8 +131,13 @@ class Targets:
                 mask = self._resized_mask(mask, full, "nearest")
         if mode == "output":
             return PreparedTarget(traits, target, mask, mode, full)
-        blends = (mode in POOLING or callable(mode)) and full != size
-        if blends and traits.ignore_index is None and (hidden := traits.ignore_index_of_a_part) is not None:
+        blends = mode in POOLING or callable(mode)
+        if (
+            blends
+            and full != size
+            and traits.ignore_index is None
+            and (hidden := traits.ignore_index_of_a_part) is not None
+        ):
             self.warn(
                 f"A part of {loss_name(traits.loss)} has ignore_index={hidden}, which pooling the target blends into "
                 f"other labels. Give the loss itself the attribute ignore_index = {hidden}, or use rescale='nearest'."
@@ -243,12 +248,13 @@ class Targets:
         return made[size]
 
     def _by_callable(self, function: Any, target: Tensor, size: Size, ignore_index: int | None, mask: Any) -> Any:
-        ignores = ignore_index not in (None, TORCH_IGNORE_INDEX)
-        if (mask is not None or ignores) and takes_mask(function, by_name=True):
-            return function(target, size, mask=target.float() != ignore_index if mask is None else mask)
+        labelled = None if ignore_index is None else target.float() != ignore_index
+        if takes_mask(function, by_name=True):
+            return function(target, size, mask=labelled if mask is None else mask)
         resized = function(target, size)
-        may_blend = isinstance(resized, Tensor) and resized.is_floating_point()
-        if (_varies(mask, size) or (ignores and may_blend)) and target.shape[-len(size) :] != size:
+        may_blend = isinstance(resized, Tensor) and resized.is_floating_point() and ignore_index != TORCH_IGNORE_INDEX
+        is_resized = target.shape[-len(size) :] != size
+        if is_resized and (_varies(mask, size) or (may_blend and labelled is not None and not labelled.all())):
             self.warn(
                 "The callable of rescale= is not told which pixels count, so masked or ignored values of the target "
                 "may reach those that do. Give it a parameter mask, (target, size, mask), and leave the others out."

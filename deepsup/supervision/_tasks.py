@@ -10,6 +10,7 @@ from ._select import Selection, finest
 from ._tree import Node, resolution
 
 _ANSWER_NAME = re.compile(r"(^|/)(out|output|final|fuse|fused|logits|pred)$")
+_FAR_MORE = 2  # the weights of two tasks also make up for the sizes of their losses
 
 
 def answers(entries: list[Entry], main: list[Entry], warn: Warn) -> set[Entry]:
@@ -33,17 +34,22 @@ def answers(entries: list[Entry], main: list[Entry], warn: Warn) -> set[Entry]:
     return {*main, *(entry for task in tasks for entry in task if entry.node.name in names)}
 
 
-def rivals(main: Node, selection: Selection, entries: list[Entry]) -> Iterator[str]:
+def rivals(main: Node, selection: Selection, entries: list[Entry], *, of_other_tasks: bool = True) -> Iterator[str]:
     """The heads that look more like the answer than a main head that nobody stated: by their name, or their weight."""
     if main.name == "main" or main.name.startswith("main/") or _ANSWER_NAME.search(main.name):
         return
     tied = {name for name, node in selection.scored().items() if resolution(node) == resolution(main)} - {main.name}
     yield from (name for name in sorted(tied) if _ANSWER_NAME.search(name))
     own = [entry for entry in entries if entry.node.name == main.name]
-    for entry in entries if own else ():
-        is_other_task = entry.spec.target not in [other.spec.target for other in own]
-        if (entry.node.name in tied or is_other_task) and entry.weight > sum(other.weight for other in own):
+    for entry in entries:
+        if entry.node.name in tied and any(entry.term is e.term and entry.weight > e.weight for e in own):
             yield entry.node.name
+    tasks = _by_task(entries) if of_other_tasks and len({entry.term for entry in entries}) > 1 else []
+    weights = [(sum(entry.weight for entry in task), not set(own).isdisjoint(task)) for task in tasks]
+    own_weight = sum(weight for weight, is_own in weights if is_own)
+    for task, (weight, is_own) in zip(tasks, weights, strict=True):
+        if not is_own and weight > _FAR_MORE * own_weight > 0:
+            yield task[0].node.name
 
 
 def _by_task(entries: list[Entry]) -> list[list[Entry]]:

@@ -17,8 +17,6 @@ MAX_DEPTH = 32
 MAX_HEADS = 10_000
 MAX_CONTAINERS = 100_000
 
-_NOT_WALKED = (Iterator, ValuesView, deque, SimpleNamespace)
-
 
 class Level(NamedTuple):
     """One level of a head's path.
@@ -136,6 +134,14 @@ def unstack(node: Node, dim: int) -> list[Node]:
     ]
 
 
+def _hides_heads(value: Any) -> bool:
+    """Whether it is a kind of container that is not walked. Looking into an iterator would use it up."""
+    contents = vars(value).values() if isinstance(value, SimpleNamespace) else value
+    if isinstance(contents, ValuesView | deque):
+        return any(map(is_head, tensors_in(list(contents))))
+    return isinstance(value, Iterator)
+
+
 class _Walker:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -146,7 +152,7 @@ class _Walker:
     def visit(self, container: Any, name: str, path: Path) -> None:
         items = items_of(container)
         if items is None:
-            if isinstance(container, _NOT_WALKED):
+            if _hides_heads(container):
                 warnings.warn(
                     f"The output holds {describe(container)} at {name or '.'!r}, whose tensors are no heads. "
                     "Return a list or a dict in its place.",

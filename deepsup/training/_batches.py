@@ -34,15 +34,13 @@ def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any
     return (tuple(inputs) if isinstance(inputs, list) and len(_required(forward)) != 1 else inputs), targets
 
 
-def count_samples(inputs: Any, outputs: Any, targets: Any) -> int:
-    """Where a head and a target agree, they know best: a point cloud or a graph comes with its samples packed."""
-    heads, labels = ([len(t) for t in tensors_in(each) if t.ndim] for each in (outputs, targets))
-    if heads and set(heads) == set(labels[:1]) and not isinstance(targets, list):
-        return heads[0]
+def count_samples(inputs: Any, heads: list[Any]) -> int:
+    """The length of the inputs; or of the heads, if the inputs are packed, as point clouds and graphs are."""
     first = as_arguments(inputs)[0]
-    if isinstance(first, list | Tensor):
-        return len(first)
-    return next((len(tensor) for tensor in tensors_in(inputs) if tensor.ndim), 1)
+    rows = len(first) if isinstance(first, list | Tensor) else next((len(t) for t in tensors_in(inputs) if t.ndim), 1)
+    shapes = [head.shape for head in heads if isinstance(head, Tensor) and head.ndim]
+    is_packed = len({shape[0] for shape in shapes}) == 1 and all(0 < s[0] < rows and rows not in s for s in shapes)
+    return shapes[0][0] if is_packed else rows
 
 
 def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_idx: int) -> Any | None:

@@ -57,6 +57,7 @@ class GradientLoggerMixin(CriterionCallback):
         self._followed: list[Followed] = []
         self._step_hooks, self._on_layer, self._after_backward = ExitStack(), ExitStack(), ExitStack()
         self._steps: list[Step] = []
+        self._totals: dict[int, Any] = {}
         self._edges: list[Any] = []
         self._in_backward = False
         self._troubles: dict[int, Troubles] = defaultdict(Troubles)
@@ -111,6 +112,7 @@ class GradientLoggerMixin(CriterionCallback):
             return
         batch_end = self._watch()
         batch_end.callback(self._steps.clear)
+        batch_end.callback(self._totals.clear)
         batch_end.callback(self._edges.clear)
         if self._at is not None:
             batch_end.callback(self._on_layer.close)
@@ -153,7 +155,8 @@ class GradientLoggerMixin(CriterionCallback):
                     f"{_WHO} logs no heads for this optimizer, as it can't trace all of its gradient. Call zero_grad "
                     "before each step's backward, and send the loss backward in one stage, or set per_head=False."
                 )
-        heads, cosines = followed.heads.results() if followed.heads else ({}, {})
+        gradients = followed.heads or HeadGradients(shared=self._at is None)
+        heads, cosines = gradients.results(pl_module.device) if self._per_head else ({}, {})
         followed.heads, scaler = None, scaler_of(trainer)
         # Lightning leaves the unscaling to a fused optimizer's own step.
         scale = scaler.get_scale() if scaler and unscales_itself(optimizer) else 1.0
@@ -187,6 +190,7 @@ class GradientLoggerMixin(CriterionCallback):
     def _on_step(self, step: Step) -> None:
         if step.plan.training:
             self._steps.append(step)
+            self._totals[id(step)] = step.breakdown.total.grad_fn  # before the training step changes it in place
 
     def _probe(self, loss: Tensor, due: list[Followed]) -> None:
         nodes, scale = nodes_below(loss.grad_fn), loss_scale(self._trainer, loss)
@@ -206,11 +210,14 @@ class GradientLoggerMixin(CriterionCallback):
         main = main_names((steps or self._steps)[0].plan, _WHO, self._warn)
         inputs = {followed: edges or self._parameters_of(followed) for followed in due}
         with probing(self._module, loss.device, nodes), refuse_hidden(self._module, nodes, f"{_WHO}(per_head=True)"):
-            if not self._is_manual and len(steps) < 2:
+            if not self._is_manual and len(self._steps) == 1:
                 for followed, places in inputs.items():
-                    self._add(followed, probe(self._weighted(steps), places, [scale]), main)
+                    self._add(followed, probe(self._weighted(bool(steps)), places, [scale]), main)
                 return
-            observed, reached = ObservedBackward([step.breakdown for step in steps], scale), set(leaves_of(nodes))
+            # Under FSDP all ranks must probe alike, so also a call that this one threw away.
+            taken = steps if self._is_manual else self._steps
+            calls = [(step.breakdown, self._totals[id(step)]) for step in taken]
+            observed, reached = ObservedBackward(calls, scale), set(leaves_of(nodes))
             for followed, places in inputs.items():
                 if edges or not reached.isdisjoint(places):
                     observed.probe(followed, places)
@@ -228,16 +235,11 @@ class GradientLoggerMixin(CriterionCallback):
             followed.heads = followed.heads or HeadGradients(shared=self._at is None)
             followed.heads.add(vectors, main)
 
-    def _weighted(self, used: list[Step]) -> dict[str, Tensor]:
-        """The heads' shares of a step that is made from one call, without any factor that it puts on the total."""
-        shares: dict[str, Tensor] = {}
-        for step in self._steps:
-            # A result that the step threw away still has its slots, so that all ranks reduce the same heads.
-            counts, breakdown = any(step is other for other in used), step.breakdown
-            for name, value in breakdown.losses.items():
-                share = (value if counts else value.detach()) * breakdown.weights[name]
-                shares[name] = shares.get(name, 0) + share / self._trainer.accumulate_grad_batches
-        return shares
+    def _weighted(self, is_used: bool) -> dict[str, Tensor]:
+        """The heads' shares of a step with one call, without any factor that it puts on the total."""
+        breakdown, batches = self._steps[0].breakdown, self._trainer.accumulate_grad_batches
+        losses = {name: loss if is_used else loss.detach() for name, loss in breakdown.losses.items()}
+        return {name: loss * breakdown.weights[name] / batches for name, loss in losses.items()}
 
     def _log(
         self, index: int, norm: float, modules: dict[str, float], heads: dict[str, float], cosines: dict[str, float]

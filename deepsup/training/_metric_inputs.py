@@ -8,29 +8,42 @@ from ..supervision._entry import Entry, as_scored
 from ..supervision._errors import SupervisionError, Warn
 from ..supervision._plan import Plan
 from ..supervision._targets import PreparedTarget
-from ..supervision._traits import Traits
+from ..supervision._traits import TORCH_IGNORE_INDEX, Traits
 from ..supervision._tree import Node
 
 MetricsAt = Literal["head", "target"] | None
 
 
 class Pair(NamedTuple):
+    """A head and its labels.
+
+    Attributes:
+        losses: The traits of each loss that scores the head against these labels; none for an unscored head.
+        ignore_index: The label that one of them, or the loss that the labels belong to, ignores.
+    """
+
     head: Any
     target: Any
     mask: Any
-    traits: Traits
+    losses: list[Traits]
+    ignore_index: int | None
 
     def unmasked(self) -> tuple[Any, Any] | None:
-        """The pixels that count: ``(N,)`` twice, or ``(N, C)`` with ``(N,)`` for a label map; or ``None``."""
-        head, target, mask, _ = self
+        """The pixels that count, as rows ``(N, C)``; as ``(N,)`` for one channel, labels, or a mask by channel."""
+        head, target, mask, *_ = self
         if not (isinstance(head, Tensor) and isinstance(target, Tensor) and isinstance(mask, Tensor)):
             return head, target
         counted = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
-        if head.numel() == target.numel():
-            counted, target = counted.expand_as(head), target.reshape_as(head)
-        else:
+        if head.numel() != target.numel():
             head = head.movedim(1, -1)
             counted, target = counted.any(1).expand(head.shape[:-1]), target.reshape(head.shape[:-1])
+        elif axes := [
+            i for i in (1, -1) if head.ndim > 1 and counted.shape[i] == 1 < head.shape[i] and (i == 1 or head.ndim == 3)
+        ]:
+            head, target = head.movedim(axes[0], -1), target.reshape_as(head).movedim(axes[0], -1)
+            counted = counted.squeeze(axes[0]).expand(head.shape[:-1])
+        else:
+            counted, target = counted.expand_as(head), target.reshape_as(head)
         return (head[counted], target[counted]) if counted.any() else None
 
 
@@ -77,7 +90,16 @@ def pair_for(node: Node, plan: Plan, metrics_at: MetricsAt, warn: Warn) -> Pair:
             )
         else:
             prepared = entry.targets.fitted(prepared.traits, entry.spec, node, "output")
-    return Pair(as_scored(node.value, prepared), prepared.target, prepared.mask, prepared.traits)
+    alike = [other for other in own if other.spec.target == entry.spec.target]
+    if entry.spec.mask is None and any(other.spec.mask is not None for other in alike):
+        warn(
+            f"The metrics of head {node.label!r} follow its first term, which has no mask=, though a later one has. "
+            "List the term with the mask first, or override metric_inputs."
+        )
+    losses = [Traits(other.term.loss) for other in alike]
+    ignored = [traits.ignore_index for traits in (*losses, prepared.traits) if traits.ignore_index is not None]
+    ignore_index = min(ignored, key=lambda index: index == TORCH_IGNORE_INDEX, default=None)
+    return Pair(as_scored(node.value, prepared), prepared.target, prepared.mask, losses, ignore_index)
 
 
 def _borrowed(entry: Entry, node: Node) -> PreparedTarget:

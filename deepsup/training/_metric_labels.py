@@ -1,6 +1,6 @@
 """What torchmetrics can't know of the loss beside it: which label is void, and that the head holds logits."""
 
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from ..supervision._errors import Warn, listing
@@ -17,20 +17,23 @@ def check_ignored(metrics: MetricCollection, target: Tensor, ignore_index: int, 
     counting = [type(m).__name__ for m in _leaves(metrics) if getattr(m, "ignore_index", None) != ignore_index]
     if counting and (target.float() == ignore_index).any():
         warn(
-            f"The loss ignores the label {ignore_index}, but the metrics {listing(counting)} count it. Give the term a "
-            "mask= too, or leave those pixels out in metric_inputs."
+            f"The loss ignores the label {ignore_index}, but the metrics {listing(counting)} may count it. Give them "
+            f"ignore_index={ignore_index}, as an attribute if they drop it themselves, or drop it in metric_inputs."
         )
 
 
 def guess_at_logits(metrics: MetricCollection) -> bool:
     """Whether all are binary or multilabel metrics, which take a batch of logits within 0..1 for probabilities."""
-    kinds = [type(metric) for metric in _leaves(metrics)]
+    kinds = [type(metric) for metric in metrics.values()]
     return all(
         k.__module__.startswith("torchmetrics.classification") and k.__name__.startswith(("Binary", "Multilabel"))
         for k in kinds
     )
 
 
-def _leaves(metrics: MetricCollection) -> list[Metric]:
-    members = [part for part in metrics.modules() if isinstance(part, Metric)]
-    return [member for member in members if sum(isinstance(part, Metric) for part in member.modules()) == 1]
+def _leaves(metrics: nn.Module) -> list[Metric]:
+    """Those that get the labels as they are, so none inside a wrapper that transforms its inputs."""
+    if "Transformer" in type(metrics).__name__:
+        return []
+    inner = [leaf for child in metrics.children() for leaf in _leaves(child)]
+    return inner or ([metrics] if isinstance(metrics, Metric) else [])

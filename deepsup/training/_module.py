@@ -247,7 +247,7 @@ class ModuleMixin(ModuleBase):
             raise SupervisionError(f"{type(self.criterion).__name__}.breakdown must call super().breakdown.")
         if keeper is not None:
             plan, scores, _ = next((step for step in steps if step.breakdown.losses is breakdown.losses), steps[-1])
-            samples = _batches.count_samples(inputs, outputs, targets)
+            samples = _batches.count_samples(inputs, [entry.node.value for entry in plan.entries])
             keeper.evaluation.scores_of(dataloader_idx).add(Step(plan, scores, breakdown), samples, real)
         return breakdown.total
 

@@ -74,7 +74,7 @@ class PerSampleBackwardMixin(CriterionCallback):
 
     def on_after_backward(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         if self._samples is not None and self._samples.grad_norms is not None:
-            self.grad_norms = self._samples.grad_norms
+            self.losses, self.grad_norms = self._samples.losses, self._samples.grad_norms
             self._window.append(self.grad_norms)
 
     def on_train_batch_end(
@@ -91,7 +91,7 @@ class PerSampleBackwardMixin(CriterionCallback):
         samples = self._samples = PerSample(self._module, criterion, self._options, any_backward=False)
 
         def publish(_: Any) -> None:  # a training_step may read them as soon as it has called the criterion
-            self.losses = self.losses if samples.losses is None else samples.losses
+            self.losses = self.losses if samples.losses is None or samples.has_measured else samples.losses
 
         try:
             with samples.watching(), engine_of(criterion).listening(publish):

@@ -62,6 +62,7 @@ class Scores:
         self._losses = LossMeans(scoring.stage)
         self._metrics: dict[str, MetricCollection] = {}
         self._ignored: dict[str, int] = {}
+        self._has_logits: set[str] = set()
         self._updates: Counter[str] = Counter()
         self._main: str | None = None
         self._matched: dict[str, None] = {}
@@ -121,28 +122,47 @@ class Scores:
         # Whoever overrides metric_inputs has stated what the metrics get.
         pair = pair_for(node, step.plan, scoring.metrics_at, scoring.warn if scoring.own_inputs is None else unsaid)
         try:
-            inputs = (
-                scoring.own_inputs(pair.head, pair.target, batch) if scoring.own_inputs else self._inputs(node, pair)
-            )
+            inputs = scoring.own_inputs(pair.head, pair.target, batch) if scoring.own_inputs else pair.unmasked()
+            if inputs is not None and len(inputs) == 2 and all(isinstance(each, Tensor) for each in inputs):
+                self._leave_out_void(node, pair, inputs[1])
+                inputs = self._as_probabilities(node, pair, inputs[0]), inputs[1]
             if inputs is not None:
                 self._metrics_of(node.label).update(*inputs)
                 self._updates.update({node.label: 1, f"{node.label} samples": samples})
         except (ValueError, RuntimeError, TypeError, IndexError) as error:
             raise SupervisionError(
                 f"Head {node.label!r}: the metrics {listing(scoring.metrics or ())} failed: {error} Override "
-                "metric_inputs(head, target, batch) to give them what they take."
+                "metric_inputs(head, target, batch) to give them what they take; it gets masked pixels too."
             ) from error
 
-    def _inputs(self, node: Node, pair: Pair) -> tuple[Any, Any] | None:
-        metrics, ignore_index = self._metrics_of(node.label), pair.traits.ignore_index
-        if (inputs := pair.unmasked()) is None or not all(isinstance(each, Tensor) for each in inputs):
-            return inputs
-        head, target = inputs
-        if ignore_index is not None:
-            self._ignored[node.label] = ignore_index
-            ignore_too(metrics, ignore_index)
-            check_ignored(metrics, target, ignore_index, self._scoring.warn)
-        return head.sigmoid() if pair.traits.activation == "sigmoid" and guess_at_logits(metrics) else head, target
+    def _leave_out_void(self, node: Node, pair: Pair, target: Tensor) -> None:
+        metrics, void, warn = self._metrics_of(node.label), pair.ignore_index, self._scoring.warn
+        if self._scoring.own_inputs is not None:
+            # It may have dropped or renumbered the labels. If it has not, the void ones are still void.
+            labels = (pair.target, target) if void is not None and isinstance(pair.target, Tensor) else ()
+            counts = {int((each.float() == void).count_nonzero()) for each in labels}  # type: ignore[attr-defined]
+            void, warn = void if len(counts) == 1 and 0 not in counts else None, unsaid
+        if void is not None:
+            self._ignored[node.label] = void
+            ignore_too(metrics, void)
+        for index in {void, *(traits.ignore_index_of_a_part for traits in pair.losses)}:
+            if index is not None:
+                check_ignored(metrics, target, index, warn)
+
+    def _as_probabilities(self, node: Node, pair: Pair, head: Tensor) -> Tensor:
+        is_unchanged = self._scoring.own_inputs is None or head is pair.head
+        takes_logits = any(traits.activation == "sigmoid" for traits in pair.losses)
+        if not (is_unchanged and takes_logits and guess_at_logits(self._metrics_of(node.label))):
+            return head
+        # A network may return probabilities in eval mode, so logits must first show themselves.
+        if node.label not in self._has_logits and ((head < 0) | (head > 1)).any():
+            self._has_logits.add(node.label)
+            if self._updates[node.label]:
+                self._scoring.warn(
+                    f"The first logits of head {node.label!r} all lay in 0..1, and the metrics took them for "
+                    "probabilities. Return head.sigmoid() from metric_inputs."
+                )
+        return head.sigmoid() if node.label in self._has_logits else head
 
     def _computed(self, head: str, *, is_even: bool) -> dict[str, Any]:
         metrics = self._metrics_of(head)

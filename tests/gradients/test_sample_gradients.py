@@ -289,3 +289,20 @@ def test_the_probe_finds_late_samples_and_leaves_the_state_of_a_method():
     with pytest.warns(SupervisionWarning, match="mean_over"), SampleGradients(model, criterion) as samples:
         samples.backward(criterion(nn.Linear.forward(model, torch.randn(8, 2)), torch.tensor([0] * 7 + [1])))
     assert model.calls == 8
+
+
+def test_a_total_that_is_changed_in_place_and_a_later_step_that_goes_round_it(problem):
+    model, criterion, x, y = problem
+    norms = one_at_a_time(*problem).norm(dim=1)
+    with SampleGradients(model, criterion, norms=True) as samples:
+        outputs = model(x)
+        loss = criterion(outputs, y)
+        loss += outputs[0].square().sum()
+        samples.backward(loss)
+        assert_close(samples.grad_norms, norms)
+        first, _ = criterion.breakdown(model(x), y), criterion(model(x), y + 9)
+        with pytest.raises(SupervisionError, match="not made from it"):
+            samples.backward(sum(first.losses.values()))
+    with pytest.warns(SupervisionWarning, match="did not clip"), SampleGradients(model, criterion, max_norm=1):  # noqa: PT031
+        criterion(model(x), y).backward()
+        sum(criterion.breakdown(model(x), y).losses.values()).backward()

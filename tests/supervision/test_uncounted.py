@@ -148,4 +148,4 @@ def test_an_ignored_label_that_pooling_cannot_see_is_said():
     with pytest.warns(SupervisionWarning, match="masked or ignored"):
         DeepSupervisionLoss(loss, rescale=F.adaptive_avg_pool2d)(head, target)
     knowing = lambda target, size, mask: F.adaptive_max_pool2d(target * mask, size)  # noqa: E731
-    assert DeepSupervisionLoss(loss, rescale=knowing)(head, target) == 1
+    assert DeepSupervisionLoss(loss, rescale=knowing)([head, target * 0 + 1], target) == 1

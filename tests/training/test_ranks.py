@@ -141,7 +141,7 @@ def unequal_batches():
     y[3] = 0
     part = [slice(0, 3), slice(3, 4)][rank()] if world() > 1 else slice(None)
     module = regressor(loss=lambda head, y: (head - y).square().mean() if y.any() else head.new_zeros(()))
-    run = trainer(callbacks=both(max_norm=1.0), use_distributed_sampler=False)
+    run = trainer(callbacks=both(max_norm=1.0, mean_over="sample"), use_distributed_sampler=False)
     run.fit(module, DataLoader([(x[part], y[part])], batch_size=None))
     return weights_of(module), {tag: curve[0] for tag, curve in run.logger.curves.items()}
 

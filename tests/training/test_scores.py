@@ -220,7 +220,7 @@ def test_metrics_leave_out_what_the_loss_ignores_or_say_so(void):
     scores = validate(identity(criterion, **metrics), logits, labels)
     assert (scores["val/accuracy"], scores["val/iou"], metrics["iou"].ignore_index) == (1, 1, None)
     depth = DeepSupervisionLoss(BalancedBCE(ignore_index=void))
-    with pytest.warns(SupervisionWarning, match="'MeanAbsoluteError' count it"):
+    with pytest.warns(SupervisionWarning, match="'MeanAbsoluteError' may count it"):
         validate(
             identity(depth, mae=MeanAbsoluteError()),
             logits[:, :1],
@@ -228,11 +228,32 @@ def test_metrics_leave_out_what_the_loss_ignores_or_say_so(void):
         )
 
 
-def test_binary_metrics_never_take_small_logits_for_probabilities():
-    module = identity(DeepSupervisionLoss(nn.BCEWithLogitsLoss()), accuracy=BinaryAccuracy())
-    assert (
-        validate(module, torch.tensor([[0.2], [-3.0]]), torch.tensor([[1.0], [0.0]]), batch_size=1)["val/accuracy"] == 1
-    )
+def test_binary_metrics_take_no_small_logit_for_a_probability_nor_the_reverse():
+    def accuracy(*values):
+        module = identity(DeepSupervisionLoss(nn.BCEWithLogitsLoss()), accuracy=BinaryAccuracy())
+        head = torch.tensor(values)[:, None]
+        return validate(module, head, (head > 0.15).float(), batch_size=1)["val/accuracy"]
+
+    assert accuracy(-3.0, 0.2) == accuracy(0.1, 0.9) == 1
+    with pytest.warns(SupervisionWarning, match="took them for probabilities"):
+        accuracy(0.2, -3.0)
+
+
+def test_heads_with_time_first_count_by_their_samples():
+    module = DeepSupervisionModule(DeepSupervisionLoss(nn.L1Loss()), nn.Identity())
+    module.model.register_forward_hook(lambda _, __, x: x.T)
+    batches = [(torch.zeros(4, 2), torch.ones(2, 4)), (torch.zeros(1, 2), torch.full((2, 1), 6.0))]
+    assert trainer().validate(module, DataLoader(batches, None), verbose=False)[0]["val/loss"] == 2
+
+
+def test_a_teachers_weight_casts_no_doubt_on_the_main_head():
+    terms = [
+        Term(nn.L1Loss(), weights=[0.5, 0.3, 0.2]),
+        Term(nn.L1Loss(), exclude="0", target=lambda o, _: o[0], name="kd"),
+    ]
+    module = DeepSupervisionModule(DeepSupervisionLoss(terms), Pyramid(), metrics={"mae": MeanAbsoluteError()})
+    x, y = pixels(4)
+    assert validate(module, x, y)["val/mae"] == pytest.approx(F.l1_loss(module(x)[0], y).item())
 
 
 def test_packed_inputs_count_by_their_samples():
@@ -285,3 +306,35 @@ def test_a_subclass_of_the_criterion_may_change_its_breakdown():
     scores = validate(identity(Scaled(loss), accuracy=MulticlassAccuracy(2)), logits, labels, batch_size=1)
     assert scores["val/accuracy"] == 1
     assert scores["val/loss"] == pytest.approx(loss(logits, labels).item() / 100 / 2)  # a mean over samples
+
+
+def test_void_labels_stay_out_behind_an_override_a_later_term_or_a_wrapper():
+    labels = torch.randint(3, (4, 4, 4))
+    logits, accuracy = F.one_hot(labels, 3).movedim(-1, 1).float(), MulticlassAccuracy(3, average="micro")
+    labels[:, :2] = 255
+
+    class Squeezing(DeepSupervisionModule):
+        def metric_inputs(self, head, target, batch):
+            return head, target[:, 0]
+
+    class Wrapping(nn.Sequential):
+        def forward(self, head, target):
+            return self[0](head, target)
+
+    own = Squeezing(DeepSupervisionLoss(DiceCE(ignore_index=255)), nn.Identity(), metrics={"a": accuracy})
+    assert validate(own, logits, labels[:, None])["val/a"] == 1
+    entropy = nn.CrossEntropyLoss(ignore_index=255)
+    later = DeepSupervisionLoss([Term(lambda head, _: head.mean()), Term(entropy, name="ce")])
+    assert validate(identity(later, a=accuracy), logits, labels)["val/a"] == 1
+    with pytest.warns(SupervisionWarning, match="ignore_index=255"):
+        validate(identity(DeepSupervisionLoss(Wrapping(entropy)), a=accuracy), logits, labels)
+
+
+def test_a_mask_of_rows_keeps_the_outputs_apart_and_one_on_a_later_term_is_said():
+    head, valid = torch.tensor([[1.0, 2, 3], [9, 9, 9]]), torch.tensor([[True], [False]])
+    masked = Term(HeatmapMSE(), target=0, mask=1, name="masked")
+    scores = validate(identity(DeepSupervisionLoss(masked), e=MeanAbsoluteError(num_outputs=3)), head, 0 * head, valid)
+    assert [scores[f"val/e_{i}"] for i in range(3)] == [1, 2, 3]
+    both = DeepSupervisionLoss([Term(nn.L1Loss(), target=0), masked])
+    with pytest.warns(SupervisionWarning, match="a later one has"):
+        validate(identity(both, e=MeanAbsoluteError()), head, 0 * head, valid)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics import MeanAbsoluteError, Metric, PearsonCorrCoef
 from torchmetrics.classification import MulticlassAUROC
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule, GradientLogger
 from deepsup.supervision import _ranks
 from tests.ranks import on_ranks
 from tests.toys import loader, pixels, regressor, trainer
@@ -68,6 +68,19 @@ def batches_made_beforehand():
     return trainer().validate(regressor(), DataLoader(batches, batch_size=None), verbose=False)[0]
 
 
+def the_ranks_use_different_calls():
+    class Choosing(DeepSupervisionModule):
+        def training_step(self, batch, batch_idx):
+            outputs = self(batch[0])
+            first, second = self.criterion(outputs, batch[1]), self.criterion(outputs, batch[1])
+            return 0.7 * first + 0.3 * second if rank() else first
+
+    run = trainer(callbacks=[GradientLogger(1)])
+    run.fit(regressor(module_class=Choosing), shares())
+    curves = _ranks.from_every_rank(dict(run.logger.curves))[0]
+    return {tag: curve[0] for tag, curve in curves.items() if tag.startswith("grad")}
+
+
 def the_first_rank_peeks():
     class Peeking(DeepSupervisionModule):
         def on_train_batch_start(self, batch, batch_idx):
@@ -83,7 +96,13 @@ def the_first_rank_peeks():
 JOBS = {
     **{
         job.__name__: job
-        for job in (a_rank_without_batches, ignored_on_one_rank, batches_made_beforehand, the_first_rank_peeks)
+        for job in (
+            a_rank_without_batches,
+            ignored_on_one_rank,
+            batches_made_beforehand,
+            the_ranks_use_different_calls,
+            the_first_rank_peeks,
+        )
     },
     **{f"{count} samples": lambda count=count: metrics_with_lists(count) for count in (1, 5)},
 }
