@@ -7,6 +7,7 @@ defaults:
 ckpt_path: null
 split: null  # val or test; null is test where there is one
 heads: "**"  # the heads to score
+output: null  # a .csv or .json file for the table
 run_dir: .
 
 hydra:
@@ -17,5 +18,6 @@ hydra:
         ckpt_path=FILE       required
         split=val            or test, the default
         heads=PATTERN        fewer heads than all
+        output=FILE.csv      or FILE.json: write the table too
         data.root=FOLDER     or any other key of the checkpoint's config
         trainer.devices=2    or any other argument of Lightning's Trainer

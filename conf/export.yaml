@@ -3,6 +3,7 @@ defaults:
   - command
 
 ckpt_path: null
+format: null
 head: null
 output: null
 input_shape: null
@@ -14,6 +15,7 @@ hydra:
       deepsup-export writes one head of a checkpoint for deployment, and checks it against the original.
 
         ckpt_path=FILE             required
+        format=weights             the plain network's state dict; or pt2 or onnx alone
         head=NAME                  a side head, as an early exit; default: the main head
         output=FILE.onnx           or FILE.pt2; default: both, beside the checkpoint
         input_shape=[1,3,224,224]  default: that of training

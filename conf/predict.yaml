@@ -5,6 +5,7 @@ defaults:
 ckpt_path: null
 input: null
 output: predictions
+head: null
 overwrite: false
 device: null
 
@@ -16,5 +17,6 @@ hydra:
         ckpt_path=FILE    required
         input=PATH        required: a file, or a folder of them
         output=FOLDER     default: predictions
+        head=NAME         a side head; default: the main head
         overwrite=true    replace results of the same name
         device=cpu        default: a GPU if there is one

@@ -19,6 +19,7 @@ name: default  # unless set, that of the experiment
 seed: 0
 run_dir: runs/${name}/${now:%Y-%m-%d_%H-%M-%S}
 ckpt_path: null  # a checkpoint to resume, or `last`
+init_from: null  # a file of weights to start a new run from
 test: true  # score the test split after training
 monitor: val/loss  # chooses best.ckpt; null keeps last.ckpt only
 monitor_mode: null  # min or max; a loss needs none
@@ -45,6 +46,8 @@ hydra:
         criterion.side_weight=0  deep supervision off
         run_dir=FOLDER           where config, events and checkpoints go
         ckpt_path=last           resume; or give a checkpoint's path
+        init_from=FILE           fine-tune: a new run from these weights
+        callbacks=[ema,early_stopping]
         --config-dir FOLDER      your own configs
         --multirun seed=0,1,2    several runs
         --cfg job                print the whole config

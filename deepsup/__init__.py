@@ -18,6 +18,7 @@ from .supervision._weights import Anneal
 
 if TYPE_CHECKING:
     from ._pytorch_lightning import DeepSupervisionModule, GradientLogger, PerSampleBackward, SideOutputImages
+    from .cli._restore import load
 
 __all__ = [
     "Anneal",
@@ -37,14 +38,16 @@ __all__ = [
     "check",
     "gather",
     "head_gradients",
+    "load",
     "rescale",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """Load Lightning only when one of the classes built on it is asked for."""
+    """Load Lightning only when something built on it is asked for."""
     if name in __all__:
-        return getattr(importlib.import_module("deepsup._pytorch_lightning"), name)
+        home = "deepsup.cli._restore" if name == "load" else "deepsup._pytorch_lightning"
+        return getattr(importlib.import_module(home), name)
     raise AttributeError(f"module 'deepsup' has no attribute {name!r}")
 
 

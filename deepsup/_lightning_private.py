@@ -93,3 +93,26 @@ def reductions_of(metric: Any) -> dict[str, Callable[..., Any] | None]:
     """How each state of a metric is merged. ``merge_state`` refuses every metric with ``full_state_update``."""
     reductions: dict[str, Any] = metric._reductions
     return reductions
+
+
+def leave_to_the_command(trainer: Any) -> None:
+    """Turn off what Lightning does by itself on a cluster, for which it has no argument.
+
+    Its signal handlers save and broadcast in the middle of a step, and where no checkpoint is given it loads any
+    ``hpc_ckpt_N.ckpt`` that lies about.
+    """
+    vars(trainer._signal_connector)["register_signal_handlers"] = _nothing
+    vars(trainer._checkpoint_connector)["_select_ckpt_path"] = _as_given
+
+
+def _nothing() -> None:
+    pass
+
+
+def _as_given(stage: str, ckpt_path: Any, **_: Any) -> Any:
+    return ckpt_path
+
+
+def cluster_of(trainer: Any) -> Any:
+    """The cluster environment, which a strategy for one device does not show."""
+    return trainer._accelerator_connector.cluster_environment

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,6 +13,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from ..supervision._nested import as_arguments
 from ..training._module import ModuleMixin
 from ..training._packages import is_a
+from ._checkpoints import load_into
+from ._config import key_of, typed_overrides
+from ._start import Run
+from ._weights import init_from
 
 _PARTS = ("criterion", "model", "optimizer", "scheduler")
 
@@ -25,6 +30,20 @@ def build(config: DictConfig) -> tuple[Any, Any]:
         pl.seed_everything(config.seed, workers=True, verbose=False)
     data = build_data(config)
     return data, build_module(config)
+
+
+def build_run(run: Run) -> tuple[Any, Any]:
+    """With the weights that the run starts from."""
+    data, module = build(run.config)
+    check_facts(data, run.record.get("from_data", {}))
+    if run.checkpoint is not None and run.resumed is not None:
+        load_into(module, run.checkpoint, run.resumed)
+        run.checkpoint = None  # it may be large
+        if "init_from" in map(key_of, typed_overrides()):
+            run.remarks.append("init_from is for a run's first start, and is not read now.")
+    elif run.config.get("init_from") is not None:
+        run.remarks += init_from(module, Path(run.config.init_from))
+    return data, module
 
 
 def _count_heads(config: DictConfig) -> int:

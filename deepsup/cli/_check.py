@@ -6,7 +6,8 @@ from omegaconf import DictConfig
 
 from ..checking._check import check
 from . import _command
-from ._build import build, first_batch
+from ._arguments import CommandLine
+from ._build import build_run, first_batch
 from ._runs import open_run
 
 
@@ -14,10 +15,11 @@ def main() -> None:
     _command.run(check_run, "train")
 
 
-def check_run(composed: DictConfig) -> None:
-    run = open_run(composed, leads=False)
-    data, module = build(run.config)
-    run.load_into(module)
+def check_run(composed: DictConfig, line: CommandLine) -> None:
+    with open_run(composed, line.unchecked, leads=False) as run:
+        data, module = build_run(run)
+    for remark in run.remarks:
+        print(remark)
     inputs, targets = first_batch(module, data)
     report = check(module, module.criterion, inputs, targets, surrogate=list(run.config.get("surrogate") or ()))
     print(report)

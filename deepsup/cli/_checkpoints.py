@@ -1,6 +1,5 @@
-"""Checkpoint files: written whole or not at all, and read with a clear word on what is wrong."""
+"""Checkpoint files, read with a clear word on what is wrong."""
 
-import os
 import pickle
 from pathlib import Path
 from typing import Any
@@ -9,30 +8,6 @@ import torch
 
 from ..supervision._errors import listing
 from ..training._record import read_record
-
-
-def write_safely(checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-    """Write beside the target, then rename.
-
-    Lightning writes in the system's temporary folder and moves the file, which across file systems is a copy
-    that a kill or a full disk cuts short.
-    """
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            torch.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch's writer reports a failed write as a RuntimeError
-        raise OSError(
-            f"Could not write {path}: {error.__context__ or error}. Earlier checkpoints are whole. "
-            "Free some space, and go on with ckpt_path=last."
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def newest_in(*run_dirs: Path) -> Path | None:

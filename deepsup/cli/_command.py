@@ -1,4 +1,4 @@
-"""What makes a function a command: Hydra, forgiving arguments, and short errors."""
+"""What makes a function a command: Hydra, and short errors."""
 
 import logging
 import os
@@ -10,18 +10,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 import hydra
-from hydra.errors import InstantiationException
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import CompactHydraException, InstantiationException
 from omegaconf import DictConfig
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
-_TEXT_KEYS = ("name", "run_dir", "ckpt_path", "input", "output", "head", "heads", "data.root")
+from ._arguments import CommandLine, read_command_line
+from ._config import is_sweep
+
 _EXTRAS = {"torchjd": "balance", "lightning": "lightning", "timm": "recipes", "monai": "recipes"}
 # Lightning's and torch's remarks on what the commands do on purpose, or on their own insides.
 _NOISE = (
     ".*does not have many workers",
     ".*LeafSpec",
     ".*Checkpoint directory .* exists and is not empty",
-    ".*The dirpath has changed from",
     ".*could not find the monitored key",
     ".*Using `DistributedSampler` with the dataloaders",
     ".*Consider setting `persistent_workers=True`",
@@ -31,56 +33,39 @@ _NOISE = (
 )
 
 
-def run(task: Callable[[DictConfig], None], config_name: str) -> None:
-    """Compose ``conf/<config_name>.yaml`` with the command line, and run ``task`` on it."""
-    sys.argv[1:] = _forgiving(sys.argv[1:])
-    _reach_users_code()
+class JobFailed(CompactHydraException):
+    """Hydra goes on with a sweep's other jobs, and at the end prints this without a traceback."""
 
-    def guarded(config: DictConfig) -> None:
+
+def run(task: Callable[[DictConfig, CommandLine], object], config_name: str) -> None:
+    """Compose ``conf/<config_name>.yaml`` with the command line, and run ``task`` on it."""
+    try:
+        line = read_command_line(sys.argv[1:])
+    except ValueError as error:
+        sys.exit(_explain(error))
+    sys.argv[1:] = line.arguments  # hydra.main takes them in no other way
+    _reach(line.code_folders)
+
+    def job(config: DictConfig) -> object:
+        _reach(line.code_folders)  # again, as a launcher may run this in a process of its own
         _quieten()
         try:
-            task(config)
+            return task(config, line)
         except Exception as error:
             if os.environ.get("HYDRA_FULL_ERROR") == "1":
                 raise
-            sys.exit(f"{_explain(error)}\n(Set HYDRA_FULL_ERROR=1 for the traceback.)")
+            message = f"{_explain(error)}\n(Set HYDRA_FULL_ERROR=1 for the traceback.)"
+        if not is_sweep():
+            sys.exit(message)
+        message = f"Job {HydraConfig.get().job.num} failed. {message}"
+        print(message, file=sys.stderr, flush=True)
+        raise JobFailed(message)
 
-    guarded.__module__ = "__main__"  # or Hydra looks for the configs beside this file
-    hydra.main("pkg://deepsup.conf", config_name, version_base="1.3")(guarded)()
-
-
-def quoted(text: object) -> str:
-    """A value that Hydra's override grammar reads back as this very text."""
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), str(text)) + "'"
-
-
-def _forgiving(arguments: list[str]) -> list[str]:
-    """Paths need no quotes for Hydra, and keys that no config file lists need no plus sign."""
-    sweeps = not {"-m", "--multirun"}.isdisjoint(arguments)
-    resumes = any(re.match(r"ckpt_path=(?!null$)", argument) for argument in arguments)
-    result = []
-    for argument in arguments:
-        key, equals, value = argument.partition("=")
-        meant_for_hydra = value in ("", "null") or value[0] in "'\"" or "${" in value or (sweeps and "," in value)
-        if key.lstrip("+") in _TEXT_KEYS and not meant_for_hydra:
-            value = quoted(value)
-        # The Trainer checks its own arguments, and a checkpoint's config is not known to Hydra.
-        if equals and re.fullmatch(r"trainer\.\w+" if not resumes else r"(?!hydra\.)\w+(\.\w+)+", key):
-            key = f"++{key}"
-        result.append(key + equals + value)
-    return result
+    job.__module__ = "__main__"  # or Hydra looks for the configs beside this file
+    hydra.main("pkg://deepsup.conf", config_name, version_base="1.3")(job)()
 
 
-def flag_values(*flags: str) -> list[str]:
-    """What the command line gives for one of Hydra's flags, in either spelling."""
-    pairs = zip(sys.argv[1:], [*sys.argv[2:], ""], strict=False)
-    return [flag.partition("=")[2] or value for flag, value in pairs if flag.partition("=")[0] in flags]
-
-
-def _reach_users_code() -> None:
-    """Let ``_target_`` name modules in the working folder, and in or beside ``--config-dir``."""
-    config_dirs = [Path(value).resolve() for value in flag_values("--config-dir", "-cd")]
-    folders = [Path.cwd(), *(folder.parent for folder in config_dirs), *config_dirs]
+def _reach(folders: list[Path]) -> None:
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
 
 

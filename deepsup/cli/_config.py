@@ -2,19 +2,38 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from hydra import compose
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 _ABSENT = object()
+_HYDRAS_FOLDER = re.compile(r"\$\{hydra:(runtime\.output_dir|run\.dir)\}")
 
 
 def typed_overrides() -> list[str]:
     """The overrides on this job's command line."""
     return list(HydraConfig.get().overrides.task)
+
+
+def typed_in() -> Path:
+    """The folder in which the command was typed."""
+    return Path(HydraConfig.get().runtime.cwd) if HydraConfig.initialized() else Path.cwd()
+
+
+def is_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def as_text(value: object) -> str:
+    """What a config must hold to give back this very text."""
+    return str(value).replace("${", "\\${")
+
+
+def resolved(config: DictConfig, group: str) -> Any:
+    return OmegaConf.to_container(config[group], resolve=True) if config.get(group) else None
 
 
 def key_of(override: str) -> str:
@@ -27,12 +46,22 @@ def as_plain(node: Any) -> Any:
     for key in raw if isinstance(raw, dict) else range(len(raw)):
         if isinstance(raw[key], dict | list):
             raw[key] = as_plain(node[key])
-        elif isinstance(raw[key], str) and re.search(r"\$\{[\w.]+:", raw[key]):
+        elif isinstance(raw[key], str) and re.search(r"(?<!\\)\$\{[\w.]+:", raw[key]):
             value = node[key]
             raw[key] = (
                 OmegaConf.to_container(value, resolve=True) if isinstance(value, DictConfig | ListConfig) else value
             )
     return raw
+
+
+def follow_run_dir(node: Any) -> None:
+    """Let ``${hydra:runtime.output_dir}`` and ``${hydra:run.dir}`` mean the run's folder, wherever that comes to be."""
+    raw: Any = OmegaConf.to_container(node)
+    for key, value in raw.items() if isinstance(raw, dict) else enumerate(raw):
+        if isinstance(value, dict | list):
+            follow_run_dir(node[key])
+        elif isinstance(value, str) and _HYDRAS_FOLDER.search(value):
+            node[key] = _HYDRAS_FOLDER.sub("${run_dir}", value)
 
 
 def lay_over(stored: dict[str, Any], composed: DictConfig, overrides: Sequence[str]) -> DictConfig:
@@ -51,23 +80,3 @@ def lay_over(stored: dict[str, Any], composed: DictConfig, overrides: Sequence[s
         if (value := source.get(last, _ABSENT)) is not _ABSENT:
             OmegaConf.update(config, key, value, merge=False)
     return config
-
-
-def with_other_choices(stored: dict[str, Any], earlier: list[str], now: list[str]) -> dict[str, Any]:
-    """The stored config with the difference that these overrides make, and no other change in the config files."""
-    name = HydraConfig.get().job.config_name
-    try:
-        old, new = (OmegaConf.to_container(compose(name, overrides)) for overrides in (earlier, now))
-    except MissingConfigException as error:
-        raise ValueError(f"To choose another group on a resume, give the run's --config-dir again. {error}") from None
-    changed: dict[str, Any] = _changed(stored, old, new)
-    return changed
-
-
-def _changed(stored: Any, old: Any, new: Any) -> Any:
-    if old == new:
-        return stored
-    if not all(isinstance(node, dict) for node in (stored, old, new)):
-        return new
-    kept = {key: value for key, value in stored.items() if key in new or key not in old}
-    return kept | {key: _changed(stored.get(key, value), old.get(key, _ABSENT), value) for key, value in new.items()}

@@ -20,6 +20,9 @@ from ..supervision._nested import tensors_in
 from ..supervision._select import one
 from ..training._module import heads_of, trained_inputs
 from . import _command
+from ._arguments import CommandLine
+from ._export_weights import export_weights
+from ._paths import local
 from ._report import say
 from ._restore import restore
 
@@ -32,8 +35,13 @@ def main() -> None:
     _command.run(export, "export")
 
 
-def export(composed: DictConfig) -> None:
+def export(composed: DictConfig, line: CommandLine) -> None:
+    if composed.get("format") not in (None, "pt2", "onnx", "weights"):
+        raise ValueError(f"format must be pt2, onnx or weights, but is {composed.format!r}.")
     module, *_ = restore(composed)
+    if composed.get("format") == "weights":
+        export_weights(module, composed)
+        return
     pattern = None if composed.head is None else str(composed.head)
     paths = _paths(composed, pattern)
     examples = _examples(module, composed)
@@ -66,16 +74,18 @@ def export(composed: DictConfig) -> None:
 
 
 def _paths(composed: DictConfig, pattern: str | None) -> list[Path]:
-    checkpoint = Path(composed.ckpt_path).expanduser()
+    checkpoint, wanted = local("ckpt_path", composed.ckpt_path), composed.get("format")
     name = checkpoint.stem + (
         "" if pattern is None else "-" + re.sub(r"[^\w-]", lambda m: f"%{ord(m[0]):02X}", pattern)
     )
-    output = checkpoint.with_name(name) if composed.output is None else Path(composed.output).expanduser()
+    output = checkpoint.with_name(name) if composed.output is None else local("output", composed.output)
     if output.suffix.lower() in _WRITERS:
+        if wanted not in (None, output.suffix.lower()[1:]):
+            raise ValueError(f"format={wanted} does not go with a file named {output.name}. Leave one of them out.")
         return [output.with_suffix(output.suffix.lower())]
     output = output / name if output.is_dir() else output
-    suffixes = list(_WRITERS)
-    if importlib.util.find_spec("onnxruntime") is None:
+    suffixes = list(_WRITERS) if wanted is None else [f".{wanted}"]
+    if wanted is None and importlib.util.find_spec("onnxruntime") is None:
         say("No ONNX file is written. For that, in the deepsup checkout, run: pip install '.[export]'")
         suffixes.remove(".onnx")
     return [output.with_name(output.name + suffix) for suffix in suffixes]

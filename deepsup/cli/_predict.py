@@ -13,10 +13,15 @@ from rich.progress import track
 from torch import Tensor
 
 from ..recipes._files import IMAGE_SUFFIXES, list_files, read_image, stem_of
+from ..supervision._errors import SupervisionError
+from ..supervision._plan import Plan
 from ..supervision._rescale import resize
-from ..supervision._tree import gather
-from ..training._module import heads_of, trained_inputs
+from ..supervision._select import one
+from ..supervision._tree import Node, gather
+from ..training._module import Orders, give_orders, heads_of, trained_inputs
 from . import _command
+from ._arguments import CommandLine
+from ._paths import local
 from ._report import say
 from ._restore import restore
 
@@ -25,12 +30,12 @@ def main() -> None:
     _command.run(predict, "predict")
 
 
-def predict(composed: DictConfig) -> None:
+def predict(composed: DictConfig, line: CommandLine) -> None:
     if composed.input is None:
         raise ValueError("Name a file or a folder to predict on: input=<path>")
     module, *_ = restore(composed)
     module.to(composed.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    source, output = Path(composed.input).expanduser(), Path(composed.output).expanduser()
+    source, output = (local(key, composed[key]) for key in ("input", "output"))
     suffixes = getattr(module, "input_suffixes", (*IMAGE_SUFFIXES, ".npy"))
     if not source.exists():
         raise FileNotFoundError(f"There is no file or folder at {source}. Check input=.")
@@ -47,26 +52,57 @@ def predict(composed: DictConfig) -> None:
             "Choose another folder with output=, or add overwrite=true."
         )
     output.mkdir(parents=True, exist_ok=True)
+    pick = _Pick(composed.get("head"))
+    give_orders(module, Orders(pick=pick))
     predict_file = getattr(module, "predict_file", None)
     if predict_file is None:
-        predict_file = partial(_predict_array, module)
+        predict_file = partial(_predict_array, module, pick)
         say("Pictures go in as floats from 0 to 1, arrays as they are. For other preprocessing, write predict_file.")
 
     taken, failures = Counter(stem.casefold() for stem in stems.values()), 0
     for file in track(files, "Predicting", transient=True):
         try:
             with torch.no_grad():
-                predict_file(file, output / (stems[file] if taken[stems[file].casefold()] == 1 else file.name))
+                path = predict_file(file, output / (stems[file] if taken[stems[file].casefold()] == 1 else file.name))
         except Exception as error:  # one bad file need not cost the others
+            if error is pick.error:
+                raise
             failures += 1
             print(error if file.name in str(error) else f"{file}: {error}", file=sys.stderr)
+            continue
+        if pick.pattern is not None and not pick.was_asked:
+            raise ValueError(
+                f"{type(module).__name__}.predict_file does not go through DeepSupervisionModule.predict_step, so "
+                f"head= can't reach it, and {path} is its usual result. Call self.predict_step there."
+            )
     say(f"Wrote results for {len(files) - failures} of {len(files)} files to {output}")
     if failures:
         sys.exit(1)
 
 
-def _predict_array(module: Any, source: Path, destination: Path) -> Path:
-    """The main head as it is, enlarged to the input's size if it is a map, in a NumPy file."""
+class _Pick:
+    """The head to predict with."""
+
+    def __init__(self, pattern: object) -> None:
+        self.pattern = None if pattern is None else str(pattern)
+        self.was_asked = False
+        self.error: SupervisionError | None = None
+
+    def __call__(self, plan: Plan) -> Node:
+        self.was_asked = True
+        try:
+            return (
+                plan.require_main()
+                if self.pattern is None
+                else one(plan.selection.as_they_came(), "head", self.pattern)
+            )
+        except SupervisionError as error:
+            self.error = error
+            raise
+
+
+def _predict_array(module: Any, pick: _Pick, source: Path, destination: Path) -> Path:
+    """The head as it is, enlarged to the input's size if it is a map, in a NumPy file."""
     is_array = source.suffix.lower() == ".npy"
     x = torch.from_numpy(np.load(source)) if is_array else read_image(source)
     if trained := trained_inputs(module):
@@ -78,7 +114,7 @@ def _predict_array(module: Any, source: Path, destination: Path) -> Path:
             raise ValueError(f"it has shape {tuple(x.shape)}, but the network was trained on samples like {shapes}.")
         x = x.to(getattr(torch, dtype))
     x = x[None].to(module.device)
-    head = heads_of(module, module.infer(x), x).require_main().value
+    head = pick(heads_of(module, module.infer(x), x)).value
     if not isinstance(head, Tensor):
         path = destination.with_name(f"{destination.name}.npz")
         arrays: dict[str, Any] = {name: part[0].float().cpu().numpy() for name, part in gather(head).items()}

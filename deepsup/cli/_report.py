@@ -1,19 +1,23 @@
 """What a run prints: its heads at the start, its scores at the end."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import pytorch_lightning as pl
 import rich
+from omegaconf import DictConfig
 from rich import box
-from rich.table import Table
+from rich.cells import cell_len
+from rich.table import Column, Table
 from rich.text import Text
 from torch import Tensor
 
 from ..supervision._criterion import engine_of
 from ..supervision._engine import Step
 from ..supervision._traits import loss_name
+from ._data import describe
 
 
 def say(line: str) -> None:
@@ -22,12 +26,19 @@ def say(line: str) -> None:
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
-    for column in columns:
-        table.add_column(Text(column), overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    rich.get_console().print(table)
+    """One that is too wide for the terminal goes on below, with its first column again."""
+    console, lines = rich.get_console(), [columns, *rows]
+    widths = [max(cell_len(line[i]) for line in lines) + 3 for i in range(len(columns))]  # with padding and rule
+    parts = [[0]]
+    for i in range(1, len(columns)):
+        if len(parts[-1]) > 1 and sum(widths[j] for j in (*parts[-1], i)) >= console.width:
+            parts.append([0])
+        parts[-1].append(i)
+    for part in parts:
+        table = Table(*(Column(Text(columns[i]), overflow="fold") for i in part), box=box.SIMPLE_HEAD)
+        for line in lines[1:]:
+            table.add_row(*(Text(line[i]) for i in part))
+        console.print(table)
 
 
 def show_scores(scores: Mapping[str, float]) -> None:
@@ -38,11 +49,19 @@ def show_scores(scores: Mapping[str, float]) -> None:
         show_table(["score", *splits], ([n, *(number(scores.get(f"{s}/{n}")) for s in splits)] for n in names))
 
 
-def qualify_scores(data: Any) -> None:
-    if getattr(data, "synthetic", False):
-        say("These scores are on synthetic scenes.")
+def say_what_was_scored(trainer: Any, data: Any, config: DictConfig, splits: Sequence[str]) -> None:
+    say(f"These scores are on {describe(data, config)}.")
     if getattr(data, "tests_on_val", False):
         say("This data has no test split of its own: its test split is the validation split.")
+    for split in splits:
+        limit = getattr(trainer, f"limit_{split}_batches")
+        if isinstance(limit, int) or limit < 1:
+            say(f"trainer.limit_{split}_batches={limit} may leave out a part of the {split} split.")
+
+
+def as_json(node: Mapping[str, Any]) -> str:
+    """JSON has no NaN, so a score that is not finite is null."""
+    return json.dumps(json.loads(json.dumps(node), parse_constant=lambda _: None), indent=2, ensure_ascii=False) + "\n"
 
 
 def number(value: float | None) -> str:
@@ -53,7 +72,7 @@ class RunReport(pl.Callback):
     """Prints the table of heads at the first batch, and keeps the scores of each validation by step."""
 
     def __init__(self) -> None:
-        self.scores: dict[int, dict[str, float]] = {}
+        self.logged: dict[int, dict[str, float]] = {}
         self._listening = ExitStack()
         self._has_shown_heads = False
 
@@ -66,7 +85,7 @@ class RunReport(pl.Callback):
 
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not trainer.sanity_checking:
-            self.scores[trainer.global_step] = scores_in(trainer, "val")
+            self.logged[trainer.global_step] = scores_in(trainer)
 
     def _show_heads(self, step: Step) -> None:
         if self._has_shown_heads or not step.learns:
@@ -86,5 +105,5 @@ class RunReport(pl.Callback):
         show_table(["head", "shape", "loss", "rescale", "weight"], rows)
 
 
-def scores_in(trainer: pl.Trainer, split: str) -> dict[str, float]:
-    return {tag: float(value) for tag, value in trainer.callback_metrics.items() if tag.startswith(f"{split}/")}
+def scores_in(trainer: pl.Trainer) -> dict[str, float]:
+    return {tag: float(value) for tag, value in trainer.callback_metrics.items() if value.numel() == 1}

@@ -1,40 +1,70 @@
 """A trained module from its checkpoint alone."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from hydra.errors import InstantiationException
+from omegaconf import DictConfig, OmegaConf
 
 from ..heads._side_heads import WithSideHeads
 from ..training._record import read_record
 from . import _checkpoints
 from ._build import build_module
 from ._config import key_of, lay_over, typed_overrides
+from ._paths import anchor_paths, local
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The module of a checkpoint of ``deepsup-train``, on the CPU and in eval mode.
+
+    Its config names code to import and call, so a checkpoint needs the trust that code does.
+    """
+    file = local("The checkpoint", os.fspath(path))
+    checkpoint, stored = _read(file)
+    try:
+        module = build_module(OmegaConf.create(stored))
+    except (ImportError, InstantiationException) as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if not isinstance(cause, ModuleNotFoundError):
+            raise
+        raise ModuleNotFoundError(
+            f"{file} needs the module {cause.name!r}. Install it, or add its folder to sys.path.", name=cause.name
+        ) from error
+    _checkpoints.load_into(module, checkpoint, file)
+    return module.eval()
 
 
 def restore(composed: DictConfig) -> tuple[Any, DictConfig, dict[str, Any]]:
-    """The module in eval mode with all its heads on; its config, overridden; and what that took from the data."""
+    """The module in eval mode with all its heads on; its config, overridden; and the checkpoint's record."""
     if composed.ckpt_path is None:
         raise ValueError("Name the checkpoint: ckpt_path=<run_dir>/checkpoints/best.ckpt")
-    path = Path(composed.ckpt_path).expanduser()
-    checkpoint = _checkpoints.read(path)
-    record = read_record(checkpoint)
-    stored = record.get("config")
-    if not stored:
-        raise ValueError(
-            f"{path} carries no config, as it was not written by deepsup-train. Load it in Python with "
-            "YourModule.load_from_checkpoint."
-        )
+    path = local("ckpt_path", composed.ckpt_path)
+    checkpoint, stored = _read(path)
     # The other overrides are the command's own.
     overrides = [each for each in typed_overrides() if re.fullmatch(r"data|(?!trainer\.)\w+\..*", key_of(each))]
-    config = lay_over(_not_pretrained(stored), composed, overrides)
+    config = lay_over(stored, composed, overrides)
+    anchor_paths(config)
     module = build_module(config)
     _checkpoints.load_into(module, checkpoint, path)
     for part in module.modules():
         if isinstance(part, WithSideHeads):
             part.eval_heads = True
-    return module.eval(), config, record["from_data"]
+    return module.eval(), config, read_record(checkpoint)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The checkpoint and its config."""
+    checkpoint = _checkpoints.read(path)
+    if not (stored := read_record(checkpoint).get("config")):
+        raise ValueError(
+            f"{path} carries no config, as it was not written by deepsup-train. Load it in Python with "
+            "YourModule.load_from_checkpoint."
+        )
+    return checkpoint, _not_pretrained(stored)
 
 
 def _not_pretrained(node: Any) -> Any:

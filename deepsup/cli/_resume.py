@@ -6,36 +6,45 @@ from typing import Any
 import pytorch_lightning as pl
 
 from ..training._optimizers import fast_forward
+from ..training._packages import is_a
+from ._start import Run
 
 
 class ResumeRun(pl.Callback):
-    """Adapts a checkpoint to the run that takes it up.
+    """Adapts a checkpoint to the run that takes it up."""
 
-    Args:
-        home: The folder of checkpoints, if the run goes on in its own, which may have been moved.
-        new_optimizer: Whether the optimizer's or the scheduler's config has changed. The stored state would undo that.
-    """
+    def __init__(self, run: Run) -> None:
+        self._home = run.last.parent if run.is_at_home else None  # which may have been moved
+        self._new_optimizer, self._new_data = run.new_optimizer, bool(run.new_data)
 
-    def __init__(self, home: Path | None, *, new_optimizer: bool) -> None:
-        self._home = home
-        self._new_optimizer = new_optimizer
-
-    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._new_optimizer:
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit":
+            return
+        if self._new_optimizer:  # the stored state would undo the new config
             checkpoint.update(optimizer_states=[], lr_schedulers=[])
-        for state in checkpoint.get("callbacks", {}).values() if self._home else ():
-            # At another path, ModelCheckpoint would forget its best score, and overwrite best.ckpt with a worse one.
-            if "best_k_models" in state and Path(state["dirpath"]).name == "checkpoints":
+        if "current_model_state" in checkpoint and not any(is_a(c, "WeightAveraging") for c in trainer.callbacks):
+            pl_module.load_state_dict(checkpoint["current_model_state"])  # the optimizer's weights, not their average
+        states = checkpoint.get("callbacks", {})
+        for key, state in list(states.items()):
+            if "best_k_models" in state and self._home is None:
+                del states[key]  # its files are another run's
+            elif "best_k_models" in state and Path(state["dirpath"]).name == "checkpoints":
+                # At another path, ModelCheckpoint would forget its best score, and put a worse one in best.ckpt.
                 state["dirpath"] = str(self._home)
                 state["best_k_models"] = {self._moved(path): score for path, score in state["best_k_models"].items()}
                 state.update({key: self._moved(path) for key, path in state.items() if key.endswith("_model_path")})
+        for stopper in [c for c in trainer.callbacks if is_a(c, "EarlyStopping") and c.state_key in states]:
+            states[stopper.state_key]["patience"] = stopper.state_dict()["patience"]  # the config's, not the stored one
+            if self._new_data:
+                del states[stopper.state_key]
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
-        for config in trainer.lr_scheduler_configs if self._new_optimizer else ():
-            if not config.reduce_on_plateau:
-                fast_forward(
-                    config.scheduler, trainer.global_step if config.interval == "step" else trainer.current_epoch
-                )
+        for config in trainer.lr_scheduler_configs:
+            scheduler: Any = config.scheduler
+            if config.reduce_on_plateau and self._new_data:
+                scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
+            elif self._new_optimizer and not config.reduce_on_plateau:
+                fast_forward(scheduler, trainer.global_step if config.interval == "step" else trainer.current_epoch)
 
     def _moved(self, path: str) -> str:
         return str(self._home / Path(path).name) if path and self._home else path

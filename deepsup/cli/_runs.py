@@ -1,119 +1,113 @@
-"""A run's folder, and the checkpoint and config that it starts from."""
+"""Where a run lives, and which checkpoint it goes on from."""
 
-from dataclasses import dataclass, field
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from ..training._record import read_record
-from . import _checkpoints
-from ._config import key_of, lay_over, typed_overrides, with_other_choices
+from . import _folders, _slurm
+from ._checkpoints import newest_in
+from ._config import as_text, follow_run_dir, is_sweep, key_of, typed_overrides
+from ._paths import local, refuse_url
+from ._start import Run, start_from
+
+_FOR_RANKS = "DEEPSUP_RUN"  # the first rank's decision, for the ranks that it launches
 
 
-@dataclass
-class Run:
-    config: DictConfig
-    folder: Path
-    overrides: list[str]
-    resumed: Path | None = None
-    checkpoint: dict[str, Any] | None = None
-    new_optimizer: bool = False
-    facts: dict[str, Any] = field(default_factory=dict)  # what the resumed run took from its data
-
-    @property
-    def is_at_home(self) -> bool:
-        """Whether it goes on from a checkpoint in its own folder."""
-        return self.resumed is not None and self.resumed.parent.parent == self.folder
-
-    def load_into(self, module: Any) -> None:
-        """Give the module the resumed weights, if any, and let go of them."""
-        if self.checkpoint is not None and self.resumed is not None:
-            _checkpoints.load_into(module, self.checkpoint, self.resumed)
-            self.checkpoint = None
+def was_launched_by_rank_0() -> bool:
+    return _FOR_RANKS in os.environ and os.environ.get("LOCAL_RANK", "0") != "0"
 
 
-def is_sweep() -> bool:
-    return HydraConfig.get().mode == RunMode.MULTIRUN
-
-
-def open_run(composed: DictConfig, *, leads: bool) -> Run:
-    """Decide where this run lives and what it resumes. Only the rank that ``leads`` makes and guards the folder."""
-    overrides = typed_overrides()
-    if composed.name == "default" and (experiment := HydraConfig.get().runtime.choices.get("experiment")):
+@contextmanager
+def open_run(composed: DictConfig, unchecked: list[str], *, leads: bool) -> Iterator[Run]:
+    """Only the rank that ``leads`` makes and holds the folder. Under torchrun or SLURM the others may name another."""
+    hydra, start = HydraConfig.get(), partial(start_from, composed=composed, unchecked=unchecked)
+    if composed.name == "default" and (experiment := hydra.runtime.choices.get("experiment")):
         composed.name = experiment
-    chosen = is_sweep() or any(key_of(override) == "run_dir" for override in overrides)
-    folder = Path(HydraConfig.get().runtime.output_dir if is_sweep() else str(composed.run_dir)).expanduser().resolve()
-    run = Run(composed, folder, overrides, _checkpoint_to_resume(composed.ckpt_path, folder, chosen))
-    if run.resumed is not None:
-        run.checkpoint = _checkpoints.read(run.resumed)
-        _take_stored_config(run, read_record(run.checkpoint))
-        home = run.resumed.parent.parent
-        # Going on from an older checkpoint in the same folder would overwrite the newer ones.
-        if not chosen and (home / "config.yaml").exists() and _checkpoints.newest_in(home) == run.resumed:
-            run.folder, chosen = home, True
-    if leads:
-        if chosen and not run.is_at_home and _checkpoints.newest_in(run.folder) is not None:
+    asked, is_stated = _asked_folder(composed)
+    owner = {"asked": str(asked) if is_stated else None, "job": _slurm.job_id(), "overrides": typed_overrides()}
+    if was_launched_by_rank_0():
+        folder, resumed, is_at_home = json.loads(os.environ[_FOR_RANKS])
+        run = start(resumed and Path(resumed))
+        run.folder, run.is_at_home = Path(folder), is_at_home
+    else:
+        run = _choose(composed, start, asked, owner)
+        _place(run, asked, is_stated=is_stated, may_make=leads)
+    if not is_sweep() and hydra.run.dir != "." and Path(hydra.runtime.output_dir).resolve() != asked:
+        run.remarks.append("run_dir is the run's folder. hydra.run.dir gets Hydra's own files only.")
+    run.config.run_dir, run.config.ckpt_path = as_text(run.folder), None
+    follow_run_dir(run.config)
+    if not leads:
+        yield run
+        return
+    with _folders.locked(run.folder):
+        if not run.is_at_home and newest_in(run.folder) is not None:
             raise FileExistsError(
                 f"{run.folder} holds a run already. Add ckpt_path=last to resume it, or choose another run_dir."
             )
-        run.folder = run.folder if chosen else _unused(run.folder)
-    run.config.run_dir = str(run.folder).replace("${", "\\${")
-    run.config.ckpt_path = None
-    return run
-
-
-def write_config(folder: Path, config: dict[str, Any]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.yaml").write_text(OmegaConf.to_yaml(config), encoding="utf-8")
-
-
-def _checkpoint_to_resume(asked: str | None, folder: Path, chosen: bool) -> Path | None:
-    if asked != "last":
-        return None if asked is None else Path(str(asked)).expanduser().resolve()
-    if chosen:  # so one command both starts a job and continues it after a requeue
-        return _checkpoints.newest_in(folder)
-    newest = _checkpoints.newest_in(*(run for run in folder.parent.glob("*") if run.is_dir()))
-    if newest is None:
-        raise FileNotFoundError(
-            f"ckpt_path=last found no checkpoint under {folder.parent}. Name the run with run_dir=."
-        )
-    return newest
-
-
-def _take_stored_config(run: Run, record: dict[str, Any]) -> None:
-    """A resumed run keeps its config, but for what the command line now sets."""
-    if not (stored := record.get("config")):
-        return
-    run.facts = record["from_data"]
-    earlier, groups = record["overrides"], HydraConfig.get().runtime.choices
-    chosen = [override for override in run.overrides if key_of(override) in groups and override not in earlier]
-    values = [override for override in run.overrides if key_of(override) not in groups]
-    if not any(key_of(override) == "experiment" for override in chosen):
-        replaced = {key_of(override) for override in run.overrides}
-        # Another trainer takes the same arguments; another scheduler does not.
-        outdated = tuple(f"{key_of(override)}." for override in chosen if key_of(override) != "trainer")
-        kept = [each for each in earlier if key_of(each) not in replaced and not key_of(each).startswith(outdated)]
-        run.overrides = kept + run.overrides
-        base = with_other_choices(stored, earlier, run.overrides) if chosen else stored
-        run.config = lay_over(base, run.config, values)
-    before, now = OmegaConf.create(stored), run.config
-    run.new_optimizer = any(_resolved(before, group) != _resolved(now, group) for group in ("optimizer", "scheduler"))
-
-
-def _resolved(config: DictConfig, group: str) -> Any:
-    return OmegaConf.to_container(config[group], resolve=True) if config.get(group) else None
-
-
-def _unused(folder: Path) -> Path:
-    """A new folder, also when several runs start in the same second."""
-    candidate, number = folder, 1
-    while True:
+        _folders.note_owner(run.folder, owner)
+        if hydra.job.chdir:
+            os.chdir(run.folder)
+        os.environ[_FOR_RANKS] = json.dumps([str(run.folder), run.resumed and str(run.resumed), run.is_at_home])
         try:
-            candidate.mkdir(parents=True)
-            return candidate
-        except FileExistsError:
-            number += 1
-            candidate = folder.with_name(f"{folder.name}_{number}")
+            yield run
+        finally:
+            del os.environ[_FOR_RANKS]
+
+
+def _asked_folder(composed: DictConfig) -> tuple[Path, bool]:
+    """And whether that very folder was named, rather than a new one for each start."""
+    hydra, raw = HydraConfig.get(), OmegaConf.to_container(composed)
+    if is_sweep():
+        refuse_url("run_dir", hydra.sweep.dir)
+        return Path(hydra.runtime.output_dir).resolve(), True
+    if hydra.run.dir != "." and str(raw["run_dir"]).startswith("runs/${name}/${now:"):  # type: ignore[call-overload,index]
+        refuse_url("hydra.run.dir", hydra.run.dir)
+        typed = [each for each in hydra.overrides.hydra if key_of(each) == "hydra.run.dir"]
+        is_stated = any("${now:" not in each and "${run_dir}" not in each for each in typed)
+        return Path(hydra.runtime.output_dir).resolve(), is_stated
+    return local("run_dir", composed.run_dir).resolve(), "run_dir" in map(key_of, typed_overrides())
+
+
+def _choose(composed: DictConfig, start: Callable[[Path | None], Run], asked: Path, owner: dict[str, Any]) -> Run:
+    if _slurm.was_requeued():  # the job goes on with its own run, however that began
+        own = [folder for folder in _folders.neighbours(asked) if _folders.owner_of(folder) == owner]
+        if newest := newest_in(*own):
+            return start(newest)
+    if composed.ckpt_path is None:
+        return start(None)
+    if composed.ckpt_path != "last":
+        if composed.get("init_from") is not None and "init_from" in map(key_of, typed_overrides()):
+            raise ValueError("ckpt_path resumes a run, and init_from starts a new one from weights. Give one of them.")
+        return start(local("ckpt_path", composed.ckpt_path).resolve())
+    if owner["asked"] is None:
+        if (newest := newest_in(*_folders.neighbours(asked))) is None:
+            raise FileNotFoundError(
+                f"ckpt_path=last found no checkpoint under {asked.parent}. Name the run with run_dir=."
+            )
+        return start(newest)
+    # One command both starts a job and continues it, also where it has had to branch off.
+    run = start(newest_in(asked))
+    branches = map(start, filter(None, map(newest_in, _folders.branches(asked) if run.new_data else ())))
+    return next((branch for branch in branches if not branch.new_data), run)
+
+
+def _place(run: Run, asked: Path, *, is_stated: bool, may_make: bool) -> None:
+    home = None if run.resumed is None else run.resumed.parent.parent
+    is_own = home is not None and (
+        home in (asked, *_folders.branches(asked)) if is_stated else (home / "config.yaml").exists()
+    )
+    is_made_for_it = asked == Path(HydraConfig.get().runtime.output_dir).resolve() and not _folders.owner_of(asked)
+    # From an older checkpoint, or on other data, it would overwrite what the run has reached.
+    if home is not None and is_own and not run.new_data and newest_in(home) == run.resumed:
+        run.folder, run.is_at_home = home, True
+    elif not may_make or (not is_own if is_stated else is_made_for_it):
+        run.folder = asked
+    else:
+        run.folder = _folders.unused(asked)

@@ -1,67 +1,143 @@
-"""Ctrl-C and SIGTERM end a run at the next optimizer step, with a checkpoint."""
+"""Ctrl-C, SIGTERM and SLURM's signal to requeue end a run at the next optimizer step, with a checkpoint."""
 
+import os
 import signal
 import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from torch.multiprocessing.spawn import ProcessExitedException
 
-from .._lightning_private import last_saved_step
+from .._lightning_private import cluster_of
 from ..supervision._ranks import sum_over_ranks
+from ..training._packages import is_a
+from . import _slurm
+from ._runs import was_launched_by_rank_0
+from ._saving import has_saved_epoch
+from ._workers import sheltered_workers
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO = 0.5  # seconds within which a second SIGINT is the first one again, passed on by a parent
+
+
+def stop_signals(trainer: pl.Trainer) -> list[int]:
+    """Most telling first. A user signal that already has a handler is left to it."""
+    if _is_submitits():
+        extra: list[int] = [number for number in (signal.SIGUSR2, signal.SIGUSR1) if callable(signal.getsignal(number))]
+    else:
+        wanted = (_requeue_signal(trainer), getattr(signal, "SIGUSR1", None))
+        extra = [number for number in wanted if number and not callable(signal.getsignal(number))]
+    return list(dict.fromkeys([*extra, signal.SIGTERM, signal.SIGINT]))
+
+
+@contextmanager
+def handled(numbers: Iterable[int], handler: Callable[[int, Any], None] | signal.Handlers) -> Iterator[dict[int, Any]]:
+    """Gives the handlers from before, and puts them back."""
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield before
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous or signal.SIG_DFL)
+
+
+@contextmanager
+def passed_to_spawned_ranks(trainer: pl.Trainer, numbers: list[int]) -> Iterator[None]:
+    """Under ``ddp_spawn`` and its kin this process is no rank, and has to outlive those that are."""
+    launcher: Any = trainer.strategy.launcher
+    spawns = is_a(launcher, "_MultiProcessingLauncher")
+    with handled(numbers if spawns else (), lambda number, _: launcher.kill(number)):
+        try:
+            yield
+        except ProcessExitedException as error:
+            if (number := max(error.exit_code - 128, -error.exit_code)) not in numbers:
+                raise
+            raise SystemExit(128 + number) from None
 
 
 class StopOnSignal(pl.Callback):
-    """Lightning's ``save_on_exception`` would save in the middle of a step, and on one rank alone."""
+    """Lightning's own handlers, and ``save_on_exception``, would save in the middle of a step.
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "checkpoints" / "last.ckpt"
-        self._received = 0
-        self._step = 0
+    Args:
+        path: Where to save, if anywhere.
+        numbers: From ``stop_signals``.
+    """
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._listen()  # again: Lightning has put its own handler in meanwhile
-        self._step = trainer.global_step
+    def __init__(self, path: Path | None, numbers: list[int]) -> None:
+        self._path, self._numbers = path, numbers
+        self._received: dict[int, float] = {}
+        self._listening = ExitStack()
+        self._is_overdue = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
-            self._listen()  # before the loaders' workers fork, so that Ctrl-C spares them too
+            self._before = self._listening.enter_context(handled(self._numbers, self._note))
+            self._listening.enter_context(sheltered_workers(set(self._numbers)))
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._step = trainer.global_step
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
         # After an epoch's last batch come validation and the epoch's checkpoint, from which a resume is exact.
-        if stepped and not trainer.is_last_batch:
-            self._stop_if_asked(trainer, save=True)
+        if stepped and (self._is_overdue or not trainer.is_last_batch) and (number := self._asked()):
+            if self._path is not None:
+                trainer.save_checkpoint(self._path, weights_only=False)
+            self._stop(trainer, number)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.global_step in map(last_saved_step, trainer.checkpoint_callbacks):
-            self._stop_if_asked(trainer, save=False)
+        if number := self._asked():
+            if self._path is None or has_saved_epoch(trainer, self._path):
+                self._stop(trainer, number)
+            self._is_overdue = True  # Lightning would skip an epoch when it resumes from here
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._stop_if_asked(trainer, save=False)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if number := self._asked():
+            self._stop(trainer, number)
+        self._listening.close()
 
-    def _listen(self) -> None:
-        for number in _SIGNALS:
-            signal.signal(number, self._note)
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        if not isinstance(exception, SystemExit):  # else it is on its way out, and a further signal changes nothing
+            self._listening.close()
 
     def _note(self, number: int, frame: Any) -> None:
-        if number == self._received == signal.SIGINT:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self._received = number
+        waited = time.monotonic() - self._received.setdefault(number, time.monotonic())
+        if number == signal.SIGINT and waited > _ECHO:
+            raise SystemExit(128 + number)  # a second Ctrl-C does not wait
 
-    def _stop_if_asked(self, trainer: pl.Trainer, *, save: bool) -> None:
-        asked = sum_over_ranks(torch.tensor([int(self._received == number) for number in _SIGNALS], device="cpu"))
-        if not asked.any():
-            return
-        if save and trainer.checkpoint_callbacks:
-            trainer.save_checkpoint(self._path, weights_only=False)
+    def _asked(self) -> int | None:
+        """The signal that any rank has got."""
+        counts = sum_over_ranks(torch.tensor([int(number in self._received) for number in self._numbers], device="cpu"))
+        return next((number for number, count in zip(self._numbers, counts.tolist(), strict=True) if count), None)
+
+    def _stop(self, trainer: pl.Trainer, number: int) -> None:
+        for logger in trainer.loggers:
+            logger.save()
         if trainer.is_global_zero:
-            resume = f" Resume with ckpt_path={self._path}" if self._path.exists() else ""
+            resume = f" Resume with ckpt_path={self._path}" if self._path and self._path.exists() else ""
             print(f"\nStopped at step {trainer.global_step}.{resume}", file=sys.stderr, flush=True)
+        if number not in (signal.SIGINT, signal.SIGTERM):
+            if _is_submitits() and callable(self._before[number]):
+                self._before[number](number, None)
+            elif trainer.is_global_zero and number == _requeue_signal(trainer):
+                print(_slurm.requeue(), file=sys.stderr, flush=True)
         trainer.strategy.barrier()
-        raise SystemExit(128 + _SIGNALS[int(asked.argmax())])
+        # Lightning kills the first rank as soon as one that it launched has failed.
+        raise SystemExit(0 if was_launched_by_rank_0() else 128 + number)
+
+
+def _requeue_signal(trainer: pl.Trainer) -> int | None:
+    """As the Trainer's ``SLURMEnvironment`` has it, if there is one."""
+    cluster = cluster_of(trainer)
+    if _slurm.job_id() is None or not getattr(cluster, "auto_requeue", True):
+        return None
+    return getattr(cluster, "requeue_signal", signal.SIGUSR1)
+
+
+def _is_submitits() -> bool:
+    """Its job has a handler that requeues, which is called once the checkpoint is written."""
+    return "SUBMITIT_EXECUTOR" in os.environ

@@ -4,21 +4,24 @@ import difflib
 import importlib
 import inspect
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from hydra.utils import instantiate
 from lightning_utilities.core.overrides import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
-from .._lightning_private import shard_over_all_devices
+from .._lightning_private import leave_to_the_command, shard_over_all_devices
 from ..supervision._errors import listing
 from ..training._packages import is_a, package_of
-from ._checkpoints import write_safely
+from ._paths import refuse_url
+from ._saving import WholeCheckpoints
 
 _OUR_CALLBACKS = r"^deepsup\.(GradientLogger|PerSampleBackward|SideOutputImages)$"
 
 
-def build_trainer(config: DictConfig, module: Any, *own_callbacks: Any) -> Any:
+def build_trainer(config: DictConfig, module: Any, first: Sequence[Any] = (), last: Sequence[Any] = ()) -> Any:
+    """With callbacks that come ``first`` and ``last``, around the config's."""
     package = package_of(module)
     pl = importlib.import_module(package)
     if "monitor_mode" in config and config.monitor_mode is None:
@@ -35,28 +38,61 @@ def build_trainer(config: DictConfig, module: Any, *own_callbacks: Any) -> Any:
         nearest = difflib.get_close_matches(key, known, cutoff=0)
         raise ValueError(f"Lightning's Trainer has no argument {key!r}. The nearest are {listing(nearest)}.")
 
-    callbacks = [callback for callback in build("callbacks").values() if callback] + (options.get("callbacks") or [])
-    keeps_best = config.get("monitor") is not None
-    callbacks = [c for c in callbacks if keeps_best or getattr(c, "filename", None) != "best"]
-    others = [callback for callback in callbacks if not is_a(callback, "Checkpoint")]
-    options["enable_checkpointing"] = options.get("enable_checkpointing", True) is not False and others != callbacks
-    options["callbacks"] = [*(callbacks if options["enable_checkpointing"] else others), *own_callbacks]
-    options.setdefault("logger", [logger for logger in build("logger").values() if logger] or False)
+    options.setdefault("logger", _members("logger", build("logger")) or False)
+    callbacks = _members("callbacks", build("callbacks")) + (options.get("callbacks") or [])
+    callbacks = [callback for callback in callbacks if _is_wanted(callback, config)]
+    if (
+        options["logger"]
+        and "monitor" in config
+        and not any(is_a(callback, "LearningRateMonitor") for callback in callbacks)
+    ):
+        callbacks.append(pl.callbacks.LearningRateMonitor("step"))
+    options["callbacks"] = [*first, *callbacks, *last]
+    options["enable_checkpointing"] = any(is_a(callback, "Checkpoint") for callback in callbacks)
     if "suggest_integrations" in known:
         options.setdefault("suggest_integrations", False)
 
     trainer = factory.func(**options)
-    strategy = trainer.strategy
-    if is_a(strategy, "ModelParallelStrategy"):
+    leave_to_the_command(trainer)
+    if is_a(trainer.strategy, "ModelParallelStrategy"):
+        if any(is_a(callback, "WeightAveraging") for callback in callbacks):
+            raise ValueError("Lightning can't average sharded weights. Use trainer=ddp, or leave callbacks=ema out.")
         shard_over_all_devices(trainer)
-    if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
-        strategy.checkpoint_io.save_checkpoint = write_safely
+    if type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
+        trainer.strategy.checkpoint_io = WholeCheckpoints()
     return trainer
+
+
+def saves_checkpoints(config: DictConfig) -> bool:
+    return config.trainer.get("enable_checkpointing") is not False and not config.trainer.get("fast_dev_run")
+
+
+def launches_ranks(trainer: Any) -> bool:
+    strategy = trainer.strategy
+    return strategy.launcher is not None and not strategy.cluster_environment.creates_processes_externally
 
 
 def has_loader(data: Any, split: str) -> bool:
     base = next(cls for cls in type(data).__mro__ if cls.__name__ == "LightningDataModule")
     return bool(is_overridden(f"{split}_dataloader", data, base))
+
+
+def _members(group: str, built: dict[str, Any]) -> list[Any]:
+    for name, member in built.items():
+        if member and isinstance(member, dict | str | int | float):
+            raise ValueError(f"{group}.{name} has no _target_. Check its spelling: {group} has {listing(built)}.")
+    return [member for member in built.values() if member]
+
+
+def _is_wanted(callback: Any, config: DictConfig) -> bool:
+    if is_a(callback, "EarlyStopping") and callback.monitor is None:
+        raise ValueError("Early stopping needs a score, and monitor is null. Add monitor=val/loss monitor_mode=min.")
+    if not is_a(callback, "Checkpoint"):
+        return True
+    if is_a(callback, "ModelCheckpoint"):
+        refuse_url("A checkpoint's dirpath", callback.dirpath)
+    is_best = getattr(callback, "filename", None) == "best"
+    return config.trainer.get("enable_checkpointing") is not False and not (is_best and config.get("monitor") is None)
 
 
 def _retarget(node: Any, package: str) -> Any:

@@ -17,7 +17,9 @@ from ..supervision._engine import Step
 from ..supervision._errors import listing
 from ..supervision._ranks import from_every_rank, this_rank_only
 from ._curves import Curves
+from ._dashboard import lay_out_charts
 from ._evaluation import Evaluation, log_results
+from ._optimizers import Schedule
 from ._packages import ModuleBase, Trainer
 from ._progress import Progress
 from ._randomness import Randomness
@@ -33,26 +35,30 @@ class KeeperMixin(CriterionCallback):
     Args:
         scoring: How the module wants a stage scored.
         score_batch: The module's validation of one batch, with its index and its loader's, if it can run alone.
-        on_start: What the module does once a checkpoint is restored and before training starts.
+        take_schedule: The module's schedule, once the Trainer has it.
     """
 
     def __init__(
-        self, scoring: Callable[[str], Scoring], score_batch: Callable[..., Any] | None, on_start: Callable[[], None]
+        self,
+        scoring: Callable[[str], Scoring],
+        score_batch: Callable[..., Any] | None,
+        take_schedule: Callable[[], Schedule | None],
     ) -> None:
         self.evaluation = Evaluation("val", scoring)
-        self._scoring, self._score_batch, self._on_start = scoring, score_batch, on_start
+        self._scoring, self._score_batch, self._take_schedule = scoring, score_batch, take_schedule
         self._optimized: DeepSupervisionLoss | None = None
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._curves, self._randomness = Curves(trainer), Randomness(trainer)
         self._best_is_by_samples = self._in_backward = False
+        if stage == "fit":
+            lay_out_charts(trainer)
 
     # Training
 
     def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._on_start()
-        self._progress = Progress(trainer)
+        self._progress = Progress(trainer, self._take_schedule())
         self._randomness.restore()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
@@ -60,7 +66,8 @@ class KeeperMixin(CriterionCallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
         self._randomness.forget()
-        self._step, self._batch_idx = trainer.global_step, batch_idx
+        self._step = trainer.global_step
+        self._progress.start_batch(batch_idx)
         self._watch()
 
     def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
@@ -87,7 +94,7 @@ class KeeperMixin(CriterionCallback):
             exception.args = (f"{exception.args[0]}\n{hint}", *exception.args[1:])
 
     def _join(self, criterion: DeepSupervisionLoss) -> AbstractContextManager[Any]:
-        self._progress.tell(criterion, self._batch_idx)
+        self._progress.tell(criterion)
         if self._optimized is not criterion:
             self._optimized = criterion
             _check_optimized(self._trainer, criterion)
@@ -144,6 +151,9 @@ class KeeperMixin(CriterionCallback):
         record = read_record(checkpoint)
         self._randomness.load(record.get("random", []))
         self._best_is_by_samples = bool(record) and not record.get("by_pixels")
+        if trainer.state.fn != "fit" and "current_model_state" in checkpoint:
+            # After a fit, WeightAveraging would load the raw weights here, for a test that swaps no average in.
+            checkpoint["current_model_state"] = checkpoint["state_dict"]
 
 
 def _check_optimized(trainer: Trainer, criterion: DeepSupervisionLoss) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +20,30 @@ from ..supervision._layout import Layout
 from ..supervision._nested import as_arguments, tensors_in
 from ..supervision._patterns import Patterns, as_patterns
 from ..supervision._plan import Plan
+from ..supervision._tree import Node
 from . import _batches, _record
 from ._keeper import KeeperMixin
-from ._optimizers import make_optimizer, make_scheduler, stretch
-from ._packages import ModuleBase, is_a, package_of
+from ._loading import PointingToLoad
+from ._optimizers import Schedule, make_optimizer, make_scheduler
+from ._packages import ModuleBase, is_a, is_overridden, package_of
 from ._scores import Metrics, Scoring, as_collection
 from ._sharding import shard
 
 _READ_ONCE = ("optimizer", "scheduler", "scheduler_interval", "metrics", "metric_heads", "metrics_at")
+
+
+class Orders(NamedTuple):
+    """What a command asks of a module, beyond its arguments.
+
+    Attributes:
+        carried: Further fields of each checkpoint's record.
+        metric_heads: In place of the module's.
+        pick: The head that ``predict_step`` returns.
+    """
+
+    carried: dict[str, Any] | None = None
+    metric_heads: tuple[str, ...] | None = None
+    pick: Callable[[Plan], Node] = Plan.require_main
 
 
 class ModuleMixin(ModuleBase):
@@ -53,6 +69,9 @@ class ModuleMixin(ModuleBase):
     _keeper_class: ClassVar[type[KeeperMixin]]
     _metrics_at: Literal["head", "target"] | None = None
     _cli_config: dict[str, Any] | None = None
+    _orders = Orders()
+    if not TYPE_CHECKING:
+        load_from_checkpoint = PointingToLoad()
 
     def __init__(
         self,
@@ -90,7 +109,6 @@ class ModuleMixin(ModuleBase):
         self._metric_heads = as_patterns(() if metric_heads is None else metric_heads, "metric_heads")
         self._metrics_at = metrics_at
         self._inputs: list[dict[str, Any]] | None = None
-        self._run: dict[str, Any] = {}  # what deepsup-train wants checkpoints to carry
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         if self.model is None:
@@ -153,7 +171,8 @@ class ModuleMixin(ModuleBase):
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """The main head."""
         arguments = as_arguments(self.split_batch(batch)[0])
-        return heads_of(self, _outputs(self, self.infer, arguments), arguments).require_main().value
+        plan = heads_of(self, _outputs(self, self.infer, arguments), arguments)
+        return self._orders.pick(plan).value
 
     def configure_callbacks(self) -> Any:
         trainer: Any = self.trainer
@@ -162,13 +181,9 @@ class ModuleMixin(ModuleBase):
         # A validation_step of the user's may change the batch, and can only run inside Lightning's loop.
         is_ours = type(self).validation_step is ModuleMixin.validation_step
         score_batch = partial(self._evaluate, "val") if is_ours else None
-        trainer.callbacks = [
-            self._keeper_class(self._scoring_of_stage, score_batch, self._stretch_schedule),
-            *others,
-        ]
+        trainer.callbacks = [self._keeper_class(self._scoring_of_stage, score_batch, self._take_schedule), *others]
         # Not a method: its mere presence would keep FSDPStrategy from wrapping the model.
-        shards_itself = not type(self).configure_model.__module__.startswith(("pytorch_lightning", "lightning."))
-        if is_a(trainer.strategy, "ModelParallelStrategy") and not shards_itself:
+        if is_a(trainer.strategy, "ModelParallelStrategy") and not is_overridden(self, "configure_model"):
             self.configure_model = partial(shard, self)  # type: ignore[method-assign]
         self._has_keeper = True
         return []
@@ -177,12 +192,11 @@ class ModuleMixin(ModuleBase):
         skipped = self._has_keeper and _record.KEY not in checkpoint  # a weights-only save skips the callbacks
         if skipped and (keeper := self._keeper()) is not None:
             keeper.on_save_checkpoint(self.trainer, self, checkpoint)
-        _record.write_record(
-            checkpoint, **engine_of(self.criterion).layout.to_record(), inputs=self._inputs, **self._run
-        )
+        layout, carried = engine_of(self.criterion).layout.to_record(), self._orders.carried
+        _record.write_record(checkpoint, **layout, inputs=self._inputs, **(carried or {}))
         if self._cli_config is not None and "hyper_parameters" not in checkpoint:
             store_for_loading(checkpoint, self._cli_config)
-        if self._run:
+        if carried:
             _record.drop_objects(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -205,7 +219,7 @@ class ModuleMixin(ModuleBase):
         return Scoring(
             stage,
             as_collection(self.configure_metrics(stage)),
-            self._metric_heads,
+            self._metric_heads if self._orders.metric_heads is None else self._orders.metric_heads,
             self._metrics_at,
             None if type(self).metric_inputs is ModuleMixin.metric_inputs else self.metric_inputs,
             self.on_metrics_computed,
@@ -213,11 +227,12 @@ class ModuleMixin(ModuleBase):
             engine_of(self.criterion).warn,
         )
 
-    def _stretch_schedule(self) -> None:
+    def _take_schedule(self) -> Schedule | None:
         made, self._scheduler = self._scheduler, None
         for config in self.trainer.lr_scheduler_configs:
             if config.scheduler is made and self._make_scheduler is not None:
-                stretch(config, self._make_scheduler, self._scheduler_interval, self.trainer)
+                return Schedule(config, self._make_scheduler, self._scheduler_interval)
+        return None
 
     def _keeper(self) -> KeeperMixin | None:
         """``None`` without a Trainer, and while Lightning's Tuner has put the callbacks aside."""
@@ -293,10 +308,5 @@ def trained_inputs(module: ModuleMixin) -> list[dict[str, Any]] | None:
     return module._inputs  # noqa: SLF001
 
 
-def carry_in_checkpoints(module: ModuleMixin, **fields: Any) -> None:
-    module._run = fields  # noqa: SLF001
-
-
-def score_heads(module: ModuleMixin, patterns: tuple[str, ...]) -> None:
-    """In place of the module's ``metric_heads``."""
-    module._metric_heads = patterns  # noqa: SLF001
+def give_orders(module: ModuleMixin, orders: Orders) -> None:
+    module._orders = orders  # noqa: SLF001

@@ -4,12 +4,13 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
 from ..supervision._criterion import DeepSupervisionLoss
-from ._packages import Trainer
+from ._packages import Trainer, is_overridden
 
 
 def make_optimizer(
@@ -35,11 +36,15 @@ def make_optimizer(
 
 
 def make_scheduler(
-    factory: Callable[..., Any], interval: str | None, optimizer: Optimizer, trainer: Trainer
+    factory: Callable[..., Any],
+    interval: str | None,
+    optimizer: Optimizer,
+    trainer: Trainer,
+    steps: float | None = None,
 ) -> dict[str, Any]:
     """Lightning's scheduler config. A schedule whose length is left open spans the run, step by step."""
     given = getattr(factory, "keywords", {})
-    extra: dict[str, Any] = _open_lengths(factory, interval, trainer)
+    extra: dict[str, Any] = _open_lengths(factory, interval, trainer, steps)
     fills_run = bool(extra)
     for name in ("base_lr", "max_lr"):  # these replace the groups' rates, so they take the groups' scales
         if isinstance(given.get(name), int | float):
@@ -58,40 +63,55 @@ def make_scheduler(
     return config
 
 
-def stretch(config: Any, factory: Callable[..., Any], interval: str | None, trainer: Trainer) -> None:
-    """After a resume, lay a schedule that spans the run over the run's present length."""
-    old, optimizer = config.scheduler, config.scheduler.optimizer
-    lengths = _open_lengths(factory, interval, trainer)
-    if all(getattr(old, name, length) == length for name, length in lengths.items()):
-        return
-    for group in optimizer.param_groups:
-        group["lr"] = group.pop("initial_lr")
-    config.scheduler = make_scheduler(factory, interval, optimizer, trainer)["scheduler"]
-    fast_forward(config.scheduler, min(old.last_epoch, *lengths.values()))
+@dataclass
+class Schedule:
+    """The Trainer's config of a scheduler that ``make_scheduler`` made, and from what."""
+
+    config: Any
+    factory: Callable[..., Any]
+    interval: str | None
+
+    def lay_over(self, trainer: Trainer, position: int, steps: float) -> None:
+        """If it spans the run, make it end where the run now does: ``steps - position`` steps from here."""
+        config, module = self.config, trainer.lightning_module
+        old, optimizer = config.scheduler, config.scheduler.optimizer
+        lengths = _open_lengths(self.factory, self.interval, trainer, steps)
+        is_by_hand = not module.automatic_optimization or is_overridden(module, "lr_scheduler_step")
+        if is_by_hand or (config.interval, config.frequency) != ("step", 1):
+            position = getattr(old, "last_epoch", position)
+        wanted = lengths | {"last_epoch": position}
+        if not lengths or all(getattr(old, name, value) == value for name, value in wanted.items()):
+            return
+        for group in optimizer.param_groups:
+            group["lr"] = group.pop("initial_lr", group["lr"])
+        config.scheduler = make_scheduler(self.factory, self.interval, optimizer, trainer, steps)["scheduler"]
+        fast_forward(config.scheduler, min(position, *lengths.values()))
 
 
 def fast_forward(scheduler: Any, steps: int) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of stepping without the optimizer
-        for _ in range(steps):
+        for _ in range(min(steps, getattr(scheduler, "total_steps", steps))):
             scheduler.step()
 
 
-def _open_lengths(factory: Callable[..., Any], interval: str | None, trainer: Trainer) -> dict[str, int]:
+def _open_lengths(
+    factory: Callable[..., Any], interval: str | None, trainer: Trainer, steps: float | None
+) -> dict[str, int]:
     """The arguments for a schedule's length that the factory leaves open, set to that of the run."""
     parameters, unset = inspect.signature(factory).parameters, (None, inspect.Parameter.empty)
     names = [name for name in ("total_steps", "T_max") if name in parameters and parameters[name].default in unset]
     if not names or "epochs" in getattr(factory, "keywords", {}):
         return {}
     if interval != "epoch":
-        return {names[0]: total_steps(trainer, f"The scheduler's {names[0]}")}
+        return {names[0]: total_steps(trainer, f"The scheduler's {names[0]}", steps)}
     if trainer.max_epochs is None or trainer.max_epochs < 0:
         raise ValueError(f"The scheduler's {names[0]} needs the number of epochs. Set it, or the Trainer's max_epochs.")
     return {names[0]: trainer.max_epochs}
 
 
-def total_steps(trainer: Trainer, needed_by: str) -> int:
-    steps = trainer.estimated_stepping_batches
+def total_steps(trainer: Trainer, needed_by: str, steps: float | None = None) -> int:
+    steps = trainer.estimated_stepping_batches if steps is None else steps
     if not 0 <= steps < math.inf:
         raise ValueError(f"{needed_by} needs the length of the run, which is open. Set the Trainer's max_steps.")
     return max(int(steps), 1)

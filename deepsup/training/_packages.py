@@ -10,7 +10,7 @@ else:
     CallbackBase = ModuleBase = object
     Trainer = Any
 
-__all__ = ["CallbackBase", "ModuleBase", "Trainer", "is_a", "package_of", "require_same_package"]
+__all__ = ["CallbackBase", "ModuleBase", "Trainer", "is_a", "is_overridden", "package_of", "require_same_package"]
 
 _PACKAGES = {"pytorch_lightning": "pytorch_lightning", "lightning": "lightning.pytorch"}
 _OUR_MODULES = {"pytorch_lightning": "deepsup", "lightning.pytorch": "deepsup.lightning"}
@@ -19,6 +19,11 @@ _OUR_MODULES = {"pytorch_lightning": "deepsup", "lightning.pytorch": "deepsup.li
 def is_a(value: object, *class_names: str) -> bool:
     """``isinstance`` by name, for Lightning's classes from either package."""
     return any(cls.__name__ in class_names for cls in type(value).__mro__)
+
+
+def is_overridden(value: object, hook: str) -> bool:
+    """Whether the class has this hook from anyone but Lightning."""
+    return not getattr(type(value), hook).__module__.startswith(("pytorch_lightning.", "lightning."))
 
 
 def package_of(value: object) -> str:

@@ -12,6 +12,7 @@ from torchvision.transforms.v2.functional import resize
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
 from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes._metrics import beside
 from deepsup.recipes.detection._grid import Objects, find_objects
 from deepsup.recipes.detection._metric import BoxMAP
 
@@ -46,7 +47,8 @@ class DetectionModule(DeepSupervisionModule):
         self.min_score = min_score
 
     def configure_metrics(self, stage: str) -> Any:
-        return super().configure_metrics(stage) or BoxMAP()
+        given = super().configure_metrics(stage)
+        return beside(given, {"BoxMAP": BoxMAP()}, self, DetectionModule) if given else BoxMAP()
 
     def metric_inputs(self, head: Tensor, target: list[Objects], batch: Any) -> tuple[list[Objects], ...]:
         return [find_objects(grid, len(self.class_names), _MIN_SCORE_FOR_MAP) for grid in head], target

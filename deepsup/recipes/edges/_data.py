@@ -62,6 +62,8 @@ class EdgeData(pl.LightningDataModule):
             raise ValueError(f"data.consensus is a share of the people, above 0 and at most 1; got {consensus}.")
         if len(zoom) != 2 or not 0 < zoom[0] <= zoom[1]:
             raise ValueError(f"data.zoom is a range of positive factors, such as [0.7, 1.4]; got {zoom}.")
+        if "://" in str(root):
+            raise ValueError(f"data.root must be a folder on this machine, but is the URL {root}.")
         self.root = None if root is None else Path(root).expanduser()
         self.synthetic = root is None
         self.download, self.url = download, url

@@ -11,6 +11,7 @@ from torchmetrics import Metric, MetricCollection
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
 from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes._metrics import beside
 from deepsup.recipes.edges._metric import BoundaryF, RelaxedF
 from deepsup.recipes.edges._picture import draw_curve
 
@@ -18,7 +19,7 @@ from deepsup.recipes.edges._picture import draw_curve
 class EdgeModule(DeepSupervisionModule):
     """Trains a network of edge logits on the batches of ``EdgeData``.
 
-    It takes the arguments of ``DeepSupervisionModule``. ``metrics`` replace ``RelaxedF``, and are updated with
+    It takes the arguments of ``DeepSupervisionModule``. ``metrics`` join ``RelaxedF``, and are updated with
     probabilities ``(B, H, W)`` and boundaries ``(B, people, H, W)``.
 
     Args:
@@ -71,9 +72,10 @@ class EdgeModule(DeepSupervisionModule):
         if stage in self.benchmark:
             metrics["boundary_f"] = BoundaryF(self.thresholds)
         # Validation keeps it beside the benchmark, since a checkpoint may monitor it.
-        if not given and (stage == "val" or not metrics):
-            metrics["relaxed_f"] = RelaxedF(self.thresholds)
-        return metrics
+        own: dict[str, Metric] = {"relaxed_f": RelaxedF(self.thresholds)}
+        if stage == "test" and stage in self.benchmark:
+            return metrics
+        return dict(beside(MetricCollection({**metrics}), own, self, EdgeModule).items()) if given else metrics | own
 
     def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
         return head[:, 0].float().sigmoid(), batch["boundaries"]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
 from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes._metrics import beside
 from deepsup.recipes.keypoints._heatmaps import find_peaks
 from deepsup.recipes.keypoints._metric import KeypointError
 from deepsup.recipes.keypoints._window import Window
@@ -42,7 +43,8 @@ class KeypointModule(DeepSupervisionModule):
         self.pck_threshold = pck_threshold
 
     def configure_metrics(self, stage: str) -> Any:
-        return super().configure_metrics(stage) or KeypointError(self.pck_threshold)
+        given, own = super().configure_metrics(stage), KeypointError(self.pck_threshold)
+        return beside(given, {"KeypointError": own}, self, KeypointModule) if given else own
 
     def metric_inputs(self, head: Tensor, target: Any, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         side = batch["side"][:, None, None]

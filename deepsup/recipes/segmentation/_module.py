@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule, rescale
 from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes._metrics import beside
 from deepsup.recipes.segmentation._dice import ForegroundDice
 from deepsup.recipes.segmentation._masks import write_mask
 from deepsup.recipes.segmentation._volumes import VOLUME_SUFFIXES, read_volume, write_label_volume
@@ -46,8 +47,13 @@ class SegmentationModule(DeepSupervisionModule):
             raise ValueError(f"With spatial_dims={spatial_dims}, module.window needs as many positive sides: {window}.")
         options.setdefault("metrics", {"dice": ForegroundDice(ignore_index)})
         super().__init__(criterion, model, **options)
+        self._ignore_index = ignore_index
         self.spatial_dims, self.window = spatial_dims, window
         self.input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES if spatial_dims == 2 else VOLUME_SUFFIXES
+
+    def configure_metrics(self, stage: str) -> Any:
+        given = super().configure_metrics(stage)
+        return given and beside(given, {"dice": ForegroundDice(self._ignore_index)}, self, SegmentationModule)
 
     def infer(self, *inputs: Any) -> Any:
         return self(*inputs) if self.window is None else slide(self, inputs[0], self.window)

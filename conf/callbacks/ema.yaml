@@ -1,0 +1,7 @@
+# A moving average of the weights. It is what gets validated, tested, and loaded from a checkpoint.
+defaults:
+  - default
+
+ema:
+  _target_: pytorch_lightning.callbacks.EMAWeightAveraging
+  decay: 0.99  # spans about 1 / (1 - decay) steps, which must be few beside the run's

@@ -1,0 +1,85 @@
+"""The command line as people type it, put into Hydra's grammar."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from hydra._internal.utils import get_args_parser  # the one that hydra.main reads sys.argv with
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from ._config import key_of
+from ._paths import exists, names_a_path, refuse_url
+
+_FOLDER_KEYS = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")
+_TEXT_KEYS = (*_FOLDER_KEYS, "name", "ckpt_path", "init_from", "input", "output", "head", "heads", "data.root")
+_LABEL_KEYS = ("data.labels", "data.val_labels", "data.test_labels")  # paths from data.root
+
+
+class CommandLine(NamedTuple):
+    """What a job needs to know of it, also in a launcher's process.
+
+    Attributes:
+        arguments: For Hydra.
+        config_flags: Those among them that say where the configs are.
+        code_folders: Where ``_target_`` may name modules: the working folder, and in or beside ``--config-dir``.
+        unchecked: Keys that were let in without a plus sign, since they may be a checkpoint's.
+    """
+
+    arguments: list[str]
+    config_flags: list[str]
+    code_folders: list[Path]
+    unchecked: list[str]
+
+
+def read_command_line(arguments: list[str]) -> CommandLine:
+    """Flags may stand anywhere, paths need no quotes, and keys that no config file lists need no plus sign."""
+    parsed = get_args_parser().parse_intermixed_args(arguments)
+    flags = [argument for argument in arguments if argument not in parsed.overrides]
+    sweeps = parsed.multirun or any(re.fullmatch(r"\+*hydra\.mode=MULTIRUN", each) for each in parsed.overrides)
+    resumes = any(re.match(r"ckpt_path=(?!null$)", override) for override in parsed.overrides)
+    overrides, unchecked = [], []
+    for override in parsed.overrides:
+        key, equals, value = override.partition("=")
+        if key_of(key) in _FOLDER_KEYS:
+            refuse_url(key, value)  # before Hydra makes it
+        value = _as_meant(key_of(key), value, sweeps=sweeps)
+        if equals and re.fullmatch(r"trainer\.\w+", key):  # the Trainer checks its own arguments
+            key = f"++{key}"
+        elif equals and resumes and re.fullmatch(r"(?!hydra\.)\w+(\.\w+)+", key):
+            unchecked.append(key)
+            key = f"++{key}"
+        overrides.append(key + equals + value)
+
+    places = {"dir": parsed.config_dir, "path": parsed.config_path, "name": parsed.config_name}
+    config_dirs = [Path(parsed.config_dir).resolve()] if parsed.config_dir else []
+    return CommandLine(
+        [*overrides, *flags],
+        [f"--config-{flag}={value}" for flag, value in places.items() if value],
+        [Path.cwd(), *(folder.parent for folder in config_dirs), *config_dirs],
+        unchecked,
+    )
+
+
+def quoted(text: object) -> str:
+    """A value that Hydra's override grammar reads back as this very text."""
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), str(text)) + "'"
+
+
+def _as_meant(key: str, value: str, *, sweeps: bool) -> str:
+    try:
+        override = OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        override = None
+    if value in ("", "null") or (override is not None and (value[0] in "'\"" or "${" in value)):
+        return value
+    is_text = key in _TEXT_KEYS or (names_a_path(key) and exists(value))
+    if sweeps and "," in value and not (is_text and exists(value)):
+        if override is None and not re.search(r"""[][(){}'"]""", value):
+            return ",".join(_as_meant(key, choice, sweeps=False) for choice in value.split(","))
+        return value
+    if override is None:  # text, unless it is a list or the like with a mistake in it
+        is_text = is_text or value[0] not in "[{'\""
+    elif override.is_sweep_override():
+        is_text = is_text or names_a_path(key) or key in _LABEL_KEYS or exists(value)
+    return quoted(value) if is_text else value

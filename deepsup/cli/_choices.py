@@ -1,0 +1,84 @@
+"""Another option of a config group: beside an experiment that was written for its own, or on a resume."""
+
+import inspect
+from typing import Any
+
+from hydra import compose
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import MissingConfigException
+from hydra.utils import get_object
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from ._config import key_of
+
+_ABSENT = object()
+_BUILT = ("data", "model", "module", "criterion", "optimizer", "scheduler")
+
+
+def is_choice(override: str) -> bool:
+    key = key_of(override)
+    return key in HydraConfig.get().runtime.choices or (key in ("callbacks", "logger") and "{" not in override)
+
+
+def composed_with(overrides: list[str]) -> Any:
+    """The command's config as plain data, with these overrides in place of the typed ones."""
+    try:
+        return OmegaConf.to_container(compose(HydraConfig.get().job.config_name, overrides))
+    except MissingConfigException as error:
+        raise ValueError(f"To choose another group on a resume, give the run's --config-dir again. {error}") from None
+
+
+def drop_leftovers(config: DictConfig, overrides: list[str]) -> list[str]:
+    """Take out, and list, what the experiment sets for its own option of a group, and the chosen one can't take."""
+    choices, typed, dropped = list(filter(is_choice, overrides)), set(map(key_of, overrides)), []
+    experiment = [choice for choice in choices if key_of(choice) == "experiment"]
+    others = [choice for choice in choices if key_of(choice) in _BUILT and not choice.startswith("~")]
+    if not experiment or not others:
+        return []
+    theirs, own = composed_with(experiment), composed_with(others)
+    with open_dict(config):
+        if "model" in typed and "module" not in typed and own.get("module") == composed_with([]).get("module"):
+            _keep_module(config, theirs, own)
+        for group in map(key_of, others):
+            before, now = _parameters(theirs.get(group)), _parameters(own.get(group))
+            for key in before & theirs[group].keys() - now if before else ():
+                if f"{group}.{key}" not in typed and key in (config.get(group) or ()):
+                    if key in (own.get(group) or ()):
+                        config[group][key] = own[group][key]
+                    else:
+                        del config[group][key]
+                        dropped.append(f"{group}.{key}")
+    return sorted(dropped)
+
+
+def with_other_choices(stored: dict[str, Any], earlier: list[str], now: list[str]) -> dict[str, Any]:
+    """The stored config with the difference that these overrides make, and no other change in the config files."""
+    old, new = (OmegaConf.create(composed_with(overrides)) for overrides in (earlier, now))
+    drop_leftovers(old, earlier)
+    drop_leftovers(new, now)
+    changed: dict[str, Any] = _changed(stored, OmegaConf.to_container(old), OmegaConf.to_container(new))
+    return changed
+
+
+def _keep_module(config: DictConfig, theirs: dict[str, Any], own: dict[str, Any]) -> None:
+    """A network that brings no module gets the experiment's, which logs the score that the experiment monitors."""
+    if config.module._target_ == own["module"]["_target_"]:
+        now: Any = OmegaConf.to_container(config.module)
+        config.module = theirs["module"] | now | {"_target_": theirs["module"]["_target_"]}
+
+
+def _parameters(node: Any) -> set[str]:
+    """Those that the node's ``_target_`` has by name."""
+    try:
+        return set(inspect.signature(get_object(node["_target_"])).parameters)
+    except (KeyError, TypeError, ValueError):
+        return set()
+
+
+def _changed(stored: Any, old: Any, new: Any) -> Any:
+    if old == new:
+        return stored
+    if not all(isinstance(node, dict) for node in (stored, old, new)):
+        return new
+    kept = {key: value for key, value in stored.items() if key in new or key not in old}
+    return kept | {key: _changed(stored.get(key, value), old.get(key, _ABSENT), value) for key, value in new.items()}

@@ -1,0 +1,71 @@
+"""The end of a run: the scores of one checkpoint, on screen, in ``scores.json``, and for a sweeper."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from ..training._packages import is_a
+from . import _checkpoints
+from ._config import is_sweep
+from ._folders import write_whole
+from ._report import RunReport, as_json, say, say_what_was_scored, scores_in, show_scores
+from ._start import Run
+from ._trainer import has_loader
+
+
+def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> float | None:
+    """Score the best checkpoint, or the last where none was validated, and give the monitored value."""
+    savers = [c for c in trainer.checkpoint_callbacks if getattr(c, "monitor", None) and c.best_model_path]
+    savers.sort(key=lambda saver: saver.monitor != run.config.monitor)
+    found = [("Best", Path(saver.best_model_path)) for saver in savers]
+    if trainer.checkpoint_callbacks or run.last.exists():
+        found += [("Last", path) for path in (run.last, run.resumed) if path is not None]
+    kind, path = trainer.strategy.broadcast(next((each for each in found if each[1].exists()), (None, None)))
+    step = trainer.global_step if path is None else _checkpoints.read(path)["global_step"]
+
+    options = {"datamodule": data, "ckpt_path": path, "verbose": False, "weights_only": True}
+    logged = report.logged.get(step)
+    if logged is None and trainer.limit_val_batches and has_loader(data, "val"):
+        trainer.validate(module, **options)
+        logged = scores_in(trainer)
+    scores = _of_split(logged or {}, "val")
+    if run.config.test and trainer.limit_test_batches and has_loader(data, "test"):
+        trainer.test(module, **options)
+        scores |= _of_split(scores_in(trainer), "test")
+    if not trainer.is_global_zero:
+        return None
+
+    monitored = (scores | (logged or {})).get(run.config.monitor)
+    if monitored is None and kind == "Best" and savers[0].monitor == run.config.monitor:
+        monitored = float(savers[0].best_model_score)
+    write_whole(run.folder / "scores.json", as_json(scores))
+    show_scores(scores)
+    if scores:
+        say_what_was_scored(trainer, data, run.config, sorted({tag.partition("/")[0] for tag in scores}, reverse=True))
+    if path is not None:
+        say(f"{kind} checkpoint (step {step}): {path}")
+    if any(is_a(logger, "TensorBoardLogger") for logger in trainer.loggers):
+        say("All heads on one chart, once TensorBoard runs: http://localhost:6006/#custom_scalars")
+        say(f"Curves and pictures: tensorboard --logdir {shlex.quote(str(run.folder))}")
+    return monitored
+
+
+def check_monitor(config: DictConfig) -> None:
+    if config.monitor_mode is None and config.monitor is not None and "loss" not in config.monitor:
+        raise ValueError(f"Is a higher or a lower {config.monitor} better? Set monitor_mode=max or monitor_mode=min.")
+    direction = HydraConfig.get().sweeper.get("direction") if is_sweep() else None  # Optuna's
+    if direction is None:
+        return
+    if config.monitor is None:
+        raise ValueError("The sweeper gets the monitored score, and monitor is null. Set monitor and monitor_mode.")
+    wanted = "maximize" if config.monitor_mode == "max" else "minimize"
+    if wanted not in str(direction):
+        raise ValueError(f"The sweeper would seek the worst {config.monitor}. Set hydra.sweeper.direction={wanted}.")
+
+
+def _of_split(logged: Mapping[str, float], split: str) -> dict[str, float]:
+    return {tag: value for tag, value in logged.items() if tag.startswith(f"{split}/")}

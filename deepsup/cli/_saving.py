@@ -1,0 +1,55 @@
+"""Checkpoints are written whole or not at all, and the final weights always."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from .._lightning_private import last_saved_step
+
+
+class WholeCheckpoints(TorchCheckpointIO):
+    """Writes beside the target, then renames.
+
+    Lightning writes in the system's temporary folder and moves the file, which across file systems is a copy
+    that a kill or a full disk cuts short.
+    """
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        path = Path(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            with partial.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except (OSError, RuntimeError) as error:  # torch's writer reports a failed write as a RuntimeError
+            raise OSError(
+                f"Could not write {path}: {error.__context__ or error}. Earlier checkpoints are whole. "
+                "Free some space, and go on with ckpt_path=last."
+            ) from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class SaveFinalWeights(pl.Callback):
+    """It must come before ``WeightAveraging``, which at the end overwrites the weights that a resume needs."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not has_saved_epoch(trainer, self._path):
+            trainer.save_checkpoint(self._path, weights_only=False)
+
+
+def has_saved_epoch(trainer: pl.Trainer, path: Path) -> bool:
+    """Whether a ModelCheckpoint wrote this file at the end of the epoch that has just ended. Every rank must ask."""
+    savers: list[Any] = [c for c in trainer.checkpoint_callbacks if last_saved_step(c) == trainer.global_step]
+    has_saved = any(c.every_n_epochs and str(path) in (c.best_model_path, c.last_model_path) for c in savers)
+    return trainer.strategy.broadcast(has_saved)

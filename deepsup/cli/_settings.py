@@ -1,0 +1,49 @@
+"""A run's settings, in its folder and in its loggers."""
+
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from omegaconf import OmegaConf
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+from ..training._packages import is_a
+from ._folders import write_whole
+from ._paths import leaves
+
+_NO_SETTINGS = ("run_dir", "ckpt_path", "logger.", "surrogate")
+
+
+class RecordSettings(pl.Callback):
+    """Not before the run is set up, so that a resume with a mistake in it leaves the folder as it was."""
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self._folder, self._config = folder, config
+
+    def on_fit_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        write_whole(self._folder / "config.yaml", OmegaConf.to_yaml(self._config))
+        settings = self._as_columns()
+        loggers: list[Any] = [] if trainer.fast_dev_run else trainer.loggers
+        for logger in loggers:
+            if is_a(logger, "TensorBoardLogger"):
+                # Its log_hyperparams needs scores up front, and would hide the settings that only other runs have.
+                logger.experiment.file_writer.add_summary(hparams_pb(settings, trial_id=str(self._folder)))
+            elif is_a(logger, "CSVLogger", "WandbLogger"):
+                logger.log_hyperparams(settings)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.is_global_zero:
+            (self._folder / "scores.json").unlink(missing_ok=True)  # only a finished run has one
+
+    def _as_columns(self) -> dict[str, Any]:
+        """Without the paths that follow the run's folder, in which all runs would differ."""
+        values = dict(leaves(OmegaConf.to_container(OmegaConf.create(self._config), resolve=True)))
+        return {
+            key: value if isinstance(value, int | float | str) else "null" if value is None else str(value)
+            for key, value in values.items()
+            if not key.startswith(_NO_SETTINGS)
+            and not key.endswith("_partial_")
+            and str(self._folder) not in str(value)
+        }

@@ -1,0 +1,86 @@
+"""The config that a run starts with: as composed, or its checkpoint's with the command line laid over it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from ..supervision._errors import listing
+from ..training._record import read_record
+from . import _checkpoints, _data
+from ._choices import composed_with, drop_leftovers, is_choice, with_other_choices
+from ._config import as_text, key_of, lay_over, resolved, typed_overrides
+from ._paths import anchor_paths, local
+
+
+@dataclass
+class Run:
+    config: DictConfig
+    overrides: list[str]
+    resumed: Path | None
+    checkpoint: dict[str, Any] | None = None
+    record: dict[str, Any] = field(default_factory=dict)  # of that checkpoint
+    new_optimizer: bool = False
+    new_data: list[str] = field(default_factory=list)  # the keys that differ from the checkpoint's
+    folder: Path = Path()
+    is_at_home: bool = False  # whether it goes on in its checkpoint's folder
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def last(self) -> Path:
+        return self.folder / "checkpoints" / "last.ckpt"
+
+
+def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[str]) -> Run:
+    run = Run(composed.copy(), typed_overrides(), checkpoint)
+    if checkpoint is not None:
+        run.checkpoint = _checkpoints.read(checkpoint)
+        run.record = read_record(run.checkpoint)
+    stored = run.record.get("config")
+    if not (stored and _take_stored_config(run, stored, unchecked)):
+        if unchecked:
+            _refuse_unknown(unchecked, composed_with([each for each in run.overrides if key_of(each) not in unchecked]))
+        if dropped := drop_leftovers(run.config, run.overrides):
+            run.remarks.append(f"The experiment's {listing(dropped)} would not fit what you chose, so it goes without.")
+    anchor_paths(run.config)
+    if run.config.get("init_from") is not None:
+        run.config.init_from = as_text(local("init_from", run.config.init_from))
+    if stored:
+        before = OmegaConf.create(stored)
+        anchor_paths(before)
+        run.new_optimizer = any(resolved(before, g) != resolved(run.config, g) for g in ("optimizer", "scheduler"))
+        run.new_data = _data.differences(before, run.record.get("digests", {}), run.config)
+    return run
+
+
+def _take_stored_config(run: Run, stored: dict[str, Any], unchecked: list[str]) -> bool:
+    """A resumed run keeps its config, but for what the command line now sets. Another experiment composes it anew."""
+    earlier = run.record["overrides"]
+    chosen = [override for override in run.overrides if is_choice(override) and override not in earlier]
+    if any(key_of(override) == "experiment" for override in chosen):
+        return False
+    values = [override for override in run.overrides if not is_choice(override)]
+    replaced = set(map(key_of, run.overrides))
+    # Another trainer takes the same arguments; another scheduler does not.
+    outdated = tuple(f"{key_of(override)}." for override in chosen if key_of(override) != "trainer")
+    kept = [each for each in earlier if key_of(each) not in replaced and not key_of(each).startswith(outdated)]
+    run.overrides = kept + run.overrides
+    base = with_other_choices(stored, earlier, run.overrides) if chosen else stored
+    _refuse_unknown(unchecked, base)
+    run.config = lay_over(base, run.config, values)
+    return True
+
+
+def _refuse_unknown(keys: list[str], config: dict[str, Any]) -> None:
+    """A new key must reach a constructor, which will judge it."""
+    for key in keys:
+        node: Any = config
+        is_judged = key.startswith(("callbacks.", "logger."))
+        for part in key.split("."):
+            if not isinstance(node, dict):
+                break
+            is_judged = is_judged or "_target_" in node
+            if part not in node and not is_judged:
+                raise ValueError(f"The config has no key {key!r}. In place of {part!r} it has: {listing(node)}.")
+            node = node.get(part)
