@@ -116,3 +116,11 @@ def _as_given(stage: str, ckpt_path: Any, **_: Any) -> Any:
 def cluster_of(trainer: Any) -> Any:
     """The cluster environment, which a strategy for one device does not show."""
     return trainer._accelerator_connector.cluster_environment
+
+
+def reopen_last_epoch(checkpoint: dict[str, Any]) -> None:
+    """With ``max_steps`` set, a resume runs the end of the checkpoint's epoch again, and would count it twice."""
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
+    for counts in progress.values():
+        if counts["ready"] == counts["started"] == counts["processed"] > 0:
+            counts["completed"] = counts["processed"] = counts["processed"] - 1

@@ -129,7 +129,7 @@ def parameter_slots(module: nn.Module) -> set[str]:
 
 
 def padding_of(convolution: Any) -> list[int]:
-    """A convolution's padding as ``F.pad`` takes it, with ``"same"`` worked out."""
+    """The padding that a convolution uses in any mode but ``"zeros"``, whatever its ``padding`` says by now."""
     return list(convolution._reversed_padding_repeated_twice)
 
 

@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from ._config import key_of
 
 _ABSENT = object()
+_PLAIN_MODULE = "deepsup.DeepSupervisionModule"
 _BUILT = ("data", "model", "module", "criterion", "optimizer", "scheduler")
 
 
@@ -22,8 +23,10 @@ def is_choice(override: str) -> bool:
 
 def composed_with(overrides: list[str]) -> Any:
     """The command's config as plain data, with these overrides in place of the typed ones."""
+    hydra = HydraConfig.get()
+    places = [override for override in hydra.overrides.hydra if key_of(override) == "hydra.searchpath"]
     try:
-        return OmegaConf.to_container(compose(HydraConfig.get().job.config_name, overrides))
+        return OmegaConf.to_container(compose(hydra.job.config_name, [*places, *overrides]))
     except MissingConfigException as error:
         raise ValueError(f"To choose another group on a resume, give the run's --config-dir again. {error}") from None
 
@@ -37,8 +40,14 @@ def drop_leftovers(config: DictConfig, overrides: list[str]) -> list[str]:
         return []
     theirs, own = composed_with(experiment), composed_with(others)
     with open_dict(config):
-        if "model" in typed and "module" not in typed and own.get("module") == composed_with([]).get("module"):
-            _keep_module(config, theirs, own)
+        if (
+            "model" in typed
+            and typed.isdisjoint(("module", "module._target_"))
+            and config.module.get("_target_") == _PLAIN_MODULE
+        ):
+            # A network that brings no module gets the experiment's, which logs the score that the experiment monitors.
+            given: Any = OmegaConf.to_container(config.module)
+            config.module = theirs["module"] | given | {"_target_": theirs["module"]["_target_"]}
         for group in map(key_of, others):
             before, now = _parameters(theirs.get(group)), _parameters(own.get(group))
             for key in before & theirs[group].keys() - now if before else ():
@@ -58,13 +67,6 @@ def with_other_choices(stored: dict[str, Any], earlier: list[str], now: list[str
     drop_leftovers(new, now)
     changed: dict[str, Any] = _changed(stored, OmegaConf.to_container(old), OmegaConf.to_container(new))
     return changed
-
-
-def _keep_module(config: DictConfig, theirs: dict[str, Any], own: dict[str, Any]) -> None:
-    """A network that brings no module gets the experiment's, which logs the score that the experiment monitors."""
-    if config.module._target_ == own["module"]["_target_"]:
-        now: Any = OmegaConf.to_container(config.module)
-        config.module = theirs["module"] | now | {"_target_": theirs["module"]["_target_"]}
 
 
 def _parameters(node: Any) -> set[str]:

@@ -75,6 +75,7 @@ class StopOnSignal(pl.Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
+            self._pid = os.getpid()
             self._before = self._listening.enter_context(handled(self._numbers, self._note))
             self._listening.enter_context(sheltered_workers(set(self._numbers)))
 
@@ -105,6 +106,9 @@ class StopOnSignal(pl.Callback):
             self._listening.close()
 
     def _note(self, number: int, frame: Any) -> None:
+        if number == signal.SIGTERM and os.getpid() != self._pid:  # a forked child, such as a Pool's, is being ended
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         waited = time.monotonic() - self._received.setdefault(number, time.monotonic())
         if number == signal.SIGINT and waited > _ECHO:
             raise SystemExit(128 + number)  # a second Ctrl-C does not wait

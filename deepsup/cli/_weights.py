@@ -2,7 +2,7 @@
 
 import pickle
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -35,10 +35,11 @@ def init_from(module: nn.Module, path: Path) -> list[str]:
 
     shared = {mine[key].data_ptr() for key in loaded if not is_lazy(mine[key])}  # tied weights are stored once
     fresh = [key for key in mine if key not in pairs and (is_lazy(mine[key]) or mine[key].data_ptr() not in shared)]
+    named = set(pairs.values())
     lists = {
         "Skipped, as their shape differs": [key for key in pairs if key not in loaded],
         "Not in the file": fresh,
-        "Not in the network": [key for key in theirs if key not in set(pairs.values())],
+        "Not in the network": [key for key in theirs if key not in named],
     }
     names = f", with {found[0][0]!r} as {found[0][1]!r}" if found[0][0] != found[0][1] else ""
     lines = [f"Starting from {len(loaded)} of the network's {len(mine)} tensors in {path}{names}."]
@@ -65,7 +66,7 @@ def _prefixes(theirs: dict[str, Tensor], mine: dict[str, Tensor]) -> list[tuple[
         """Any two networks have some layer of one shape. So most of one must be named in the other, or be below it."""
         below = [sum(key.startswith(p) for key in keys) / len(keys) for p, keys in ((source, theirs), (target, mine))]
         pairs = _pairs(theirs, mine, source, target)
-        is_broad = min(below) > 0.5 or 2 * len(pairs) > min(len(theirs), len(mine))
+        is_broad = min(below) > 0.5 or _are_most(pairs, mine) or _are_most(pairs.values(), theirs)
         misfits = {_layer(key) for key, name in pairs.items() if not _fits(theirs[name], mine[key])}
         return is_broad and any(_layer(key) not in misfits for key in pairs)
 
@@ -74,6 +75,12 @@ def _prefixes(theirs: dict[str, Tensor], mine: dict[str, Tensor]) -> list[tuple[
         if found := [pair for pair in tied[:20] if is_no_accident(*pair)]:
             return found
     return []
+
+
+def _are_most(keys: Collection[str], tensors: dict[str, Tensor]) -> bool:
+    """By number and by size."""
+    sizes = {key: 1 if is_lazy(value) else value.numel() for key, value in tensors.items()}
+    return 2 * len(keys) > len(sizes) and 2 * sum(sizes[key] for key in keys) > sum(sizes.values())
 
 
 def _pairs(theirs: dict[str, Tensor], mine: dict[str, Tensor], source: str, target: str) -> dict[str, str]:

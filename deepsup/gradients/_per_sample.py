@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from .._torch_private import after_backward, allow_second_backward, running_backward
+from .._torch_private import after_backward, allow_second_backward, running_backward, version_of
 from ..supervision._criterion import DeepSupervisionLoss, engine_of
 from ..supervision._engine import Step
 from ..supervision._entry import Entry, Score
@@ -24,8 +24,8 @@ from ._means import MeanOver, doubt_mean, refuse_joint_losses
 from ._norms import Call, SampleNorms
 from ._samples import sample_losses
 
-# A loop may make a new SampleGradients at every step, so what must last is kept by criterion and by model.
-_batches_seen: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+# A loop may make a new SampleGradients at every step, so what must last is kept by term and by model.
+_batches_seen: WeakKeyDictionary[nn.Module, tuple[Any, int]] = WeakKeyDictionary()
 _said_slow: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
@@ -59,6 +59,7 @@ class _Batch:
 
     Attributes:
         heads: The nodes of the heads' own losses, from which a loss can go round the total.
+        measured: Empty until its backward has come. The heads' hooks hold this, and not the batch.
         factors: What clips each sample, in every backward once the norms are known.
     """
 
@@ -66,6 +67,7 @@ class _Batch:
     nodes: list[GraphNode]
     calls: list[Call]
     heads: set[GraphNode]
+    measured: list[bool]
     is_expected: bool = False
     is_whole_loss: bool = False
     factors: Tensor | None = None
@@ -94,7 +96,6 @@ class PerSample:
         self._last: _Batch | None = None
         self._last_total: GradientEdge | None = None
         self._unmeasured = 0  # calls since the last backward
-        self._went_round: list[Any] = []
         self._measured_in: int | None = None
         self._during_backward = ExitStack()
         refuse_joint_losses(criterion, options.who)
@@ -115,8 +116,6 @@ class PerSample:
             if self._norms is not None:
                 stack.enter_context(self._norms.recording())
             yield
-            if self.has_measured:  # else SampleGradients has said so
-                self._say_if_gone_round()
 
     def expect(self, loss: Tensor, scale: Tensor | float = 1.0) -> None:
         """The step's backward is about to start from ``loss``, which a GradScaler has multiplied by ``scale``."""
@@ -154,20 +153,22 @@ class PerSample:
         self.losses, self.grad_norms, self.batches_scored = losses.detach(), None, self.batches_scored + 1
         if self._norms is None or not losses.requires_grad:
             return scores, None
-        self._say_if_gone_round()
         nodes, heads = nodes_below(losses.grad_fn), {s.loss.grad_fn for s in scores.values() if s.loss.grad_fn}
-        self._unmeasured, self._went_round = self._unmeasured + 1, []
+        self._unmeasured += 1
+        self._last, self._last_total = _Batch(losses, nodes, self._norms.calls_behind(nodes), heads, []), None
         for head in heads if self._any_backward and self._options.max_norm is not None else ():
-            head.register_prehook(self._went_round.append)
-        self._last, self._last_total = _Batch(losses, nodes, self._norms.calls_behind(nodes), heads), None
+            head.register_prehook(partial(self._on_head, self._last.measured))
         self._waiting.add(self._last)
         hooked = losses.clone()  # probes start below it, and the batch does not hold its own hook
         hooked.register_hook(partial(self._on_gradient, self._last))
         return scores, hooked.mean() * share
 
     def _doubt(self, entries: list[Entry]) -> None:
-        seen = _batches_seen[self._criterion] = _batches_seen.get(self._criterion, 0) + 1
         for entry in {entry.term: entry for entry in reversed(entries)}.values():
+            weight = entry.prepared().traits.class_weight  # a loss or class weights that come late count as new
+            state = (id(entry.term.loss), None if weight is None else (id(weight), version_of(weight)))
+            before, seen = _batches_seen.get(entry.term, (state, 0))
+            _batches_seen[entry.term] = state, (seen := seen + 1 if before == state else 1)
             if (message := doubt_mean(entry, seen)) is not None:
                 engine_of(self._criterion).warn(message)
 
@@ -183,6 +184,7 @@ class PerSample:
                     "several. Use several Terms in one call, or send each call backward by itself."
                 )
             self._waiting.remove(batch)
+            batch.measured.append(True)
             self._unmeasured = 0
             self._measured_in, self.has_measured, self.losses = running_backward(), True, batch.losses.detach()
             if batch is self._last:
@@ -207,12 +209,21 @@ class PerSample:
                 batch.factors = torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), torch.nan)
         self._say_what_is_slow(self._norms.slow)
 
-    def _say_if_gone_round(self) -> None:
-        if self._last is not None and self._went_round:
-            engine_of(self._criterion).warn(
-                "A backward went through the heads' own losses and not through the criterion's total, so max_norm did "
-                "not clip it. Send criterion(...) or breakdown.total backward, and give the criterion the weights."
-            )
+    def _on_head(self, measured: list[bool], gradients: Any) -> None:
+        """A backward has come to a head's own loss. If it only probes, or passes the total too, all is well."""
+        before = self._state_of_gradients()
+
+        def check() -> None:
+            if not measured and self._state_of_gradients() != before:
+                engine_of(self._criterion).warn(
+                    "A backward went through the heads' own losses and not through the criterion's total, so max_norm "
+                    "did not clip it. Send criterion(...) or breakdown.total backward, and give it the weights."
+                )
+
+        after_backward(check)
+
+    def _state_of_gradients(self) -> list[int | None]:
+        return [None if p.grad is None else version_of(p.grad) for p in self._model.parameters()]
 
     def _say_what_is_slow(self, names: list[str]) -> None:
         if names and is_first_rank() and self._model not in _said_slow:

@@ -15,6 +15,7 @@ from .._torch_private import padding_of, parameter_slots
 
 Rule = Callable[[Any, Tensor, Tensor], Tensor]
 
+_FORWARDS = ("forward", "_conv_forward")
 _PATCH_BUDGET = 1 << 18  # elements of unfolded input at a time, to stay near the cache
 
 
@@ -51,7 +52,8 @@ def _windows(layer: Any, padded: Tensor, other: Tensor) -> Tensor:
     # (B, G, *S, C/G): with the channels last, unfolding copies long runs.
     windows, other = (x.unflatten(1, (layer.groups, -1)).movedim(2, -1) for x in (padded, other))
     windows = windows.contiguous()
-    for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+    strides, dilations = _by_axis(layer, layer.stride), _by_axis(layer, layer.dilation)
+    for axis, (size, stride, dilation) in enumerate(zip(layer.weight.shape[2:], strides, dilations, strict=True)):
         windows = windows.unfold(axis + 2, (size - 1) * dilation + 1, stride)[..., ::dilation]
         windows = windows.narrow(axis + 2, 0, spatial[axis])
     windows = windows.movedim(2 + dims, -1)
@@ -64,20 +66,36 @@ def _windows(layer: Any, padded: Tensor, other: Tensor) -> Tensor:
     )
 
 
+def _by_axis(layer: Any, value: Any) -> list[int]:
+    """People edit a layer after it is made, as to dilate an encoder, and torch takes one number for all axes."""
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (layer.weight.ndim - 2) if len(values) == 1 else values
+
+
+def _padding(layer: Any) -> list[int]:
+    """As ``F.pad`` takes it, from what the layer's ``forward`` reads."""
+    if layer.padding_mode != "zeros":
+        return padding_of(layer)
+    if layer.padding == "same":
+        totals = [d * (k - 1) for d, k in zip(_by_axis(layer, layer.dilation), layer.weight.shape[2:], strict=True)]
+    else:
+        totals = [2 * amount for amount in _by_axis(layer, 0 if layer.padding == "valid" else layer.padding)]
+    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+
+
 def _with_bias(layer: Any, g: Tensor, weight: Callable[[], Tensor]) -> Tensor:
     total = weight() if _trained(layer.weight) else g.new_zeros(len(g))
     return total + _squares(_per_channel(g)) if _trained(layer.bias) else total
 
 
 def _convolution(layer: Any, x: Tensor, g: Tensor) -> Tensor:
-    padding, mode = padding_of(layer), layer.padding_mode.replace("zeros", "constant")
+    padding, mode = _padding(layer), layer.padding_mode.replace("zeros", "constant")
     return _with_bias(layer, g, lambda: _windows(layer, F.pad(x, padding, mode) if any(padding) else x, g))
 
 
 def _transposed(layer: Any, x: Tensor, g: Tensor) -> Tensor:
     """The mirror image of a convolution: the windows lie in the output."""
-    padding = [side for amount in reversed(layer.padding) for side in (amount, amount)]
-    return _with_bias(layer, g, lambda: _windows(layer, F.pad(g, padding), x))
+    return _with_bias(layer, g, lambda: _windows(layer, F.pad(g, _padding(layer)), x))
 
 
 def _scale(layer: Any, g: Tensor, normalised: Callable[[], Tensor]) -> Tensor:
@@ -107,7 +125,7 @@ def _layer_norm(layer: nn.LayerNorm, x: Tensor, g: Tensor) -> Tensor:
 def _embedding(layer: nn.Embedding, x: Tensor, g: Tensor) -> Tensor:
     """A sample's gradient has a row for each distinct index in it."""
     indices, order = x.reshape(len(g), -1).sort(1)
-    g = g.reshape(len(g), -1, layer.embedding_dim).take_along_dim(order[..., None], 1)
+    g = g.reshape(len(g), -1, layer.weight.shape[1]).take_along_dim(order[..., None], 1)
     if layer.padding_idx is not None:
         g = g.masked_fill((indices == layer.padding_idx)[..., None], 0)
     rows = (indices.diff(dim=1, prepend=indices[:, :1]) != 0).cumsum(1)
@@ -138,7 +156,7 @@ _RULES: dict[type[nn.Module], tuple[Rule, int]] = {
 def has_rule(layer: nn.Module) -> bool:
     """Whether this is a stock layer whose ``weight`` and ``bias`` are its parameters."""
     names = parameter_slots(layer) if type(layer) in _RULES else set()
-    return "weight" in names and names <= {"weight", "bias"} and "forward" not in vars(layer)
+    return "weight" in names and names <= {"weight", "bias"} and vars(layer).keys().isdisjoint(_FORWARDS)
 
 
 def rule_for(layer: Any, x: Tensor) -> Rule | None:

@@ -2,13 +2,15 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ._errors import SupervisionError, describe
+from ._errors import SupervisionError, SupervisionWarning, describe
 
 DROP: Any = object()
 """In :func:`rebuild`, the value that removes an item."""
@@ -117,7 +119,13 @@ def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
             return [target] * count
         if len(target) == count:
             return list(target.split(1))
+    elif isinstance(target, np.ndarray) and target.shape[:1] == (count,):
+        return [target[i : i + 1] for i in range(count)]
     elif (items := items_of(target)) is None:
+        fields = getattr(target, "__dict__", {}).values() if count > 1 else ()
+        if any(isinstance(field, Tensor) and field.shape[:1] == (count,) for field in fields):
+            message = f"A {type(target).__name__} can't be cut by sample, so each sample is scored against all of it."
+            warnings.warn(f"{message} Give target= a callable that takes its tensors out.", SupervisionWarning, 1)
         return [target] * count
     elif is_listed(target) and len(items) == count and (isinstance(target, list) or not _batched(target, count)):
         return [item if unlisted else [item] for _, item in items]
@@ -132,7 +140,7 @@ def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
 
 def some_samples(value: Any, which: slice, count: int) -> Any:
     """A slice of the samples of a head, target or mask that has ``count``."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | np.ndarray):
         return value[which] if value.shape[:1] == (count,) else value
     items = items_of(value)
     if items is None:

@@ -41,9 +41,10 @@ def rivals(main: Node, selection: Selection, entries: list[Entry], *, of_other_t
     tied = {name for name, node in selection.scored().items() if resolution(node) == resolution(main)} - {main.name}
     yield from (name for name in sorted(tied) if _ANSWER_NAME.search(name))
     own = [entry for entry in entries if entry.node.name == main.name]
-    for entry in entries:
-        if entry.node.name in tied and any(entry.term is e.term and entry.weight > e.weight for e in own):
-            yield entry.node.name
+    for task in _by_task(entries) if tied else ():
+        weight_of = {name: sum(e.weight for e in task if e.node.name == name) for name in (main.name, *sorted(tied))}
+        if not set(own).isdisjoint(task):
+            yield from (name for name, weight in weight_of.items() if weight > weight_of[main.name])
     tasks = _by_task(entries) if of_other_tasks and len({entry.term for entry in entries}) > 1 else []
     weights = [(sum(entry.weight for entry in task), not set(own).isdisjoint(task)) for task in tasks]
     own_weight = sum(weight for weight, is_own in weights if is_own)

@@ -180,12 +180,16 @@ def loss_name(loss: Any) -> str:
 
 
 def takes_mask(function: Callable[..., Any], *, by_name: bool = False) -> bool:
-    """Whether it can be called with ``mask=``; with ``by_name``, whether it has a parameter of that name."""
+    """Whether it can be called with ``mask=``; with ``by_name``, whether it has such a parameter that is not bound."""
     try:
         parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
     except (TypeError, ValueError):
         return not by_name  # the call itself will tell
-    return "mask" in parameters or (not by_name and any(p.kind is p.VAR_KEYWORD for p in parameters.values()))
+    if by_name:
+        return "mask" in parameters and any(
+            parameters["mask"].default is free for free in (None, inspect.Parameter.empty)
+        )
+    return "mask" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def _has(loss: Any, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Batches: what in them is input and what target, how many samples they hold, and which are padding."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,16 +32,21 @@ def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any
     else:
         inputs, targets = batch, None
     # DataLoader turns tuples into lists, so a list is several arguments unless forward takes it as one.
-    return (tuple(inputs) if isinstance(inputs, list) and len(_required(forward)) != 1 else inputs), targets
+    return (tuple(inputs) if isinstance(inputs, list) and len(required(forward)) != 1 else inputs), targets
 
 
 def count_samples(inputs: Any, heads: list[Any]) -> int:
-    """The length of the inputs; or of the heads, if the inputs are packed, as point clouds and graphs are."""
-    first = as_arguments(inputs)[0]
-    rows = len(first) if isinstance(first, list | Tensor) else next((len(t) for t in tensors_in(inputs) if t.ndim), 1)
+    """The length of the heads, unless they have time first or are flattened; else that of the first input."""
+    first, sizes = as_arguments(inputs)[0], [len(tensor) for tensor in tensors_in(inputs) if tensor.ndim]
+    rows = len(first) if isinstance(first, list) else next(iter(sizes), 1)
     shapes = [head.shape for head in heads if isinstance(head, Tensor) and head.ndim]
-    is_packed = len({shape[0] for shape in shapes}) == 1 and all(0 < s[0] < rows and rows not in s for s in shapes)
-    return shapes[0][0] if is_packed else rows
+    if len(lengths := {shape[0] for shape in shapes}) != 1:
+        return rows
+    length, second = lengths.pop(), first.shape[1] if isinstance(first, Tensor) and first.ndim > 1 else None
+    if second is not None and any(shape[1:2] == (rows,) and (len(shape) > 2 or length == second) for shape in shapes):
+        return rows
+    is_packed = 0 < length < (rows if isinstance(first, list) else max(sizes, default=math.inf))  # as graphs are
+    return length if is_packed or length in (second, *sizes) else rows
 
 
 def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_idx: int) -> Any | None:
@@ -67,13 +73,13 @@ def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_i
 
 def explain_missing_inputs(forward: Callable[..., Any], arguments: tuple[Any, ...], error: TypeError) -> None:
     """Raise a clearer error if ``forward`` failed because the batch gave it too few inputs."""
-    if len(arguments) < len(required := _required(forward)):
+    if len(arguments) < len(names := required(forward)):
         raise SupervisionError(
-            f"forward takes {listing(required)}, but the batch gave it {len(arguments)}: only a batch's first item is "
+            f"forward takes {listing(names)}, but the batch gave it {len(arguments)}: only a batch's first item is "
             "input. Nest the inputs, as in ((a, b), target), or override split_batch to return (inputs, targets)."
         ) from error
 
 
-def _required(forward: Callable[..., Any]) -> list[str]:
+def required(forward: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(forward).parameters.values()
     return [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]

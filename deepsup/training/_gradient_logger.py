@@ -175,9 +175,11 @@ class GradientLoggerMixin(CriterionCallback):
         return [each for each in self._followed if (each.steps + 1) % self._every_n_steps == 0 and not each.is_logged]
 
     def _parameters_of(self, followed: Followed) -> list[Tensor]:
+        """Its own alone, since nobody zeroes the gradients of parameters that are in no optimizer."""
         if len(self._followed) > 1:
             return followed.parameters()
-        return [parameter for parameter in self._module.parameters() if parameter.requires_grad]
+        own = set(followed.parameters())
+        return [parameter for parameter in self._module.parameters() if parameter.requires_grad and parameter in own]
 
     def _keep_output(self, layer: nn.Module, inputs: Any, output: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -215,7 +217,7 @@ class GradientLoggerMixin(CriterionCallback):
                     self._add(followed, probe(self._weighted(bool(steps)), places, [scale]), main)
                 return
             # Under FSDP all ranks must probe alike, so also a call that this one threw away.
-            taken = steps if self._is_manual else self._steps
+            taken = self._steps if is_sharded(self._trainer) and not self._is_manual else steps
             calls = [(step.breakdown, self._totals[id(step)]) for step in taken]
             observed, reached = ObservedBackward(calls, scale), set(leaves_of(nodes))
             for followed, places in inputs.items():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._lightning_private import as_the_loop_would, running_loaders
+from .._lightning_private import as_the_loop_would, reopen_last_epoch, running_loaders
 from .._torch_private import local_shard
 from ..supervision._criterion import DeepSupervisionLoss, engine_of
 from ..supervision._engine import Step
@@ -151,6 +151,8 @@ class KeeperMixin(CriterionCallback):
         record = read_record(checkpoint)
         self._randomness.load(record.get("random", []))
         self._best_is_by_samples = bool(record) and not record.get("by_pixels")
+        if trainer.state.fn == "fit" and trainer.max_steps != -1:
+            reopen_last_epoch(checkpoint)
         if trainer.state.fn != "fit" and "current_model_state" in checkpoint:
             # After a fit, WeightAveraging would load the raw weights here, for a test that swaps no average in.
             checkpoint["current_model_state"] = checkpoint["state_dict"]

@@ -28,18 +28,17 @@ class Pair(NamedTuple):
     losses: list[Traits]
     ignore_index: int | None
 
-    def unmasked(self) -> tuple[Any, Any] | None:
-        """The pixels that count, as rows ``(N, C)``; as ``(N,)`` for one channel, labels, or a mask by channel."""
+    def unmasked(self, *, is_flat: bool) -> tuple[Any, Any] | None:
+        """The pixels that count: rows ``(N, C)``, or ``(N,)`` if flat, and for labels or a mask by channel."""
         head, target, mask, *_ = self
         if not (isinstance(head, Tensor) and isinstance(target, Tensor) and isinstance(mask, Tensor)):
             return head, target
         counted = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
+        axes = [i for i in (1, -1)[: 1 + (head.ndim == 3)] if head.ndim > 1 and counted.shape[i] == 1 < head.shape[i]]
         if head.numel() != target.numel():
             head = head.movedim(1, -1)
             counted, target = counted.any(1).expand(head.shape[:-1]), target.reshape(head.shape[:-1])
-        elif axes := [
-            i for i in (1, -1) if head.ndim > 1 and counted.shape[i] == 1 < head.shape[i] and (i == 1 or head.ndim == 3)
-        ]:
+        elif axes and not is_flat:
             head, target = head.movedim(axes[0], -1), target.reshape_as(head).movedim(axes[0], -1)
             counted = counted.squeeze(axes[0]).expand(head.shape[:-1])
         else:
@@ -91,13 +90,11 @@ def pair_for(node: Node, plan: Plan, metrics_at: MetricsAt, warn: Warn) -> Pair:
         else:
             prepared = entry.targets.fitted(prepared.traits, entry.spec, node, "output")
     alike = [other for other in own if other.spec.target == entry.spec.target]
-    if entry.spec.mask is None and any(other.spec.mask is not None for other in alike):
-        warn(
-            f"The metrics of head {node.label!r} follow its first term, which has no mask=, though a later one has. "
-            "List the term with the mask first, or override metric_inputs."
-        )
     losses = [Traits(other.term.loss) for other in alike]
-    ignored = [traits.ignore_index for traits in (*losses, prepared.traits) if traits.ignore_index is not None]
+    # A later term may leave out a class, such as the background, which for all that is no void.
+    classes = range(max(node.value.shape[1], 2)) if isinstance(node.value, Tensor) and node.value.ndim > 1 else range(2)
+    later = [traits.ignore_index for traits in losses if traits.ignore_index not in classes]
+    ignored = [index for index in (prepared.traits.ignore_index, *later) if index is not None]
     ignore_index = min(ignored, key=lambda index: index == TORCH_IGNORE_INDEX, default=None)
     return Pair(as_scored(node.value, prepared), prepared.target, prepared.mask, losses, ignore_index)
 

@@ -1,7 +1,7 @@
 """What torchmetrics can't know of the loss beside it: which label is void, and that the head holds logits."""
 
 from torch import Tensor, nn
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, MetricCollection
 
 from ..supervision._errors import Warn, listing
 
@@ -22,12 +22,19 @@ def check_ignored(metrics: MetricCollection, target: Tensor, ignore_index: int, 
         )
 
 
-def guess_at_logits(metrics: MetricCollection) -> bool:
+def guess_at_logits(metrics: nn.Module) -> bool:
     """Whether all are binary or multilabel metrics, which take a batch of logits within 0..1 for probabilities."""
-    kinds = [type(metric) for metric in metrics.values()]
-    return all(
-        k.__module__.startswith("torchmetrics.classification") and k.__name__.startswith(("Binary", "Multilabel"))
-        for k in kinds
+    home, name = type(metrics).__module__, type(metrics).__name__
+    if not isinstance(metrics, Metric) or (home.startswith("torchmetrics.wrappers") and "Transformer" not in name):
+        return all(map(guess_at_logits, metrics.children()))
+    return home.startswith("torchmetrics.classification") and name.startswith(("Binary", "Multilabel"))
+
+
+def want_one_column(metrics: MetricCollection) -> bool:
+    """Whether one of them, such as a correlation, refuses rows of several channels."""
+    return any(
+        getattr(metric, "num_outputs", None) == 1 and not isinstance(metric, MeanAbsoluteError | MeanSquaredError)
+        for metric in _leaves(metrics)
     )
 
 

@@ -1,6 +1,7 @@
 """The LightningModule."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
@@ -11,9 +12,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MetricCollection
 
 from .._lightning_private import config_of_lightning_cli, store_for_loading, trainer_of
+from .._torch_private import calls_forward_alone
 from ..heads._side_heads import WithSideHeads
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion, specs_of
-from ..supervision._engine import Step, steps_inside
+from ..supervision._engine import Breakdown, Step, steps_inside
 from ..supervision._errors import NotYetKnown, SupervisionError, describe, refuse_assignment, unsaid
 from ..supervision._eval_names import Hints
 from ..supervision._layout import Layout
@@ -253,7 +255,7 @@ class ModuleMixin(ModuleBase):
         knowing = engine_of(self.criterion).knowing(_hints(self, inputs), unsaid if is_trial else None)
         try:
             with torch.no_grad(), knowing, steps_inside() as steps:
-                breakdown = self.criterion.breakdown(outputs, targets)
+                breakdown = _as_in_training(self.criterion, outputs, targets, steps)
         except NotYetKnown:
             if is_trial:
                 return None
@@ -286,6 +288,18 @@ def _outputs(module: ModuleMixin, run: Callable[..., Any], arguments: tuple[Any,
     except TypeError as error:
         _batches.explain_missing_inputs(_own_forward(module), arguments, error)
         raise
+
+
+def _as_in_training(criterion: DeepSupervisionLoss, outputs: Any, targets: Any, steps: list[Step]) -> Breakdown:
+    """Through the criterion's hooks and a subclass's ``forward``, which may change the targets or the total."""
+    is_plain = type(criterion).forward is DeepSupervisionLoss.forward and calls_forward_alone(criterion)
+    if is_plain or len(_batches.required(criterion.forward)) > 2:
+        return criterion.breakdown(outputs, targets)
+    total = criterion(outputs, targets)
+    if not steps:
+        return criterion.breakdown(outputs, targets)
+    is_scalar = isinstance(total, Tensor) and total.ndim == 0
+    return replace(steps[-1].breakdown, total=total) if is_scalar else steps[-1].breakdown
 
 
 def _hints(module: ModuleMixin, inputs: Any) -> Hints:

@@ -42,7 +42,7 @@ def _place(trainer: Trainer, batch_idx: int) -> tuple[int, float]:
     if epochs < 0 or batches == math.inf or not trainer.lightning_module.automatic_optimization:
         return trainer.global_step, trainer.estimated_stepping_batches
     per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
-    position = trainer.current_epoch * per_epoch + batch_idx // trainer.accumulate_grad_batches
+    position = trainer.current_epoch * per_epoch + min(batch_idx // trainer.accumulate_grad_batches, per_epoch - 1)
     if 0 <= trainer.max_steps - trainer.global_step <= epochs * per_epoch - position:
         return trainer.global_step, trainer.max_steps
     return position, epochs * per_epoch

@@ -16,7 +16,7 @@ from ..supervision._ranks import from_every_rank
 from ..supervision._tree import Node
 from ._loss_means import LossMeans
 from ._metric_inputs import MetricsAt, Pair, pair_for
-from ._metric_labels import check_ignored, guess_at_logits, ignore_too
+from ._metric_labels import check_ignored, guess_at_logits, ignore_too, want_one_column
 from ._metric_ranks import merge_by_hand
 
 Metrics = Metric | MetricCollection | Mapping[str, Metric] | Sequence[Metric]
@@ -122,7 +122,10 @@ class Scores:
         # Whoever overrides metric_inputs has stated what the metrics get.
         pair = pair_for(node, step.plan, scoring.metrics_at, scoring.warn if scoring.own_inputs is None else unsaid)
         try:
-            inputs = scoring.own_inputs(pair.head, pair.target, batch) if scoring.own_inputs else pair.unmasked()
+            if scoring.own_inputs is not None:
+                inputs: Any = scoring.own_inputs(pair.head, pair.target, batch)
+            else:
+                inputs = pair.unmasked(is_flat=pair.mask is not None and want_one_column(self._metrics_of(node.label)))
             if inputs is not None and len(inputs) == 2 and all(isinstance(each, Tensor) for each in inputs):
                 self._leave_out_void(node, pair, inputs[1])
                 inputs = self._as_probabilities(node, pair, inputs[0]), inputs[1]
@@ -140,8 +143,8 @@ class Scores:
         if self._scoring.own_inputs is not None:
             # It may have dropped or renumbered the labels. If it has not, the void ones are still void.
             labels = (pair.target, target) if void is not None and isinstance(pair.target, Tensor) else ()
-            counts = {int((each.float() == void).count_nonzero()) for each in labels}  # type: ignore[attr-defined]
-            void, warn = void if len(counts) == 1 and 0 not in counts else None, unsaid
+            places: list[Any] = [each.flatten().float() == void for each in labels]
+            void, warn = void if places and places[0].any() and torch.equal(*places) else None, unsaid
         if void is not None:
             self._ignored[node.label] = void
             ignore_too(metrics, void)

@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,6 +12,7 @@ import tempfile
 import time
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +22,7 @@ from tests.ranks import context
 
 ROOT = Path(__file__).parents[2]
 DISCS = ("--config-dir", str(ROOT / "examples/own_project/conf"), "experiment=discs")
+TRAIN = (ROOT / "tools/train.py", *DISCS)
 
 
 @dataclass
@@ -64,6 +68,7 @@ def _main(folder, logs, name, arguments, prepare):
     for descriptor in (1, 2):
         os.dup2(os.open(Path(logs, str(descriptor)), os.O_WRONLY | os.O_CREAT), descriptor)
     torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)  # as in a process of its own
     warnings.simplefilter("error", SupervisionWarning)
     if prepare:
         prepare()
@@ -72,13 +77,13 @@ def _main(folder, logs, name, arguments, prepare):
 
 
 @contextlib.contextmanager
-def launched(folder, *arguments):
+def launched(folder, *arguments, **variables):
     """A fresh interpreter, for runs that start further ranks. Whatever is left of them is killed."""
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             cwd=folder,
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "COLUMNS": "200"} | variables,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -97,6 +102,19 @@ def wait_for(condition, timeout=180):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.005)
+
+
+def setting(**variables):
+    """For ``prepare=``."""
+    return partial(_set, variables)
+
+
+def _set(variables):
+    os.environ.update(variables)
+
+
+def scores_of(folder):
+    return json.loads((folder / "scores.json").read_text())
 
 
 def load(path):

@@ -9,10 +9,8 @@ import pytest
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.cli.commands import DISCS, ROOT, launched, load, succeed, wait_for
+from tests.cli.commands import DISCS, TRAIN, launched, load, succeed, wait_for
 from tests.ranks import free_port
-
-TRAIN = (ROOT / "tools/train.py", *DISCS)
 
 
 def test_case_26_a_sweep_on_two_ranks(tmp_path):

@@ -1,6 +1,7 @@
 import copy
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -306,3 +307,64 @@ def test_a_total_that_is_changed_in_place_and_a_later_step_that_goes_round_it(pr
     with pytest.warns(SupervisionWarning, match="did not clip"), SampleGradients(model, criterion, max_norm=1):  # noqa: PT031
         criterion(model(x), y).backward()
         sum(criterion.breakdown(model(x), y).losses.values()).backward()
+
+
+def test_only_a_backward_that_fills_gradients_counts_as_going_round_the_total():
+    model, criterion, x, y = (
+        nn.Linear(3, 1),
+        DeepSupervisionLoss(nn.MSELoss()),
+        torch.ones(4, 3),
+        torch.full((4, 1), 99.0),
+    )
+    with SampleGradients(model, criterion, max_norm=1) as samples:
+        torch.autograd.grad(criterion.breakdown(model(x.requires_grad_()), y).losses["main"], x)
+        samples.backward(criterion(model(x), y))
+        assert model.bias.grad.item() == pytest.approx(-0.5)
+        earlier, _ = criterion.breakdown(model(x), y), criterion(model(x), y)
+        with pytest.warns(SupervisionWarning, match="did not clip"):
+            earlier.losses["main"].backward()
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"padding": (0, 0)},
+        {"padding": 2, "dilation": 2, "stride": 2},
+        {"padding": "same", "dilation": (1, 2)},
+        {"weight": nn.Parameter(torch.ones(2, 1, 5, 5))},
+        {"padding": (0, 0), "padding_mode": "reflect"},
+    ],
+)
+def test_norms_follow_a_convolution_that_was_edited(edits):
+    model, criterion = nn.Conv2d(1, 2, 3, padding=1), DeepSupervisionLoss(nn.MSELoss())
+    for name, value in edits.items():
+        setattr(model, name, value)
+    x = torch.randn(3, 1, 8, 8)
+    y = torch.randn_like(model(x))
+    expected = [gradient_of(criterion(model(x[[i]]), y[[i]]), model.parameters()).norm() for i in range(3)]
+    with SampleGradients(model, criterion, norms=True) as samples:
+        samples.backward(criterion(model(x), y))
+    assert_close(samples.grad_norms, torch.stack(expected))
+
+
+def test_class_weights_that_come_late_are_said():
+    model, criterion = nn.Linear(2, 2), DeepSupervisionLoss(nn.CrossEntropyLoss())
+    x, y = torch.randn(2, 2), torch.tensor([0, 1])
+    with SampleGradients(model, criterion) as samples:
+        for _ in range(9):
+            samples.backward(criterion(model(x), y))
+        criterion.terms[0].loss.weight = torch.tensor([1.0, 5.0])
+        with pytest.warns(SupervisionWarning, match="class weights"):
+            criterion(model(x), y)
+
+
+def test_an_array_as_target_is_cut_by_sample_and_an_object_is_said_not_to_be():
+    model, x, y = nn.Linear(2, 3), torch.randn(4, 2), torch.randn(4, 3)
+    criterion = DeepSupervisionLoss(
+        lambda head, target: (head - torch.as_tensor(getattr(target, "y", target))).abs().mean()
+    )
+    with SampleGradients(model, criterion, mean_over="sample") as samples:
+        samples.backward(criterion(model(x), y.numpy()))
+        assert_close(samples.losses, (model(x) - y).abs().mean(1))
+        with pytest.warns(SupervisionWarning, match="can't be cut by sample"):
+            criterion(model(x), SimpleNamespace(y=y))

@@ -148,4 +148,13 @@ def test_an_ignored_label_that_pooling_cannot_see_is_said():
     with pytest.warns(SupervisionWarning, match="masked or ignored"):
         DeepSupervisionLoss(loss, rescale=F.adaptive_avg_pool2d)(head, target)
     knowing = lambda target, size, mask: F.adaptive_max_pool2d(target * mask, size)  # noqa: E731
-    assert DeepSupervisionLoss(loss, rescale=knowing)([head, target * 0 + 1], target) == 1
+    # It is also called at the target's own size, where it turns the ignored quarter to 0.
+    assert DeepSupervisionLoss(loss, rescale=knowing)([head, target * 0 + 1], target) == 1 + 0.25
+
+
+def test_a_mask_that_is_bound_to_a_rescale_callable_stays():
+    def pool(target, size, mask=None):
+        return F.adaptive_avg_pool2d(target if mask is None else target * mask, size)
+
+    criterion = DeepSupervisionLoss(nn.L1Loss(), rescale=partial(pool, mask=(torch.arange(4) < 2).float()))
+    assert criterion(torch.zeros(1, 1, 2, 2), torch.ones(1, 1, 4, 4)) == 0.5

@@ -187,3 +187,27 @@ def test_cuda_trains_like_the_cpu_and_never_waits_for_the_device():
         on_cuda.criterion(outputs, y)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_call_whose_graph_is_spent_is_passed_over():
+    class Adversarial(DeepSupervisionModule):
+        def training_step(self, batch, batch_idx):
+            x = batch[0].clone().requires_grad_()
+            (direction,) = torch.autograd.grad(self.criterion(self(x), batch[1]), x)
+            return self.criterion(self(batch[0] + 0.1 * direction.sign()), batch[1])
+
+    fitting = trainer(callbacks=[GradientLogger(1)], max_steps=1)
+    fitting.fit(regressor(lambda: nn.Conv2d(1, 2, 1), module_class=Adversarial), loader())
+    assert fitting.logger.curves["grad_head/main"][0] == pytest.approx(fitting.logger.curves["grad/norm"][0])
+
+
+def test_parameters_in_no_optimizer_are_left_out():
+    class Probing(DeepSupervisionModule):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.model.heads.parameters(), lr=0)
+
+    fitting, module = trainer(callbacks=[GradientLogger(1)], max_epochs=3), regressor(module_class=Probing)
+    fitting.fit(module, loader(batch_size=16))
+    x, y = next(iter(loader(batch_size=16)))
+    expected = gradient_of(module.criterion(module(x), y), module.model.heads.parameters()).norm().item()
+    assert list(fitting.logger.curves["grad/norm"].values()) == pytest.approx([expected] * 3)

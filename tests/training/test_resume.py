@@ -96,3 +96,32 @@ def test_a_schedule_stretches_over_a_run_that_is_made_longer(tmp_path):
     run(1).save_checkpoint(tmp_path / "short.ckpt")
     longer, whole = run(3, tmp_path / "short.ckpt").logger.curves["lr-SGD"], run(3).logger.curves["lr-SGD"]
     assert longer == pytest.approx({step: rate for step, rate in whole.items() if step >= 4})
+
+
+@pytest.mark.parametrize("batch_size", [2, 8])
+@pytest.mark.parametrize("kind", ["OneCycleLR", "CosineAnnealingLR"])
+@pytest.mark.parametrize("limit", [{}, {"max_steps": 1000}])
+def test_with_another_batch_size_the_schedule_and_progress_run_to_the_new_end(tmp_path, batch_size, kind, limit):
+    def run(batch_size, resume=None, callbacks=()):
+        fit = trainer(max_epochs=4, callbacks=[pl.callbacks.LearningRateMonitor("step"), *callbacks], **limit)
+        scheduler = partial(getattr(torch.optim.lr_scheduler, kind), **{"max_lr": 0.1} if kind == "OneCycleLR" else {})
+        module = regressor(module={"scheduler": scheduler}, side_weight=Anneal(1.0, 0.0))
+        fit.fit(module, loader(batch_size=batch_size), ckpt_path=resume)
+        return [list(fit.logger.curves[tag].values()) for tag in ("lr-SGD", "head_weight/1")]
+
+    run(4, callbacks=[pl.callbacks.LambdaCallback(on_train_epoch_end=partial(save_after_two, tmp_path / "half.ckpt"))])
+    for resumed, whole in zip(run(batch_size, tmp_path / "half.ckpt"), run(batch_size), strict=True):
+        # With max_steps, Lightning first goes on with the checkpoint's epoch, by the count of its batches.
+        assert resumed[-len(whole) // 2 if limit else 0 :] == pytest.approx(whole[len(whole) // 2 :])
+
+
+def save_after_two(path, fit, module):
+    if fit.current_epoch == 1:
+        fit.save_checkpoint(path)
+
+
+def test_progress_spans_a_run_whose_epochs_differ_in_steps():
+    fit = trainer(max_epochs=4, callbacks=[pl.callbacks.GradientAccumulationScheduler({1: 4})])
+    module = regressor()
+    fit.fit(module, loader(count=32))
+    assert (fit.global_step, module.criterion.progress) == (8 + 3 * 2, 7 / 8)

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as pl
@@ -10,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import MeanAbsoluteError
-from torchmetrics.classification import BinaryAccuracy, MulticlassAccuracy, MulticlassJaccardIndex
+from torchmetrics import ClasswiseWrapper, MeanAbsoluteError, PearsonCorrCoef
+from torchmetrics.classification import BinaryAccuracy, MulticlassAccuracy, MulticlassJaccardIndex, MultilabelAccuracy
 
 from deepsup import (
     Anneal,
@@ -330,11 +331,99 @@ def test_void_labels_stay_out_behind_an_override_a_later_term_or_a_wrapper():
         validate(identity(DeepSupervisionLoss(Wrapping(entropy)), a=accuracy), logits, labels)
 
 
-def test_a_mask_of_rows_keeps_the_outputs_apart_and_one_on_a_later_term_is_said():
+def test_a_mask_of_rows_keeps_the_outputs_apart_and_one_on_a_later_term_is_not_the_metrics():
     head, valid = torch.tensor([[1.0, 2, 3], [9, 9, 9]]), torch.tensor([[True], [False]])
     masked = Term(HeatmapMSE(), target=0, mask=1, name="masked")
     scores = validate(identity(DeepSupervisionLoss(masked), e=MeanAbsoluteError(num_outputs=3)), head, 0 * head, valid)
     assert [scores[f"val/e_{i}"] for i in range(3)] == [1, 2, 3]
     both = DeepSupervisionLoss([Term(nn.L1Loss(), target=0), masked])
-    with pytest.warns(SupervisionWarning, match="a later one has"):
-        validate(identity(both, e=MeanAbsoluteError()), head, 0 * head, valid)
+    assert validate(identity(both, e=MeanAbsoluteError()), head, 0 * head, valid)["val/e"] == 5.5
+    assert validate(identity(DeepSupervisionLoss(masked), r=PearsonCorrCoef()), head, -head, valid)["val/r"] < -0.999
+
+
+def test_a_class_that_only_a_later_term_leaves_out_still_counts():
+    terms = [Term(nn.CrossEntropyLoss()), Term(nn.CrossEntropyLoss(ignore_index=0), name="foreground")]
+    module = identity(DeepSupervisionLoss(terms), a=MulticlassAccuracy(2, average="micro"))
+    assert validate(module, torch.tensor([[0.0, 5]] * 4), torch.tensor([0, 0, 0, 1]))["val/a"] == 0.25
+
+
+def test_labels_that_metric_inputs_renumbers_are_not_taken_for_void():
+    class Renumbering(DeepSupervisionModule):
+        def metric_inputs(self, head, target, batch):
+            return head[target != 0][:, 1:], target[target != 0] - 1
+
+    criterion = DeepSupervisionLoss(nn.CrossEntropyLoss(ignore_index=0))
+    module = Renumbering(criterion, nn.Identity(), metrics={"a": MulticlassAccuracy(2, average="micro")})
+    scores = validate(module, torch.tensor([[0.0, 0, 5]] * 8), torch.tensor([0, 1, 2, 2, 1, 1, 1, 2]))
+    assert scores["val/a"] == pytest.approx(3 / 7)
+
+
+def test_a_wrapped_metric_gets_the_sigmoid_too():
+    metric = ClasswiseWrapper(MultilabelAccuracy(2, average=None), labels=["a", "b"], prefix="of_")
+    logits, labels = torch.tensor([[-3.0, 3], [0.2, 0.3]]), torch.tensor([[0.0, 1], [1, 1]])
+    scores = validate(identity(DeepSupervisionLoss(nn.BCEWithLogitsLoss()), c=metric), logits, labels, batch_size=1)
+    assert (scores["val/of_a"], scores["val/of_b"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("input_of", "head_of"),
+    [
+        pytest.param(lambda n: (5, n, 1), lambda n: (n, 1), id="time first in"),
+        pytest.param(lambda n: (n, 5), lambda n: (5, n, 3), id="time first out"),
+        pytest.param(lambda n: (n, 5), lambda n: (5, n), id="a number for each time step"),
+        pytest.param(lambda n: (5 * n, 3), lambda n: (n, 10), id="as many nodes as outputs"),
+    ],
+)
+def test_each_sample_counts_once_on_whichever_axis(input_of, head_of):
+    class Second(nn.Module):
+        def forward(self, x, head):
+            return head
+
+    batches = [
+        ((torch.zeros(input_of(n)), torch.zeros(head_of(n))), torch.full(head_of(n), v))
+        for n, v in ((8, 0.0), (2, 10.0))
+    ]
+    module = DeepSupervisionModule(DeepSupervisionLoss(nn.L1Loss()), Second())
+    assert trainer().validate(module, DataLoader(batches, None), verbose=False)[0]["val/loss"] == pytest.approx(2)
+
+
+def test_a_heavier_head_under_a_term_of_its_own_casts_doubt_on_the_main_one():
+    class Refining(nn.Module):
+        def forward(self, x):
+            return {"coarse": x + 1, "refined": x}
+
+    terms = [Term(nn.L1Loss(), heads="coarse", weights=[0.1]), Term(nn.MSELoss(), heads="refined")]
+    module = DeepSupervisionModule(DeepSupervisionLoss(terms), Refining(), metrics=MeanAbsoluteError())
+    with pytest.warns(SupervisionWarning, match="refined"):
+        validate(module, *torch.zeros(2, 2, 1, 4, 4))
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        pytest.param(lambda x: [x, x], id="a list of views"),
+        pytest.param(lambda x: SimpleNamespace(x=x), id="an object"),
+        pytest.param(lambda x: (torch.zeros(2, 9), x), id="edges first"),
+        pytest.param(lambda x: (torch.zeros(()), x), id="a scalar first"),
+    ],
+)
+def test_each_sample_counts_once_however_the_inputs_are_packed(pack):
+    class Unpacking(nn.Module):
+        def forward(self, first, x=None):
+            return x if x is not None else first[0] if isinstance(first, list) else first.x
+
+    batches = [(pack(torch.zeros(n, 2)), torch.full((n, 2), value)) for n, value in ((4, 0.0), (1, 10.0))]
+    module = DeepSupervisionModule(DeepSupervisionLoss(nn.L1Loss()), Unpacking())
+    scores = trainer().validate(module, DataLoader(batches, None, collate_fn=lambda batch: batch), verbose=False)
+    assert scores[0]["val/loss"] == pytest.approx(2)
+
+
+def test_validation_goes_through_a_criterions_own_forward_and_hooks():
+    class OnLogs(DeepSupervisionLoss):
+        def forward(self, outputs, targets):
+            return super().forward(outputs, targets.log()) + 0.5
+
+    x, hooked = torch.rand(4, 3), DeepSupervisionLoss(nn.L1Loss())
+    hooked.register_forward_hook(lambda criterion, inputs, total: 3 * total)
+    assert validate(identity(OnLogs(nn.L1Loss())), x, x.exp())["val/loss"] == pytest.approx(0.5)
+    assert validate(identity(hooked), x, x + 1)["val/loss"] == pytest.approx(3)
