@@ -1,6 +1,7 @@
 """The private parts of torch and Lightning that deepsup uses. If one of these fails, an upgrade has changed it."""
 
 import json
+import signal
 import subprocess
 import sys
 from datetime import timedelta
@@ -142,3 +143,18 @@ def test_the_trainers_set_up():
     assert sharded.strategy._data_parallel_size == 2
     assert of_lightning.config_of_lightning_cli("pytorch_lightning") is None
     assert of_lightning.reductions_of(MeanAbsoluteError())["total"](torch.tensor([1, 2])) == 3
+
+
+def test_a_trainer_that_is_left_to_the_command(tmp_path, monkeypatch):
+    class Looking(pl.Callback):
+        def on_train_start(self, trainer, pl_module):
+            self.handler = signal.getsignal(signal.SIGTERM)
+
+    for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_ID": "1", "SLURM_PROCID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "hpc_ckpt_1.ckpt").write_text("no checkpoint")
+    fit = trainer(default_root_dir=tmp_path, callbacks=[looking := Looking()])
+    of_lightning.leave_to_the_command(fit)
+    fit.fit(regressor(), loader())
+    assert looking.handler == signal.getsignal(signal.SIGTERM)
+    assert of_lightning.cluster_of(fit).requeue_signal == signal.SIGUSR1

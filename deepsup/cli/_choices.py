@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra import compose
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import MissingConfigException
+from hydra.errors import ConfigCompositionException, MissingConfigException
 from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf, open_dict
 
@@ -25,55 +25,59 @@ def composed_with(overrides: list[str]) -> Any:
     """The command's config as plain data, with these overrides in place of the typed ones."""
     hydra = HydraConfig.get()
     places = [override for override in hydra.overrides.hydra if key_of(override) == "hydra.searchpath"]
-    try:
-        return OmegaConf.to_container(compose(hydra.job.config_name, [*places, *overrides]))
-    except MissingConfigException as error:
-        raise ValueError(f"To choose another group on a resume, give the run's --config-dir again. {error}") from None
+    return OmegaConf.to_container(compose(hydra.job.config_name, [*places, *overrides]))
 
 
 def drop_leftovers(config: DictConfig, overrides: list[str]) -> list[str]:
     """Take out, and list, what the experiment sets for its own option of a group, and the chosen one can't take."""
-    choices, typed, dropped = list(filter(is_choice, overrides)), set(map(key_of, overrides)), []
-    experiment = [choice for choice in choices if key_of(choice) == "experiment"]
-    others = [choice for choice in choices if key_of(choice) in _BUILT and not choice.startswith("~")]
-    if not experiment or not others:
+    choices, typed = list(filter(is_choice, overrides)), set(map(key_of, overrides))
+    groups = [group for group in _BUILT if group in map(key_of, choices)]
+    if "experiment" not in typed or not groups:
         return []
-    theirs, own = composed_with(experiment), composed_with(others)
+    try:
+        theirs = composed_with([choice for choice in choices if key_of(choice) not in groups])
+        own = composed_with([choice for choice in choices if key_of(choice) != "experiment"])
+    except ConfigCompositionException:  # the experiment leaves the choice open, or brings the group
+        return []
+    dropped = []
     with open_dict(config):
-        if (
-            "model" in typed
-            and typed.isdisjoint(("module", "module._target_"))
-            and config.module.get("_target_") == _PLAIN_MODULE
-        ):
-            # A network that brings no module gets the experiment's, which logs the score that the experiment monitors.
-            given: Any = OmegaConf.to_container(config.module)
-            config.module = theirs["module"] | given | {"_target_": theirs["module"]["_target_"]}
-        for group in map(key_of, others):
-            before, now = _parameters(theirs.get(group)), _parameters(own.get(group))
-            for key in before & theirs[group].keys() - now if before else ():
-                if f"{group}.{key}" not in typed and key in (config.get(group) or ()):
-                    if key in (own.get(group) or ()):
-                        config[group][key] = own[group][key]
-                    else:
-                        del config[group][key]
-                        dropped.append(f"{group}.{key}")
-    return sorted(dropped)
+        if "model" in groups and typed.isdisjoint(("module", "module._target_")):
+            _keep_module(config, theirs.get("module"))
+        for group in groups:
+            unfit = _parameters(theirs.get(group)) - _parameters(own.get(group))
+            for key in [key for key in config.get(group) or () if key in unfit and f"{group}.{key}" not in typed]:
+                if key in (own.get(group) or ()):
+                    config[group][key] = own[group][key]
+                else:
+                    del config[group][key]
+                    dropped.append(f"{group}.{key}")
+    return dropped
 
 
 def with_other_choices(stored: dict[str, Any], earlier: list[str], now: list[str]) -> dict[str, Any]:
     """The stored config with the difference that these overrides make, and no other change in the config files."""
-    old, new = (OmegaConf.create(composed_with(overrides)) for overrides in (earlier, now))
+    try:
+        old, new = (OmegaConf.create(composed_with(overrides)) for overrides in (earlier, now))
+    except MissingConfigException as error:
+        raise ValueError(f"To choose another group on a resume, give the run's --config-dir again. {error}") from None
     drop_leftovers(old, earlier)
     drop_leftovers(new, now)
     changed: dict[str, Any] = _changed(stored, OmegaConf.to_container(old), OmegaConf.to_container(new))
     return changed
 
 
+def _keep_module(config: DictConfig, theirs: dict[str, Any] | None) -> None:
+    """A network that brings no module gets the experiment's, which logs the score that the experiment monitors."""
+    if theirs and config.module.get("_target_") == _PLAIN_MODULE:
+        given: Any = OmegaConf.to_container(config.module)
+        config.module = theirs | given | {"_target_": theirs["_target_"]}
+
+
 def _parameters(node: Any) -> set[str]:
     """Those that the node's ``_target_`` has by name."""
     try:
         return set(inspect.signature(get_object(node["_target_"])).parameters)
-    except (KeyError, TypeError, ValueError):
+    except (ImportError, KeyError, TypeError, ValueError):
         return set()
 
 
