@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hydra._internal.utils import get_args_parser  # the one that hydra.main reads sys.argv with
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from ._config import key_of
@@ -24,12 +25,14 @@ class CommandLine(NamedTuple):
         config_flags: Those among them that say where the configs are.
         code_folders: Where ``_target_`` may name modules: the working folder, and in or beside ``--config-dir``.
         unchecked: Keys that were let in without a plus sign, since they may be a checkpoint's.
+        swept: Keys that take several values.
     """
 
     arguments: list[str]
     config_flags: list[str]
     code_folders: list[Path]
     unchecked: list[str]
+    swept: list[str]
 
 
 def read_command_line(arguments: list[str]) -> CommandLine:
@@ -58,6 +61,7 @@ def read_command_line(arguments: list[str]) -> CommandLine:
         [f"--config-{flag}={value}" for flag, value in places.items() if value],
         [Path.cwd(), *(folder.parent for folder in config_dirs), *config_dirs],
         unchecked,
+        [key_of(override) for override in overrides if (each := _parsed(override)) and each.is_sweep_override()],
     )
 
 
@@ -66,11 +70,15 @@ def quoted(text: object) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), str(text)) + "'"
 
 
-def _as_meant(key: str, value: str, *, sweeps: bool) -> str:
+def _parsed(override: str) -> Override | None:
     try:
-        override = OverridesParser.create().parse_override(f"key={value}")
+        return OverridesParser.create().parse_override(override)
     except HydraException:
-        override = None
+        return None
+
+
+def _as_meant(key: str, value: str, *, sweeps: bool) -> str:
+    override = _parsed(f"key={value}")
     if value in ("", "null") or (override is not None and (value[0] in "'\"" or "${" in value)):
         return value
     is_text = key in _TEXT_KEYS or (names_a_path(key) and exists(value))

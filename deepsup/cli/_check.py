@@ -16,7 +16,7 @@ def main() -> None:
 
 
 def check_run(composed: DictConfig, line: CommandLine) -> None:
-    with open_run(composed, line.unchecked, leads=False) as run:
+    with open_run(composed, line, leads=False) as run:
         data, module = build_run(run)
     for remark in run.remarks:
         print(remark)

@@ -1,6 +1,7 @@
 """Another option of a config group: beside an experiment that was written for its own, or on a resume."""
 
 import inspect
+from contextlib import suppress
 from typing import Any
 
 from hydra import compose
@@ -44,13 +45,10 @@ def drop_leftovers(config: DictConfig, overrides: list[str]) -> list[str]:
         if "model" in groups and typed.isdisjoint(("module", "module._target_")):
             _keep_module(config, theirs.get("module"))
         for group in groups:
-            unfit = _parameters(theirs.get(group)) - _parameters(own.get(group))
+            unfit = _parameters(theirs.get(group)) - _parameters(own.get(group)) - set(own.get(group) or ())
             for key in [key for key in config.get(group) or () if key in unfit and f"{group}.{key}" not in typed]:
-                if key in (own.get(group) or ()):
-                    config[group][key] = own[group][key]
-                else:
-                    del config[group][key]
-                    dropped.append(f"{group}.{key}")
+                del config[group][key]
+                dropped.append(f"{group}.{key}")
     return dropped
 
 
@@ -74,11 +72,16 @@ def _keep_module(config: DictConfig, theirs: dict[str, Any] | None) -> None:
 
 
 def _parameters(node: Any) -> set[str]:
-    """Those that the node's ``_target_`` has by name."""
-    try:
-        return set(inspect.signature(get_object(node["_target_"])).parameters)
-    except (ImportError, KeyError, TypeError, ValueError):
-        return set()
+    """Those that the node's ``_target_`` has by name, or hands to a base class that has."""
+    names: set[str] = set()
+    with suppress(ImportError, KeyError, TypeError, ValueError):
+        target = get_object(node["_target_"])
+        for function in getattr(target, "__mro__", [target]):
+            parameters = inspect.signature(function).parameters
+            names |= parameters.keys()
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                break
+    return names
 
 
 def _changed(stored: Any, old: Any, new: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 
 from .._extras import require
 from ..heads._side_heads import WithSideHeads
+from ..training._packages import is_a
 from ._paths import local
 from ._report import say
 
@@ -44,8 +45,9 @@ def export_weights(module: Any, composed: DictConfig) -> None:
 
 
 def _stripped(network: nn.Module) -> nn.Module:
-    while isinstance(network, WithSideHeads):
-        network = network.strip()
+    """Without side heads, and without the wrapper of ``torch.compile``, which also changes the keys."""
+    while isinstance(network, WithSideHeads) or is_a(network, "OptimizedModule"):
+        network = network.strip() if isinstance(network, WithSideHeads) else next(network.children())
     for name, child in network.named_children():
         if (plain := _stripped(child)) is not child:
             network.register_module(name, plain)

@@ -29,20 +29,22 @@ def locked(folder: Path) -> Iterator[None]:
 
 def write_whole(path: Path, text: str) -> None:
     """No reader sees a part of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)
 
 
-def note_owner(folder: Path, owner: dict[str, Any]) -> None:
-    """Which command ran here last, so that it finds the folder again."""
-    write_whole(folder / ".owner", json.dumps(owner))
+def note_start(folder: Path, start: dict[str, Any]) -> None:
+    """Which command has run here, so that it finds the folder again."""
+    if start not in (earlier := starts_in(folder)):
+        write_whole(folder / ".starts", json.dumps([*earlier, start]))
 
 
-def owner_of(folder: Path) -> dict[str, Any]:
+def starts_in(folder: Path) -> list[dict[str, Any]]:
     with suppress(OSError, ValueError):
-        return dict(json.loads((folder / ".owner").read_text(encoding="utf-8")))
-    return {}
+        return list(json.loads((folder / ".starts").read_text(encoding="utf-8")))
+    return []
 
 
 def neighbours(folder: Path) -> list[Path]:
@@ -53,7 +55,7 @@ def neighbours(folder: Path) -> list[Path]:
 def branches(folder: Path) -> list[Path]:
     """The folders that ``unused`` gave to commands that asked for this one."""
     numbered = [path for path in neighbours(folder) if re.fullmatch(rf"{re.escape(folder.name)}_\d+", path.name)]
-    return [path for path in numbered if owner_of(path).get("asked") == str(folder)]
+    return [path for path in numbered if any(start["asked"] == str(folder) for start in starts_in(path))]
 
 
 def unused(folder: Path) -> Path:

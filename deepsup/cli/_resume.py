@@ -25,14 +25,21 @@ class ResumeRun(pl.Callback):
         if "current_model_state" in checkpoint and not any(is_a(c, "WeightAveraging") for c in trainer.callbacks):
             pl_module.load_state_dict(checkpoint["current_model_state"])  # the optimizer's weights, not their average
         states = checkpoint.get("callbacks", {})
-        for key, state in list(states.items()):
-            if "best_k_models" in state and self._home is None:
-                del states[key]  # its files are another run's
-            elif "best_k_models" in state and Path(state["dirpath"]).name == "checkpoints":
+        folders = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
+        for key, state in [(key, state) for key, state in states.items() if "best_k_models" in state]:
+            stays = state["dirpath"] in folders
+            if stays and self._new_data:
+                raise FileExistsError(
+                    f"On other data, this run would overwrite the checkpoints in {state['dirpath']}. "
+                    "Give the callback another dirpath, or one below ${run_dir}."
+                )
+            if not stays and self._home is not None and Path(state["dirpath"]).name == "checkpoints":
                 # At another path, ModelCheckpoint would forget its best score, and put a worse one in best.ckpt.
                 state["dirpath"] = str(self._home)
                 state["best_k_models"] = {self._moved(path): score for path, score in state["best_k_models"].items()}
                 state.update({key: self._moved(path) for key, path in state.items() if key.endswith("_model_path")})
+            elif not stays:
+                del states[key]  # its files are another run's
         for stopper in [c for c in trainer.callbacks if is_a(c, "EarlyStopping") and c.state_key in states]:
             states[stopper.state_key]["patience"] = stopper.state_dict()["patience"]  # the config's, not the stored one
             if self._new_data:

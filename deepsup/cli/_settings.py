@@ -11,8 +11,8 @@ from ..training._packages import is_a
 from ._folders import write_whole
 from ._paths import leaves
 
-_NO_SETTINGS = ("run_dir", "ckpt_path", "surrogate", "logger.")
-_NO_SETTINGS += tuple(f"callbacks.{name}." for name in ("checkpoint", "last", "images"))  # they'd be the first columns
+# The default callbacks change no result, and would be TensorBoard's first columns.
+_NO_SETTINGS = ("run_dir", "ckpt_path", "logger.", "callbacks.checkpoint.", "callbacks.last.", "callbacks.images.")
 
 
 class RecordSettings(pl.Callback):

@@ -16,8 +16,8 @@ from torch.multiprocessing.spawn import ProcessExitedException
 from .._lightning_private import cluster_of
 from ..supervision._ranks import sum_over_ranks
 from ..training._packages import is_a
-from . import _slurm
-from ._runs import was_launched_by_rank_0
+from . import _cluster
+from ._runs import is_launched_rank
 from ._saving import has_saved_epoch
 from ._workers import sheltered_workers
 
@@ -128,16 +128,16 @@ class StopOnSignal(pl.Callback):
             if _is_submitits() and callable(self._before[number]):
                 self._before[number](number, None)
             elif trainer.is_global_zero and number == _requeue_signal(trainer):
-                print(_slurm.requeue(), file=sys.stderr, flush=True)
+                print(_cluster.requeue(), file=sys.stderr, flush=True)
         trainer.strategy.barrier()
         # Lightning kills the first rank as soon as one that it launched has failed.
-        raise SystemExit(0 if was_launched_by_rank_0() else 128 + number)
+        raise SystemExit(0 if is_launched_rank() else 128 + number)
 
 
 def _requeue_signal(trainer: pl.Trainer) -> int | None:
     """As the Trainer's ``SLURMEnvironment`` has it, if there is one."""
     cluster = cluster_of(trainer)
-    if _slurm.job_id() is None or not getattr(cluster, "auto_requeue", True):
+    if _cluster.job_id() is None or not getattr(cluster, "auto_requeue", True):
         return None
     return getattr(cluster, "requeue_signal", signal.SIGUSR1)
 

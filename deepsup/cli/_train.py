@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from omegaconf import DictConfig
-from pytorch_lightning.utilities import rank_zero_only
 
 from ..supervision._errors import listing
 from ..training._module import Orders, give_orders
-from . import _command, _data
+from . import _cluster, _command, _data
 from ._arguments import CommandLine, quoted
 from ._build import build_run, facts_of, unused_groups
 from ._closing import check_monitor, conclude
@@ -33,8 +32,8 @@ def main() -> None:
 
 def train(composed: DictConfig, line: CommandLine) -> float | None:
     """The monitored score of the best checkpoint, for Hydra's sweepers."""
-    leads = getattr(rank_zero_only, "rank", 0) == 0
-    with open_run(composed, line.unchecked, leads=leads) as run:
+    leads = _cluster.leads()
+    with open_run(composed, line, leads=leads) as run:
         check_monitor(run.config)
         data, module = build_run(run)
         last, report = run.last if saves_checkpoints(run.config) else None, RunReport()

@@ -19,9 +19,10 @@ _MOST_LISTED = 12
 
 def init_from(module: nn.Module, path: Path) -> list[str]:
     """Load the weights, and say what was loaded and what was not."""
-    theirs = dict(_tensors(_read(path)))
+    theirs = {_uncompiled(key): value for key, value in _tensors(_read(path))}
     # The criterion's tensors, such as class weights, belong to the new task.
-    mine = {key: value for key, value in _tensors(module.state_dict()) if not key.startswith("criterion.")}
+    own = {key: value for key, value in _tensors(module.state_dict()) if not key.startswith("criterion.")}
+    mine = {_uncompiled(key): value for key, value in own.items()}
     found = _prefixes(theirs, mine)
     if not found:
         raise ValueError(
@@ -31,7 +32,9 @@ def init_from(module: nn.Module, path: Path) -> list[str]:
     pairs = _pairs(theirs, mine, *found[0])
     misfits = {_layer(key) for key, source in pairs.items() if not _fits(theirs[source], mine[key])}
     loaded = {key: source for key, source in pairs.items() if _layer(key) not in misfits}
-    module.load_state_dict({key: theirs[source] for key, source in loaded.items()}, strict=False)
+    module.load_state_dict(
+        {key: theirs[loaded[_uncompiled(key)]] for key in own if _uncompiled(key) in loaded}, strict=False
+    )
 
     shared = {mine[key].data_ptr() for key in loaded if not is_lazy(mine[key])}  # tied weights are stored once
     fresh = [key for key in mine if key not in pairs and (is_lazy(mine[key]) or mine[key].data_ptr() not in shared)]
@@ -97,6 +100,10 @@ def _fits(theirs: Tensor, mine: Tensor) -> bool:
     return is_lazy(mine) or theirs.shape == mine.shape
 
 
+def _uncompiled(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
 def _layer(key: str) -> str:
     """A weight and its bias go together; a position embedding, say, stands alone."""
     parent, _, name = key.rpartition(".")
@@ -114,9 +121,9 @@ def _examples(tensors: dict[str, Tensor]) -> str:
 
 
 def _tensors(node: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """By dotted name, so that ``{"model": ..., "epoch": ...}`` is one more prefix. ``torch.compile``'s is dropped."""
+    """By dotted name, so that ``{"model": ..., "epoch": ...}`` is one more prefix."""
     if isinstance(node, Tensor):
-        yield prefix.removesuffix(".").replace("_orig_mod.", ""), node
+        yield prefix.removesuffix("."), node
     for key, value in node.items() if isinstance(node, Mapping) else ():
         if isinstance(key, str):
             yield from _tensors(value, f"{prefix}{key}.")

@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from functools import partial, partialmethod
 from multiprocessing import resource_tracker
 from typing import Any
 from unittest import mock
@@ -23,9 +23,8 @@ def sheltered_workers(numbers: Set[int]) -> Iterator[None]:
     """
     if not hasattr(signal, "sigwaitinfo"):  # macOS and Windows: a worker could not tell who sent its SIGTERM
         numbers = numbers - {signal.SIGTERM}
-    start = DataLoader.__iter__
 
-    def start_sheltered(loader: DataLoader[Any]) -> Any:
+    def start_sheltered(loader: DataLoader[Any], start: Callable[[Any], Any]) -> Any:
         if not getattr(loader, "num_workers", 0) or not hasattr(signal, "pthread_sigmask"):
             return start(loader)
         context = loader.multiprocessing_context or multiprocessing
@@ -40,7 +39,10 @@ def sheltered_workers(numbers: Set[int]) -> Iterator[None]:
         finally:
             loader.worker_init_fn = own
 
-    with mock.patch.object(DataLoader, "__iter__", start_sheltered):
+    with ExitStack() as patches:
+        for kind in (DataLoader, *DataLoader.__subclasses__()):  # torchdata's, say, does not call torch's __iter__
+            if start := vars(kind).get("__iter__"):
+                patches.enter_context(mock.patch.object(kind, "__iter__", partialmethod(start_sheltered, start)))
         yield
 
 

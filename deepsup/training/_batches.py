@@ -32,7 +32,7 @@ def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any
     else:
         inputs, targets = batch, None
     # DataLoader turns tuples into lists, so a list is several arguments unless forward takes it as one.
-    return (tuple(inputs) if isinstance(inputs, list) and len(required(forward)) != 1 else inputs), targets
+    return (tuple(inputs) if isinstance(inputs, list) and len(_required(forward)) != 1 else inputs), targets
 
 
 def count_samples(inputs: Any, heads: list[Any]) -> int:
@@ -46,7 +46,7 @@ def count_samples(inputs: Any, heads: list[Any]) -> int:
     if second is not None and any(shape[1:2] == (rows,) and (len(shape) > 2 or length == second) for shape in shapes):
         return rows
     is_packed = 0 < length < (rows if isinstance(first, list) else max(sizes, default=math.inf))  # as graphs are
-    return length if is_packed or length in (second, *sizes) else rows
+    return length if is_packed or length in sizes or (length == second and rows > 1) else rows
 
 
 def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_idx: int) -> Any | None:
@@ -73,13 +73,13 @@ def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_i
 
 def explain_missing_inputs(forward: Callable[..., Any], arguments: tuple[Any, ...], error: TypeError) -> None:
     """Raise a clearer error if ``forward`` failed because the batch gave it too few inputs."""
-    if len(arguments) < len(names := required(forward)):
+    if len(arguments) < len(names := _required(forward)):
         raise SupervisionError(
             f"forward takes {listing(names)}, but the batch gave it {len(arguments)}: only a batch's first item is "
             "input. Nest the inputs, as in ((a, b), target), or override split_batch to return (inputs, targets)."
         ) from error
 
 
-def required(forward: Callable[..., Any]) -> list[str]:
+def _required(forward: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(forward).parameters.values()
     return [p.name for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -292,14 +292,19 @@ def _outputs(module: ModuleMixin, run: Callable[..., Any], arguments: tuple[Any,
 
 def _as_in_training(criterion: DeepSupervisionLoss, outputs: Any, targets: Any, steps: list[Step]) -> Breakdown:
     """Through the criterion's hooks and a subclass's ``forward``, which may change the targets or the total."""
-    is_plain = type(criterion).forward is DeepSupervisionLoss.forward and calls_forward_alone(criterion)
-    if is_plain or len(_batches.required(criterion.forward)) > 2:
+    if type(criterion).forward is DeepSupervisionLoss.forward and calls_forward_alone(criterion):
         return criterion.breakdown(outputs, targets)
-    total = criterion(outputs, targets)
-    if not steps:
-        return criterion.breakdown(outputs, targets)
-    is_scalar = isinstance(total, Tensor) and total.ndim == 0
-    return replace(steps[-1].breakdown, total=total) if is_scalar else steps[-1].breakdown
+    try:
+        total = criterion(outputs, targets)
+    except (TypeError, RuntimeError) as error:  # it may take more arguments, or need a graph
+        breakdown = criterion.breakdown(outputs, targets)
+        engine_of(criterion).warn(
+            f"Validation leaves out {type(criterion).__name__}.forward, which failed there ({error}). If it changes "
+            "the targets or the loss, override breakdown in its place."
+        )
+        return breakdown
+    breakdown = steps[0].breakdown if len(steps) == 1 else criterion.breakdown(outputs, targets)
+    return replace(breakdown, total=total) if isinstance(total, Tensor) and total.ndim == 0 else breakdown
 
 
 def _hints(module: ModuleMixin, inputs: Any) -> Hints:

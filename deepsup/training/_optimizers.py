@@ -70,17 +70,21 @@ class Schedule:
     config: Any
     factory: Callable[..., Any]
     interval: str | None
+    lengths: dict[str, int] | None = None  # as last laid out, for a scheduler that does not show its own
 
     def lay_over(self, trainer: Trainer, position: int, steps: float) -> None:
         """If it spans the run, make it end where the run now does: ``steps - position`` steps from here."""
         config, module = self.config, trainer.lightning_module
         old, optimizer = config.scheduler, config.scheduler.optimizer
         lengths = _open_lengths(self.factory, self.interval, trainer, steps)
+        if not lengths or not any(config is other for other in trainer.lr_scheduler_configs):  # SWA puts its own in
+            return
+        known, self.lengths = lengths if trainer.global_step == 0 else self.lengths or {}, lengths
         is_by_hand = not module.automatic_optimization or is_overridden(module, "lr_scheduler_step")
         if is_by_hand or (config.interval, config.frequency) != ("step", 1):
             position = getattr(old, "last_epoch", position)
-        wanted = lengths | {"last_epoch": position}
-        if not lengths or all(getattr(old, name, value) == value for name, value in wanted.items()):
+        is_as_long = all(getattr(old, name, known.get(name)) == length for name, length in lengths.items())
+        if is_as_long and getattr(old, "last_epoch", position) == position:
             return
         for group in optimizer.param_groups:
             group["lr"] = group.pop("initial_lr", group["lr"])

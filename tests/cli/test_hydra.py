@@ -4,7 +4,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from deepsup.cli._arguments import read_command_line
-from tests.cli.commands import DISCS, TRAIN, command, launched, load, scores_of, succeed
+from tests.cli.commands import DISCS, TRAIN, command, launched, load, scores_of, setting, succeed
 
 IOU = "{_target_:torchmetrics.classification.MulticlassJaccardIndex,num_classes:5}"
 
@@ -103,3 +103,17 @@ def test_an_experiments_settings_for_its_own_scheduler_go_with_it_also_on_a_resu
     succeed(tmp_path, "train", *options, "scheduler=cosine", "optimizer=sgd", "trainer.max_epochs=2")
     config = load(tmp_path / "run/checkpoints/last.ckpt")["deepsup"]["config"]
     assert ("milestones" in config["scheduler"], config["optimizer"]["weight_decay"]) == (False, 0.05)
+
+
+def test_a_sweep_goes_on_with_its_own_jobs_only(tmp_path):
+    options = (*DISCS, "-m", "debug=quick", "run_dir=sweep", "ckpt_path=last")
+    succeed(tmp_path, "train", *options, "seed=0,1")
+    assert succeed(tmp_path, "train", *options, "seed=0,1", "trainer.max_epochs=2").count("Resuming") == 2
+    assert "holds the job with seed=1, not 2" in command(tmp_path, "train", *options, "seed=0,2").err
+
+
+def test_a_requeued_sweep_finds_its_jobs_again(tmp_path):
+    for restarts in "01":
+        job = setting(SLURM_JOB_ID="5", SLURM_RESTART_COUNT=restarts)
+        out = command(tmp_path, "train", *DISCS, "-m", "debug=quick", "seed=0,1", prepare=job).ok
+    assert (out.count("Resuming"), len(list(tmp_path.rglob("last.ckpt")))) == (2, 2)

@@ -58,3 +58,14 @@ def test_when_one_rank_is_killed_all_end_and_the_checkpoint_loads(tmp_path, vict
         wait_for(lambda: not any(map(is_running, ranks)), timeout=60)
         assert number != signal.SIGTERM or f"Stopped at step {load(last)['global_step']}" in process.output()
     assert load(last)["global_step"] >= 3
+
+
+def test_two_nodes_that_lightning_joins_share_a_folder(tmp_path):
+    options = ("trainer=ddp_cpu", "trainer.devices=1", "trainer.num_nodes=2", "debug=quick", "run_dir=run")
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with (
+        launched(tmp_path, *TRAIN, *options, NODE_RANK="0", **place) as first,
+        launched(tmp_path, *TRAIN, *options, NODE_RANK="1", **place) as second,
+    ):
+        assert (second.wait(200), first.wait(60)) == (0, 0), first.output() + second.output()
+    assert (tmp_path / "run/scores.json").exists()

@@ -102,8 +102,7 @@ def test_an_older_checkpoint_does_not_overwrite_the_newer_one_of_its_folder(tmp_
     before = contents(tmp_path / "run")
     succeed(tmp_path, "train", *DISCS, "run_dir=run", "ckpt_path=run/checkpoints/best.ckpt", "trainer.max_epochs=2")
     assert command(tmp_path, "train", *DISCS, "run_dir=run", "ckpt_path=last", "optimizer.rate=1").code == 1
-    after = contents(tmp_path / "run")
-    assert [path.name for path in before if after[path] != before[path]] == [".owner"]
+    assert contents(tmp_path / "run").items() >= before.items()
     assert load(tmp_path / "run_2/checkpoints/last.ckpt")["global_step"] == 12
 
 
@@ -185,3 +184,11 @@ def test_a_layout_of_the_users_own_comes_later_and_so_counts(tmp_path):
     trainer(logger=logger, callbacks=[Own()]).fit(regressor(), loader())
     stored = EventAccumulator(str(tmp_path)).Reload().Tensors("custom_scalars__config__")
     assert [Layout.FromString(e.tensor_proto.string_val[0]).category[0].title for e in stored] == ["Heads", "Mine"]
+
+
+def test_a_fixed_dirpath_keeps_its_best_and_is_not_given_to_other_data(tmp_path):
+    store = [f"callbacks.{name}.dirpath={tmp_path}/store" for name in ("checkpoint", "last")]
+    succeed(tmp_path, "train", *DISCS, *store, "monitor_mode=max", "trainer.max_epochs=2")
+    resume = (*DISCS[:2], "ckpt_path=store/last.ckpt", "trainer.max_epochs=3")
+    assert "would overwrite the checkpoints" in command(tmp_path, "train", *resume, "data.count=32").err
+    assert "Best checkpoint (step 6)" in succeed(tmp_path, "train", *resume)

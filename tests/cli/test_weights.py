@@ -206,3 +206,10 @@ def test_a_recipe_predicts_with_a_side_head_at_the_inputs_size(tmp_path):
         succeed(tmp_path, "predict", checkpoint, "input=a.png", f"head={head}", f"output=head{head}")
     default, main, side = (np.array(Image.open(tmp_path / f"head{head}/a.png")) for head in ("null", 0, 1))
     assert (side.shape, np.array_equal(default, main), np.array_equal(main, side)) == ((24, 40), True, False)
+
+
+def test_a_network_inside_torch_compile_is_loaded(tmp_path):
+    source, target = network(), network()
+    torch.save(source.state_dict(), tmp_path / "w.pt")
+    init_from(module_of(torch.compile(target)), tmp_path / "w.pt")
+    assert_close(target.state_dict(), source.state_dict())

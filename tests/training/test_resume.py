@@ -125,3 +125,32 @@ def test_progress_spans_a_run_whose_epochs_differ_in_steps():
     module = regressor()
     fit.fit(module, loader(count=32))
     assert (fit.global_step, module.criterion.progress) == (8 + 3 * 2, 7 / 8)
+
+
+def rates_of(fit, scheduler, resume=None):
+    rates = []
+    record = lambda trainer, *_: rates.append(trainer.optimizers[0].param_groups[0]["lr"])  # noqa: E731
+    fit.callbacks.append(pl.callbacks.LambdaCallback(on_before_optimizer_step=record))
+    fit.fit(regressor(module={"scheduler": scheduler}), loader(), ckpt_path=resume)
+    return rates
+
+
+def test_a_schedule_that_does_not_show_its_length_stretches_too(tmp_path):
+    def warm_cosine(optimizer, total_steps):
+        schedulers = torch.optim.lr_scheduler
+        parts = [
+            schedulers.LinearLR(optimizer, 0.1, total_iters=2),
+            schedulers.CosineAnnealingLR(optimizer, total_steps - 2),
+        ]
+        return schedulers.SequentialLR(optimizer, parts, [2])
+
+    rates_of(short := trainer(max_epochs=2), warm_cosine)
+    short.save_checkpoint(tmp_path / "short.ckpt")
+    longer = rates_of(trainer(max_epochs=4), warm_cosine, tmp_path / "short.ckpt")
+    assert longer == pytest.approx(rates_of(trainer(max_epochs=4), warm_cosine)[8:])
+
+
+def test_a_schedule_that_swa_has_replaced_is_left_alone():
+    swa = pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)
+    rates = rates_of(trainer(max_epochs=6, callbacks=[swa]), torch.optim.lr_scheduler.CosineAnnealingLR)
+    assert rates[-12:] == pytest.approx([0.05] * 12)

@@ -427,3 +427,27 @@ def test_validation_goes_through_a_criterions_own_forward_and_hooks():
     hooked.register_forward_hook(lambda criterion, inputs, total: 3 * total)
     assert validate(identity(OnLogs(nn.L1Loss())), x, x.exp())["val/loss"] == pytest.approx(0.5)
     assert validate(identity(hooked), x, x + 1)["val/loss"] == pytest.approx(3)
+
+
+def test_a_criterions_forward_that_calls_twice_or_needs_more_leaves_the_metrics_right():
+    class Twice(DeepSupervisionLoss):
+        def forward(self, outputs, targets):
+            return super().forward(outputs, targets) + super().forward(outputs, targets + 1)
+
+    class Scaled(DeepSupervisionLoss):
+        def forward(self, outputs, targets, *, scale):
+            return scale * super().forward(outputs, targets)
+
+    x = torch.rand(4, 3)
+    scores = validate(identity(Twice(nn.L1Loss()), e=MeanAbsoluteError()), x, x + 1)
+    assert (scores["val/loss"], scores["val/e"]) == pytest.approx((3, 1))
+    with pytest.warns(SupervisionWarning, match="leaves out Scaled.forward"):
+        assert validate(identity(Scaled(nn.L1Loss())), x, x + 1)["val/loss"] == pytest.approx(1)
+
+
+def test_a_last_batch_of_one_counts_once_where_heads_are_flattened():
+    module = DeepSupervisionModule(
+        DeepSupervisionLoss(lambda head, y: (head - y.flatten(0, 1)).abs().mean(), rescale="none"), nn.Flatten(0, 1)
+    )
+    y = torch.zeros(5, 7, 2).index_fill(0, torch.tensor(4), 10)
+    assert validate(module, 0 * y, y)["val/loss"] == pytest.approx(2)

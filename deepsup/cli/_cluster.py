@@ -1,7 +1,20 @@
-"""The SLURM job that this process is part of, if any."""
+"""This process's place in a job of several, and its SLURM job, before a Trainer can tell."""
 
 import os
 import subprocess
+
+from lightning_fabric.plugins.environments.mpi import MPIEnvironment
+from pytorch_lightning.utilities import rank_zero_only
+
+
+def leads() -> bool:
+    """Whether this is rank 0 of node 0."""
+    if MPIEnvironment.detect():
+        return MPIEnvironment().global_rank() == 0
+    is_further_node = (
+        "MASTER_ADDR" in os.environ and os.environ.get("NODE_RANK", os.environ.get("GROUP_RANK", "0")) != "0"
+    )
+    return getattr(rank_zero_only, "rank", 0) == 0 and not is_further_node
 
 
 def job_id() -> str | None:
