@@ -29,11 +29,13 @@ def read(path: Path) -> dict[str, Any]:
         if "Unsupported global" in str(error):
             raise ValueError(
                 f"{path} holds Python objects, so it can't be loaded weights-only. Keep modules, configs and "
-                "paths out of save_hyperparameters()."
+                "paths out of save_hyperparameters(). To start a run from its weights, give it as init_from=."
             ) from error
         raise ValueError(f"{path} is cut short or is no checkpoint. Copy it again, or use another one.") from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise ValueError(f"{path} is not a Lightning checkpoint. Give one that a training run wrote.")
+        raise ValueError(
+            f"{path} is not a Lightning checkpoint. Give one that a training run wrote, or use init_from=."
+        )
     read_record(checkpoint)
     return checkpoint
 
@@ -58,7 +60,7 @@ def load_into(module: Any, checkpoint: dict[str, Any], path: Path) -> None:
     if found:
         raise ValueError(
             f"{path} is the checkpoint of another model. Of its tensors, {'; '.join(found)}. "
-            "Leave model and criterion as they were in its run, or choose another checkpoint."
+            "Leave model and criterion as they were in its run, or start a new run from it with init_from=."
         )
     module.on_load_checkpoint(checkpoint)
     module.load_state_dict(theirs)

@@ -19,6 +19,8 @@ from ._trainer import has_loader
 
 def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> float | None:
     """Score the best checkpoint, or the last where none was validated, and give the monitored value."""
+    if trainer.is_global_zero and trainer.global_step == run.resumed_step > 0:
+        say("The run had ended already. To train on, raise trainer.max_epochs, or whichever limit ended it.")
     savers = [c for c in trainer.checkpoint_callbacks if getattr(c, "monitor", None) and c.best_model_path]
     savers.sort(key=lambda saver: saver.monitor != run.config.monitor)
     found = [("Best", Path(saver.best_model_path)) for saver in savers]
@@ -46,6 +48,8 @@ def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) 
     show_scores(scores)
     if scores:
         say_what_was_scored(trainer, data, run.config, sorted({tag.partition("/")[0] for tag in scores}, reverse=True))
+    if kind == "Best" and savers[0].monitor != run.config.monitor:
+        say(f"Your checkpoint callback has chosen by {savers[0].monitor}, and not by monitor={run.config.monitor}.")
     if path is not None:
         say(f"{kind} checkpoint (step {step}): {path}")
     if any(is_a(logger, "TensorBoardLogger") for logger in trainer.loggers):
@@ -64,7 +68,10 @@ def check_monitor(config: DictConfig) -> None:
         raise ValueError("The sweeper gets the monitored score, and monitor is null. Set monitor and monitor_mode.")
     wanted = "maximize" if config.monitor_mode == "max" else "minimize"
     if wanted not in str(direction):
-        raise ValueError(f"The sweeper would seek the worst {config.monitor}. Set hydra.sweeper.direction={wanted}.")
+        raise ValueError(
+            f"The sweeper would seek the worst {config.monitor}. Set hydra.sweeper.direction={wanted}, "
+            "or another monitor and monitor_mode."
+        )
 
 
 def _of_split(logged: Mapping[str, float], split: str) -> dict[str, float]:

@@ -13,12 +13,13 @@ from ..training._keeper import KeeperMixin
 from ..training._module import Orders, give_orders
 from . import _command
 from ._arguments import CommandLine
-from ._build import build_data, check_facts
+from ._build import check_facts
 from ._config import key_of, typed_overrides
 from ._data import paths_in
 from ._paths import local
 from ._report import as_json, number, say, say_what_was_scored, show_table
 from ._restore import restore
+from ._same_split import SameSplit
 from ._trainer import build_trainer, has_loader
 
 Table = dict[str, dict[str, float]]  # by head, then by score
@@ -32,8 +33,10 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
     output = None if composed.get("output") is None else local("output", composed.output)
     if output is not None and output.suffix.lower() not in (".csv", ".json"):
         raise ValueError(f"output must name a .csv or a .json file, but is {output.name}.")
-    module, config, record = restore(composed)
-    data = build_data(config)
+    if output is not None and output.name == "scores.json" and output.with_name("config.yaml").exists():
+        raise ValueError(f"{output} is that run's own record. Choose another file with output=.")
+    module, data, config, record = restore(composed, with_data=True)
+    data.setup = SameSplit(data, record)
     check_facts(data, record["from_data"])
     split = composed.split or ("test" if has_loader(data, "test") else "val")
     if split not in ("val", "test") or not has_loader(data, split):

@@ -38,7 +38,7 @@ def main() -> None:
 def export(composed: DictConfig, line: CommandLine) -> None:
     if composed.get("format") not in (None, "pt2", "onnx", "weights"):
         raise ValueError(f"format must be pt2, onnx or weights, but is {composed.format!r}.")
-    module, *_ = restore(composed)
+    module = restore(composed).module
     if composed.get("format") == "weights":
         export_weights(module, composed)
         return

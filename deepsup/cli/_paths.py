@@ -65,7 +65,11 @@ def _anchor(node: DictConfig, start: Path, *, is_data: bool) -> None:
         if not is_path or not exists(value, start):
             return value
         # labels=a.csv may be meant from the root beside it.
-        if not key.endswith("root") and any(exists(value, folder) for other, folder in folders.items() if other != key):
+        if (
+            is_data
+            and not key.endswith("root")
+            and any(exists(value, folder) for other, folder in folders.items() if other != key)
+        ):
             return value
         return as_text(start / _expanded(value))
 

@@ -33,7 +33,7 @@ def main() -> None:
 def predict(composed: DictConfig, line: CommandLine) -> None:
     if composed.input is None:
         raise ValueError("Name a file or a folder to predict on: input=<path>")
-    module, *_ = restore(composed)
+    module = restore(composed).module
     module.to(composed.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     source, output = (local(key, composed[key]) for key in ("input", "output"))
     suffixes = getattr(module, "input_suffixes", (*IMAGE_SUFFIXES, ".npy"))

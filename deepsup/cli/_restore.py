@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf
@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..heads._side_heads import WithSideHeads
 from ..training._record import read_record
 from . import _checkpoints
-from ._build import build_module
+from ._build import build, build_module
 from ._config import key_of, lay_over, typed_overrides
 from ._paths import anchor_paths, local
 
@@ -38,8 +38,14 @@ def load(path: str | os.PathLike[str]) -> Any:
     return module.eval()
 
 
-def restore(composed: DictConfig) -> tuple[Any, DictConfig, dict[str, Any]]:
-    """The module in eval mode with all its heads on; its config, overridden; and the checkpoint's record."""
+class Restored(NamedTuple):
+    module: Any  # in eval mode, with all its heads on
+    data: Any
+    config: DictConfig  # the checkpoint's, overridden
+    record: dict[str, Any]
+
+
+def restore(composed: DictConfig, *, with_data: bool = False) -> Restored:
     if composed.ckpt_path is None:
         raise ValueError("Name the checkpoint: ckpt_path=<run_dir>/checkpoints/best.ckpt")
     path = local("ckpt_path", composed.ckpt_path)
@@ -48,12 +54,12 @@ def restore(composed: DictConfig) -> tuple[Any, DictConfig, dict[str, Any]]:
     overrides = [each for each in typed_overrides() if re.fullmatch(r"data|(?!trainer\.)\w+\..*", key_of(each))]
     config = lay_over(stored, composed, overrides)
     anchor_paths(config)
-    module = build_module(config)
+    data, module = build(config) if with_data else (None, build_module(config))  # seeded, and in training's order
     _checkpoints.load_into(module, checkpoint, path)
     for part in module.modules():
         if isinstance(part, WithSideHeads):
             part.eval_heads = True
-    return module.eval(), config, read_record(checkpoint)
+    return Restored(module.eval(), data, config, read_record(checkpoint))
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

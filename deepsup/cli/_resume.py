@@ -7,6 +7,7 @@ import pytorch_lightning as pl
 
 from ..training._optimizers import fast_forward
 from ..training._packages import is_a
+from ._report import say
 from ._start import Run
 
 
@@ -16,6 +17,7 @@ class ResumeRun(pl.Callback):
     def __init__(self, run: Run) -> None:
         self._home = run.last.parent if run.is_at_home else None  # which may have been moved
         self._new_optimizer, self._new_data = run.new_optimizer, bool(run.new_data)
+        self._outdated: list[Path] = []  # the best by a monitor that has changed
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
@@ -24,7 +26,10 @@ class ResumeRun(pl.Callback):
             checkpoint.update(optimizer_states=[], lr_schedulers=[])
         if "current_model_state" in checkpoint and not any(is_a(c, "WeightAveraging") for c in trainer.callbacks):
             pl_module.load_state_dict(checkpoint["current_model_state"])  # the optimizer's weights, not their average
-        states = checkpoint.get("callbacks", {})
+        self._adapt_savers(trainer, checkpoint.get("callbacks", {}))
+        self._adapt_stoppers(trainer, checkpoint.get("callbacks", {}))
+
+    def _adapt_savers(self, trainer: Any, states: dict[str, Any]) -> None:
         folders = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
         for key, state in [(key, state) for key, state in states.items() if "best_k_models" in state]:
             stays = state["dirpath"] in folders
@@ -40,12 +45,24 @@ class ResumeRun(pl.Callback):
                 state.update({key: self._moved(path) for key, path in state.items() if key.endswith("_model_path")})
             elif not stays:
                 del states[key]  # its files are another run's
+        if self._home is not None and any(getattr(saver, "monitor", None) for saver in trainer.checkpoint_callbacks):
+            keys = {saver.state_key for saver in trainer.checkpoint_callbacks}
+            self._outdated = [
+                Path(file) for key in states.keys() - keys for file in states[key].get("best_k_models", ())
+            ]
+
+    def _adapt_stoppers(self, trainer: Any, states: dict[str, Any]) -> None:
         for stopper in [c for c in trainer.callbacks if is_a(c, "EarlyStopping") and c.state_key in states]:
             states[stopper.state_key]["patience"] = stopper.state_dict()["patience"]  # the config's, not the stored one
             if self._new_data:
                 del states[stopper.state_key]
+            elif states[stopper.state_key]["wait_count"] >= max(stopper.patience, 1):
+                trainer.should_stop = True  # it had stopped the run
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
+        for path in filter(Path.exists, self._outdated if trainer.is_global_zero else ()):
+            kept = path.rename(path.with_stem(f"{path.stem}-until-step-{trainer.global_step}"))
+            say(f"The monitor has changed. The best checkpoint by the old one is kept as {kept}")
         for config in trainer.lr_scheduler_configs:
             scheduler: Any = config.scheduler
             if config.reduce_on_plateau and self._new_data:

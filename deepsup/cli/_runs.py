@@ -50,6 +50,9 @@ def open_run(composed: DictConfig, line: CommandLine, *, leads: bool) -> Iterato
         run.folder, run.is_at_home = own.parent.parent, True
     else:
         run = _choose(composed, start, asked)
+        if not asked.is_stated and run.config.name != composed.name:  # a branch goes beside the runs of its name
+            composed.name = as_text(run.config.name)
+            asked = _asked_folder(composed)
         _place(run, asked, may_make=leads)
         _refuse_other_job(run, line)
     if not is_sweep() and hydra.run.dir != "." and _hydras_folder() != asked.folder:

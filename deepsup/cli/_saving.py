@@ -51,5 +51,6 @@ class SaveFinalWeights(pl.Callback):
 def has_saved_epoch(trainer: pl.Trainer, path: Path) -> bool:
     """Whether a ModelCheckpoint wrote this file at the end of the epoch that has just ended. Every rank must ask."""
     savers: list[Any] = [c for c in trainer.checkpoint_callbacks if last_saved_step(c) == trainer.global_step]
-    has_saved = any(c.every_n_epochs and str(path) in (c.best_model_path, c.last_model_path) for c in savers)
+    savers = [saver for saver in savers if saver.every_n_epochs and not saver.save_weights_only]
+    has_saved = any(str(path) in (c.best_model_path, c.last_model_path) for c in savers)
     return trainer.strategy.broadcast(has_saved)

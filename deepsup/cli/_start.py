@@ -11,7 +11,7 @@ from ..training._record import read_record
 from . import _checkpoints, _data
 from ._choices import composed_with, drop_leftovers, is_choice, with_other_choices
 from ._config import as_text, key_of, lay_over, resolved, typed_overrides
-from ._paths import anchor_paths, local
+from ._paths import anchor_paths, leaves, local
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Run:
     resumed: Path | None
     checkpoint: dict[str, Any] | None = None
     record: dict[str, Any] = field(default_factory=dict)  # of that checkpoint
+    resumed_step: int = 0
     new_optimizer: bool = False
     new_data: list[str] = field(default_factory=list)  # the keys that differ from the checkpoint's
     folder: Path = Path()
@@ -36,7 +37,7 @@ def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[st
     run = Run(composed.copy(), typed_overrides(), checkpoint)
     if checkpoint is not None:
         run.checkpoint = _checkpoints.read(checkpoint)
-        run.record = read_record(run.checkpoint)
+        run.record, run.resumed_step = read_record(run.checkpoint), run.checkpoint.get("global_step", 0)
     stored = run.record.get("config")
     if not (stored and _take_stored_config(run, stored, unchecked)):
         if unchecked:
@@ -68,8 +69,26 @@ def _take_stored_config(run: Run, stored: dict[str, Any], unchecked: list[str]) 
     run.overrides = kept + run.overrides
     base = with_other_choices(stored, earlier, run.overrides) if chosen else stored
     _refuse_unknown(unchecked, base)
+    is_typed_in_full = set(filter(is_choice, run.overrides)) <= set(typed_overrides())
+    if is_typed_in_full and not chosen and (edited := _edited(stored, run.config, run.overrides)):
+        run.remarks.append(
+            f"The config files differ from the checkpoint in {listing(edited)}. A resume keeps the checkpoint's "
+            "values: give new ones on the command line."
+        )
     run.config = lay_over(base, run.config, values)
     return True
+
+
+def _edited(stored: dict[str, Any], composed: DictConfig, overrides: list[str]) -> list[str]:
+    """The keys that no override has set, and that are not as they were."""
+    now = composed.copy()
+    anchor_paths(now)
+    old, typed = dict(leaves(stored)), tuple(f"{key_of(each)}." for each in overrides if not is_choice(each))
+    return [
+        key
+        for key, value in leaves(OmegaConf.to_container(now))
+        if old.get(key, value) != value and "${" not in str(value) and not f"{key}.".startswith((*typed, "run_dir."))
+    ]
 
 
 def _refuse_unknown(keys: list[str], config: dict[str, Any]) -> None:

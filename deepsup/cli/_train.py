@@ -19,6 +19,7 @@ from ._config import as_plain, is_sweep, key_of, typed_in, typed_overrides
 from ._report import RunReport, say
 from ._resume import ResumeRun
 from ._runs import open_run
+from ._same_split import SameSplit
 from ._saving import SaveFinalWeights
 from ._settings import RecordSettings
 from ._signals import StopOnSignal, handled, passed_to_spawned_ranks, stop_signals
@@ -52,13 +53,21 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
 
 
 def _prepare(run: Run, data: Any, module: Any, *, leads: bool) -> None:
-    carried = {
+    carried: dict[str, Any] = {
         "config": as_plain(run.config),
         "overrides": run.overrides,
         "from_data": run.record.get("from_data", {}) | facts_of(data, run.config),
         "digests": _data.digests_of(run.config) if leads else {},
+        "data_random": run.record.get("data_random"),
     }
+    data.setup = SameSplit(data, carried)
     give_orders(module, Orders(carried))
+    before = {} if run.new_data else run.record.get("digests", {})
+    if changed := [key for key, digest in carried["digests"].items() if before.get(key, digest) != digest]:
+        run.remarks.append(
+            f"Files under {listing(changed)} have changed since the checkpoint. If validation data is among them, "
+            "the best score so far no longer compares: choose another run_dir, and name the checkpoint."
+        )
     if leads:
         _introduce(run, data, module)
     if run.config.get("compile"):

@@ -1,6 +1,7 @@
 """``init_from``: whatever fits of a file of weights, under whichever prefix."""
 
 import pickle
+import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -141,7 +142,10 @@ def _read(path: Path) -> Any:
         raise ValueError(f"{path} is cut short or holds no weights. Copy it again, or use another file.") from error
     if isinstance(stored, _Inert):
         raise ValueError(f"{path} holds a whole pickled network. Save its state_dict() for init_from.")
-    return stored["state_dict"] if isinstance(stored, Mapping) and "state_dict" in stored else stored
+    if not (isinstance(stored, Mapping) and "state_dict" in stored):
+        return stored
+    copies = {key: value for key, value in stored.items() if re.search(r"^state_dict|(^|_)ema(_|$)", str(key))}
+    return stored["state_dict"] if len(copies) == 1 else copies
 
 
 def _load(path: Path) -> Any:

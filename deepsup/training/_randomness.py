@@ -11,21 +11,31 @@ from ..supervision._ranks import from_every_rank
 from ._packages import Trainer
 
 
+def random_state() -> dict[str, Any]:
+    """That of the host, as plain data, which loads weights-only."""
+    name, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+    }
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].cpu())
+
+
 class Randomness:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._stored: list[dict[str, Any]] = []
 
     def of_all_ranks(self) -> list[dict[str, Any]]:
-        """Plain data, which loads weights-only."""
-        device, (name, keys, *rest) = self._trainer.lightning_module.device, np.random.get_state()
-        state = {
-            "python": random.getstate(),
-            "numpy": (name, np.asarray(keys).tolist(), *rest),
-            "torch": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        }
-        return from_every_rank(state)
+        device = self._trainer.lightning_module.device
+        cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+        return from_every_rank(random_state() | {"cuda": cuda})
 
     def load(self, states: list[dict[str, Any]]) -> None:
         """Keep them until the first batch. They are of no use on another number of ranks."""
@@ -35,9 +45,7 @@ class Randomness:
         if not self._stored:
             return
         state, device = self._stored[self._trainer.global_rank], self._trainer.lightning_module.device
-        random.setstate(state["python"])
-        np.random.set_state(state["numpy"])
-        torch.set_rng_state(state["torch"].cpu())
+        set_random_state(state)
         if device.type == "cuda" and state["cuda"] is not None:
             torch.cuda.set_rng_state(state["cuda"].cpu(), device)
 

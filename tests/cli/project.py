@@ -7,7 +7,7 @@ from pathlib import Path
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, random_split
 
 
 class Slow(Dataset):
@@ -67,6 +67,25 @@ class Files(pl.LightningDataModule):
 
     def val_dataloader(self):
         return DataLoader(torch.load(Path(self.val_root or self.root, "samples.pt")), self.batch_size)
+
+
+class Splitting(pl.LightningDataModule):
+    """Splits anew in each ``setup``, and writes down its test samples."""
+
+    def __init__(self, batch_size, count):
+        super().__init__()
+        self.samples = [Slow(1)[0] for _ in range(16)]
+
+    def setup(self, stage):
+        self.train, self.test = random_split(self.samples, [12, 4])
+        with Path("splits").open("a") as file:
+            print(self.test.indices, self.samples[0][0].sum().item(), file=file)
+
+    def train_dataloader(self):
+        return DataLoader(self.train, 4, shuffle=True)
+
+    def test_dataloader(self):
+        return DataLoader(self.test, 4)
 
 
 def write_samples(folder, noise=0.0):

@@ -14,7 +14,7 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 from torch.testing import assert_close
 
-from tests.cli.commands import DISCS, command, load, scores_of, setting, succeed
+from tests.cli.commands import DISCS, ROOT, command, load, scores_of, setting, succeed
 from tests.cli.project import write_samples
 from tests.toys import loader, regressor, trainer
 
@@ -133,7 +133,8 @@ def test_averaged_weights_are_what_every_column_scores(tmp_path):
 def test_early_stopping_takes_a_new_patience_and_new_company_on_a_resume(tmp_path):
     options = (*DISCS, "monitor_mode=max", "trainer.max_epochs=50", "run_dir=run", "ckpt_path=last")
     last = tmp_path / "run/checkpoints/last.ckpt"
-    succeed(tmp_path, "train", *options, "callbacks=early_stopping", "callbacks.early_stopping.patience=1")
+    for _ in range(2):
+        succeed(tmp_path, "train", *options, "callbacks=early_stopping", "callbacks.early_stopping.patience=1")
     assert load(last)["global_step"] == 2 * 6
     succeed(tmp_path, "train", *options, "callbacks=[early_stopping,ema]", "callbacks.early_stopping.patience=3")
     assert (load(last)["global_step"], "averaging_state" in load(last)) == (4 * 6, True)
@@ -192,3 +193,37 @@ def test_a_fixed_dirpath_keeps_its_best_and_is_not_given_to_other_data(tmp_path)
     resume = (*DISCS[:2], "ckpt_path=store/last.ckpt", "trainer.max_epochs=3")
     assert "would overwrite the checkpoints" in command(tmp_path, "train", *resume, "data.count=32").err
     assert "Best checkpoint (step 6)" in succeed(tmp_path, "train", *resume)
+
+
+def test_a_random_split_is_the_same_in_the_test_a_resume_and_an_evaluation(tmp_path):
+    options = (*DISCS, "data._target_=tests.cli.project.Splitting", "seed=7", "run_dir=run", "ckpt_path=last")
+    for epochs in (1, 2):
+        succeed(tmp_path, "train", *options, f"trainer.max_epochs={epochs}")
+    evaluated(tmp_path, "run/checkpoints/last.ckpt")
+    older = load(tmp_path / "run/checkpoints/last.ckpt")
+    del older["deepsup"]["data_random"]
+    torch.save(older, tmp_path / "older.ckpt")
+    evaluated(tmp_path, "older.ckpt")
+    splits = (tmp_path / "splits").read_text().splitlines()
+    assert splits == splits[:1] * 6
+    result = command(tmp_path, "evaluate", "ckpt_path=older.ckpt", "output=run/scores.json")
+    assert "own record" in result.err
+
+
+def test_a_resume_says_what_it_leaves_out_and_keeps_the_best_of_an_earlier_monitor(tmp_path):
+    shutil.copytree(ROOT / "examples/own_project", tmp_path, dirs_exist_ok=True)
+    write_samples(tmp_path / "files")
+    options = ("--config-dir=conf", *FILES[2:], "run_dir=run", "ckpt_path=last", "+paths={root:.,data_dir:files}")
+    options += ("+data.root=${paths.data_dir}",)
+    succeed(tmp_path, "train", *options)
+    out = succeed(tmp_path, "train", *options)
+    assert ("had ended already" in out, "differ" in out, "have changed" in out) == (True, False, False)
+    assert f"data.root={tmp_path}/files" in out
+
+    best, experiment = (tmp_path / "run/checkpoints/best.ckpt").read_bytes(), tmp_path / "conf/experiment/discs.yaml"
+    experiment.write_text(experiment.read_text().replace("0.03", "0.05"))
+    (tmp_path / "files/more").touch()
+    out = succeed(tmp_path, "train", *options, "monitor=val/iou", "monitor_mode=max", "trainer.max_epochs=6")
+    assert "differ from the checkpoint in 'optimizer.lr'." in out
+    assert "Files under 'data.root' have changed" in out
+    assert (tmp_path / "run/checkpoints/best-until-step-10.ckpt").read_bytes() == best
