@@ -20,7 +20,7 @@ from ._trainer import has_loader
 def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> float | None:
     """Score the best checkpoint, or the last where none was validated, and give the monitored value."""
     if trainer.is_global_zero and trainer.global_step == run.resumed_step > 0:
-        say("The run had ended already. To train on, raise trainer.max_epochs, or whichever limit ended it.")
+        say("The run had ended already. To train on, raise its max_epochs, max_steps or early stopping's patience.")
     savers = [c for c in trainer.checkpoint_callbacks if getattr(c, "monitor", None) and c.best_model_path]
     savers.sort(key=lambda saver: saver.monitor != run.config.monitor)
     found = [("Best", Path(saver.best_model_path)) for saver in savers]

@@ -33,6 +33,10 @@ def digests_of(config: DictConfig) -> dict[str, str]:
     return {key: _digest(Path(path)) for key, path in paths_in(config).items() if exists(path)}
 
 
+def changed_since(digests: dict[str, str], config: DictConfig) -> list[str]:
+    return [key for key, digest in digests_of(config).items() if digests.get(key, digest) != digest]
+
+
 def differences(before: DictConfig, digests: dict[str, str], now: DictConfig) -> list[str]:
     """The keys that make the data other than it was."""
     old, new, paths = _settings(before), _settings(now), paths_in(now)

@@ -32,7 +32,7 @@ class ResumeRun(pl.Callback):
     def _adapt_savers(self, trainer: Any, states: dict[str, Any]) -> None:
         folders = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
         for key, state in [(key, state) for key, state in states.items() if "best_k_models" in state]:
-            stays = state["dirpath"] in folders
+            stays = state["dirpath"] in folders and any(Path(state["dirpath"]).glob("*.ckpt"))
             if stays and self._new_data:
                 raise FileExistsError(
                     f"On other data, this run would overwrite the checkpoints in {state['dirpath']}. "
@@ -56,13 +56,13 @@ class ResumeRun(pl.Callback):
             states[stopper.state_key]["patience"] = stopper.state_dict()["patience"]  # the config's, not the stored one
             if self._new_data:
                 del states[stopper.state_key]
-            elif states[stopper.state_key]["wait_count"] >= max(stopper.patience, 1):
+            elif states[stopper.state_key]["wait_count"] >= max(stopper.patience, 1) and not self._new_optimizer:
                 trainer.should_stop = True  # it had stopped the run
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
         for path in filter(Path.exists, self._outdated if trainer.is_global_zero else ()):
             kept = path.rename(path.with_stem(f"{path.stem}-until-step-{trainer.global_step}"))
-            say(f"The monitor has changed. The best checkpoint by the old one is kept as {kept}")
+            say(f"The checkpoint callback's settings have changed. Its best so far is kept as {kept}")
         for config in trainer.lr_scheduler_configs:
             scheduler: Any = config.scheduler
             if config.reduce_on_plateau and self._new_data:

@@ -45,16 +45,18 @@ def open_run(composed: DictConfig, line: CommandLine, *, leads: bool) -> Iterato
         folder, resumed, is_at_home = json.loads(os.environ[_FOR_RANKS])
         run = start(resumed and Path(resumed))
         run.folder, run.is_at_home = Path(folder), is_at_home
-    elif (own := _before_requeue(asked.folder)) is not None:
-        run = start(own)
-        run.folder, run.is_at_home = own.parent.parent, True
     else:
-        run = _choose(composed, start, asked)
-        if not asked.is_stated and run.config.name != composed.name:  # a branch goes beside the runs of its name
-            composed.name = as_text(run.config.name)
+        own = _before_requeue(asked.folder)
+        run = _choose(composed, start, asked) if own is None else start(own)
+        if own is None and not asked.is_stated and run.config.name != composed.name:
+            composed.name = as_text(run.config.name)  # a branch goes beside the runs of its name
             asked = _asked_folder(composed)
-        _place(run, asked, may_make=leads)
-        _refuse_other_job(run, line)
+            run = start(own) if (own := _before_requeue(asked.folder)) else run
+        if own is None:
+            _place(run, asked, may_make=leads)
+            _refuse_other_job(run, line)
+        else:
+            run.folder, run.is_at_home = own.parent.parent, True
     if not is_sweep() and hydra.run.dir != "." and _hydras_folder() != asked.folder:
         run.remarks.append("run_dir is the run's folder. hydra.run.dir gets Hydra's own files only.")
     run.config.run_dir, run.config.ckpt_path = as_text(run.folder), None

@@ -1,4 +1,4 @@
-"""A run's settings, in its folder and in its loggers."""
+"""A run's settings, in its folder, its checkpoints and its loggers."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from ..training._packages import is_a
+from ._data import digests_of
 from ._folders import write_whole
 from ._paths import leaves
 
@@ -18,12 +19,13 @@ _NO_SETTINGS = ("run_dir", "ckpt_path", "logger.", "callbacks.checkpoint.", "cal
 class RecordSettings(pl.Callback):
     """Not before the run is set up, so that a resume with a mistake in it leaves the folder as it was."""
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, folder: Path, record: dict[str, Any]) -> None:
+        self._folder, self._record, self._config = folder, record, record["config"]
 
     def on_fit_start(self, trainer: Any, pl_module: pl.LightningModule) -> None:
         if not trainer.is_global_zero:
             return
+        self._record["digests"] = digests_of(OmegaConf.create(self._config))  # with what prepare_data has fetched
         write_whole(self._folder / "config.yaml", OmegaConf.to_yaml(self._config))
         settings = self._as_columns()
         loggers: list[Any] = [] if trainer.fast_dev_run else trainer.loggers

@@ -13,6 +13,8 @@ from ._choices import composed_with, drop_leftovers, is_choice, with_other_choic
 from ._config import as_text, key_of, lay_over, resolved, typed_overrides
 from ._paths import anchor_paths, leaves, local
 
+_SETTLED = ("run_dir.", "init_from.", "criterion.combine.shape.")  # the command fills these in
+
 
 @dataclass
 class Run:
@@ -82,12 +84,13 @@ def _take_stored_config(run: Run, stored: dict[str, Any], unchecked: list[str]) 
 def _edited(stored: dict[str, Any], composed: DictConfig, overrides: list[str]) -> list[str]:
     """The keys that no override has set, and that are not as they were."""
     now = composed.copy()
+    drop_leftovers(now, overrides)
     anchor_paths(now)
     old, typed = dict(leaves(stored)), tuple(f"{key_of(each)}." for each in overrides if not is_choice(each))
     return [
         key
         for key, value in leaves(OmegaConf.to_container(now))
-        if old.get(key, value) != value and "${" not in str(value) and not f"{key}.".startswith((*typed, "run_dir."))
+        if old.get(key, value) != value and "${" not in str(value) and not f"{key}.".startswith((*typed, *_SETTLED))
     ]
 
 

@@ -37,13 +37,14 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
     with open_run(composed, line, leads=leads) as run:
         check_monitor(run.config)
         data, module = build_run(run)
-        last, report = run.last if saves_checkpoints(run.config) else None, RunReport()
-        own = [report, ResumeRun(run), RecordSettings(run.folder, as_plain(run.config))]
+        last = run.last if saves_checkpoints(run.config) else None
+        record, report = _record_of(run, data), RunReport()
+        own = [report, ResumeRun(run), RecordSettings(run.folder, record)]
         trainer = build_trainer(run.config, module, [SaveFinalWeights(last)] if last else [], own)
         numbers = stop_signals(trainer)
         trainer.callbacks.append(StopOnSignal(last, numbers))
         if not (is_sweep() and launches_ranks(trainer)):
-            _prepare(run, data, module, leads=leads)
+            _prepare(run, data, module, record, leads=leads)
             with passed_to_spawned_ranks(trainer, numbers):
                 trainer.fit(module, datamodule=data, ckpt_path=run.resumed, weights_only=True)
             # With training over, a warning of the job's end is no reason to stop scoring.
@@ -52,22 +53,19 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
     return _run_apart(run, line, numbers)
 
 
-def _prepare(run: Run, data: Any, module: Any, *, leads: bool) -> None:
-    carried: dict[str, Any] = {
+def _record_of(run: Run, data: Any) -> dict[str, Any]:
+    """What checkpoints carry. ``SameSplit`` and ``RecordSettings`` add to it once the data is set up."""
+    return {
         "config": as_plain(run.config),
         "overrides": run.overrides,
         "from_data": run.record.get("from_data", {}) | facts_of(data, run.config),
-        "digests": _data.digests_of(run.config) if leads else {},
         "data_random": run.record.get("data_random"),
     }
-    data.setup = SameSplit(data, carried)
-    give_orders(module, Orders(carried))
-    before = {} if run.new_data else run.record.get("digests", {})
-    if changed := [key for key, digest in carried["digests"].items() if before.get(key, digest) != digest]:
-        run.remarks.append(
-            f"Files under {listing(changed)} have changed since the checkpoint. If validation data is among them, "
-            "the best score so far no longer compares: choose another run_dir, and name the checkpoint."
-        )
+
+
+def _prepare(run: Run, data: Any, module: Any, record: dict[str, Any], *, leads: bool) -> None:
+    data.setup = SameSplit(data, record)
+    give_orders(module, Orders(record))
     if leads:
         _introduce(run, data, module)
     if run.config.get("compile"):
@@ -106,6 +104,11 @@ def _introduce(run: Run, data: Any, module: Any) -> None:
         say(
             f"The data is not the checkpoint's ({listing(run.new_data)}), so the run goes on in a folder of its own, "
             "and its best score starts afresh. To fine-tune from step 0, give init_from= in place of ckpt_path=."
+        )
+    elif (before := run.record.get("digests")) and (changed := _data.changed_since(before, run.config)):
+        say(
+            f"Files under {listing(changed)} have changed since the checkpoint. If validation data is among them, "
+            "the best score so far no longer compares: choose another run_dir, and name the checkpoint."
         )
     if run.new_optimizer:
         say("The optimizer's or the scheduler's config has changed, so their state starts afresh.")

@@ -77,14 +77,15 @@ class Schedule:
         config, module = self.config, trainer.lightning_module
         old, optimizer = config.scheduler, config.scheduler.optimizer
         lengths = _open_lengths(self.factory, self.interval, trainer, steps)
-        if not lengths or not any(config is other for other in trainer.lr_scheduler_configs):  # SWA puts its own in
+        is_in_use = any(config is other for other in trainer.lr_scheduler_configs)  # SWA puts its own in
+        if not (lengths and is_in_use and hasattr(old, "last_epoch")):
             return
-        known, self.lengths = lengths if trainer.global_step == 0 else self.lengths or {}, lengths
         is_by_hand = not module.automatic_optimization or is_overridden(module, "lr_scheduler_step")
+        known, self.lengths = lengths if trainer.global_step == 0 or is_by_hand else self.lengths or {}, lengths
         if is_by_hand or (config.interval, config.frequency) != ("step", 1):
-            position = getattr(old, "last_epoch", position)
+            position = old.last_epoch
         is_as_long = all(getattr(old, name, known.get(name)) == length for name, length in lengths.items())
-        if is_as_long and getattr(old, "last_epoch", position) == position:
+        if is_as_long and old.last_epoch == position:
             return
         for group in optimizer.param_groups:
             group["lr"] = group.pop("initial_lr", group["lr"])

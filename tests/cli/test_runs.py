@@ -9,11 +9,13 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from omegaconf import OmegaConf
+from pytorch_lightning.trainer.states import TrainerFn
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 from torch.testing import assert_close
 
+from deepsup.cli._same_split import SameSplit
 from tests.cli.commands import DISCS, ROOT, command, load, scores_of, setting, succeed
 from tests.cli.project import write_samples
 from tests.toys import loader, regressor, trainer
@@ -227,3 +229,29 @@ def test_a_resume_says_what_it_leaves_out_and_keeps_the_best_of_an_earlier_monit
     assert "differ from the checkpoint in 'optimizer.lr'." in out
     assert "Files under 'data.root' have changed" in out
     assert (tmp_path / "run/checkpoints/best-until-step-10.ckpt").read_bytes() == best
+
+
+def test_a_setup_that_is_called_again_draws_anew():
+    class Drawing(pl.LightningDataModule):
+        def setup(self, stage):
+            draws.append(torch.rand(()).item())
+
+    draws, data = [], Drawing()
+    data.setup = SameSplit(data, {})
+    data.setup(stage=TrainerFn.FITTING)
+    data.setup("fit")
+    data.setup(stage=TrainerFn.TESTING)
+    assert draws[0] == draws[2] != draws[1]
+
+
+def test_a_checkpoint_goes_on_in_an_emptied_folder_and_after_a_requeue(tmp_path):
+    succeed(tmp_path, "train", *DISCS, "balance=uncertainty", "run_dir=out", "monitor_mode=max", "trainer.max_epochs=1")
+    assert "differ" not in succeed(tmp_path, "train", *DISCS, "balance=uncertainty", "run_dir=out", "ckpt_path=last")
+    shutil.move(tmp_path / "out/checkpoints/last.ckpt", tmp_path / "in.ckpt")
+    shutil.rmtree(tmp_path / "out")
+    resume = (*DISCS[:2], "ckpt_path=in.ckpt", "trainer.max_epochs=2")
+    assert "Best checkpoint" in succeed(tmp_path, "train", *resume, "run_dir=out", "data.count=32")
+    for restarts in "01":
+        out = command(tmp_path, "train", *resume, prepare=setting(SLURM_JOB_ID="7", SLURM_RESTART_COUNT=restarts)).ok
+    (folder,) = (tmp_path / "runs/discs").iterdir()
+    assert f"Resuming {folder}" in out

@@ -154,3 +154,12 @@ def test_a_schedule_that_swa_has_replaced_is_left_alone():
     swa = pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)
     rates = rates_of(trainer(max_epochs=6, callbacks=[swa]), torch.optim.lr_scheduler.CosineAnnealingLR)
     assert rates[-12:] == pytest.approx([0.05] * 12)
+
+
+def test_a_schedule_that_does_not_show_its_position_resumes_as_it_is(tmp_path):
+    def chained(optimizer, T_max):
+        return torch.optim.lr_scheduler.ChainedScheduler([torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max)])
+
+    saving = pl.callbacks.LambdaCallback(on_train_epoch_end=partial(save_after_two, tmp_path / "half.ckpt"))
+    whole = rates_of(trainer(max_epochs=4, callbacks=[saving]), chained)
+    assert rates_of(trainer(max_epochs=4), chained, tmp_path / "half.ckpt") == pytest.approx(whole[8:])
