@@ -1,6 +1,7 @@
 """What the commands' tests name in ``_target_``."""
 
 import multiprocessing
+import os
 import time
 from pathlib import Path
 
@@ -37,10 +38,10 @@ class Workers(pl.LightningDataModule):
 
 
 class Witness(pl.Callback):
-    """Writes down that a fit has begun, and each step that it finishes."""
+    """Writes down in which process a fit has begun, and each step that it finishes."""
 
     def on_fit_start(self, trainer, pl_module):
-        Path(f"began{trainer.global_rank}").touch()
+        Path(f"began{trainer.global_rank}").write_text(str(os.getpid()))
 
     def on_train_batch_end(self, trainer, *_):
         Path(f"step{trainer.global_rank}").write_text(str(trainer.global_step))

@@ -126,3 +126,17 @@ def test_a_second_run_in_a_folder_is_refused_until_the_first_is_killed(tmp_path)
         first.kill()  # its workers live on for some seconds
         first.wait()
         succeed(tmp_path, "train", *options, "trainer.max_steps=1")
+
+
+def test_submitits_signal_saves_before_it_requeues(tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    options = ("-m", "hydra/launcher=submitit_local", *ENDLESS, *WORKERS, "run_dir=sweep", "ckpt_path=last")
+    with launched(tmp_path, *TRAIN, *options) as process:
+        wait_for(lambda: process.poll() is not None or (tmp_path / "step0").exists())
+        os.kill(int((tmp_path / "began0").read_text()), signal.SIGUSR2)
+
+        def logs():
+            return "".join(path.read_text() for path in tmp_path.glob("sweep/.submitit/*/*log*"))
+
+        wait_for(lambda: process.poll() is not None or "Resuming" in logs())
+        assert (f"Resuming {tmp_path}/sweep/0" in logs(), "Stopped at step" in logs()) == (True, True), logs()
