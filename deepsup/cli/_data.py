@@ -8,16 +8,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from ._config import resolved
 from ._paths import exists, leaves
 
 # How samples are loaded, and how the recipes vary them for training: the validation split stays what it was.
 _LOADING = re.compile(
-    r"batch_size|workers|pin_memory|prefetch|shuffle|drop_last|augment"
-    r"|^data\.(cache|download|flip|flip_axes|warp|zoom|zoom_jitter|degrees|shift|brightness)$"
+    r"batch_size|workers|pin_memory|prefetch|shuffle|drop_last|cache|augment"
+    r"|^data\.(download|flip|flip_axes|warp|zoom|zoom_jitter|degrees|shift|brightness)$"
 )
+_IN_THE_RUN = re.compile(r"\$\{(run_dir|hydra:runtime\.output_dir|hydra:run\.dir)\}")
 _FILES_SAMPLED, _BYTES_SAMPLED = 500, 4096
 
 
@@ -59,7 +60,10 @@ def describe(data: Any, config: DictConfig) -> str:
 
 
 def _settings(config: DictConfig) -> dict[str, Any]:
-    return dict(leaves(resolved(config, "data"), "data"))
+    """Without what follows the run's folder, such as a cache in it."""
+    raw = dict(leaves(OmegaConf.to_container(config.data), "data"))
+    settings = leaves(resolved(config, "data"), "data")
+    return {key: value for key, value in settings if not _IN_THE_RUN.search(str(raw.get(key)))}
 
 
 def _digest(path: Path) -> str:

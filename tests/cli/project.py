@@ -59,7 +59,7 @@ class Pooling(pl.Callback):
 class Files(pl.LightningDataModule):
     """Samples from ``samples.pt`` in a folder."""
 
-    def __init__(self, batch_size, count, root, val_root=None):
+    def __init__(self, batch_size, count, root, val_root=None, scratch=None):
         super().__init__()
         self.batch_size, self.root, self.val_root = batch_size, root, val_root
 

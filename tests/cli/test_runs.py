@@ -89,7 +89,7 @@ def test_a_resume_on_other_data_leaves_its_source_alone(tmp_path):
 
 def test_data_that_has_moved_is_the_same_and_other_data_in_its_place_is_not(tmp_path):
     write_samples(tmp_path / "scratch1")
-    options = (*FILES, "run_dir=run", "ckpt_path=last")
+    options = (*FILES, "run_dir=run", "ckpt_path=last", "+data.scratch=${run_dir}/scratch")
     succeed(tmp_path, "train", *options, "data.root=scratch1", "trainer.max_epochs=1")
     shutil.move(tmp_path / "scratch1", tmp_path / "scratch2")
     succeed(tmp_path, "train", *options, "data.root=scratch2", "trainer.max_epochs=2", "data.batch_size=4")
