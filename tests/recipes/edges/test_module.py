@@ -69,10 +69,10 @@ def test_the_benchmark_in_validation_keeps_the_monitored_score():
     assert full["val/relaxed_f"] == quick["val/relaxed_f"]
 
 
-def test_given_metrics_replace_the_relaxed_score():
+def test_given_metrics_join_the_relaxed_score():
     edges = module(metrics={"mine": RelaxedF(3)}, benchmark=["val"])
     (scores,) = trainer().validate(edges, EdgeData(size=32, scenes=16), verbose=False)
-    assert {tag[4:] for tag in scores if tag.startswith("val/")} == {"loss", "mine", "ods", "ois", "ap"}
+    assert {tag[4:] for tag in scores if tag.startswith("val/")} == {"loss", "mine", "relaxed_f", "ods", "ois", "ap"}
 
 
 def scores_on(devices):
