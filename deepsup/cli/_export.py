@@ -17,14 +17,13 @@ from .._extras import require
 from ..heads._export import OneHead, export_pruned
 from ..supervision._errors import SupervisionError
 from ..supervision._nested import tensors_in
-from ..supervision._select import one
 from ..training._module import heads_of, trained_inputs
 from . import _command
 from ._arguments import CommandLine
 from ._export_weights import export_weights
 from ._paths import local
 from ._report import say
-from ._restore import restore
+from ._restore import pick_head, restore
 
 Runner = Callable[..., list[Tensor]]
 
@@ -48,8 +47,7 @@ def export(composed: DictConfig, line: CommandLine) -> None:
     example = examples[0]
 
     def pick(outputs: Any) -> Any:
-        plan = heads_of(module, outputs, example)
-        return (plan.require_main() if pattern is None else one(plan.selection.as_they_came(), "head", pattern)).value
+        return pick_head(heads_of(module, outputs, example), pattern).value
 
     model = OneHead(module, pick).eval()
     with torch.no_grad():

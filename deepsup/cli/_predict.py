@@ -16,14 +16,13 @@ from ..recipes._files import IMAGE_SUFFIXES, list_files, read_image, stem_of
 from ..supervision._errors import SupervisionError
 from ..supervision._plan import Plan
 from ..supervision._rescale import resize
-from ..supervision._select import one
 from ..supervision._tree import Node, gather
 from ..training._module import Orders, give_orders, heads_of, trained_inputs
 from . import _command
 from ._arguments import CommandLine
 from ._paths import local
 from ._report import say
-from ._restore import restore
+from ._restore import pick_head, restore
 
 
 def main() -> None:
@@ -91,11 +90,7 @@ class _Pick:
     def __call__(self, plan: Plan) -> Node:
         self.was_asked = True
         try:
-            return (
-                plan.require_main()
-                if self.pattern is None
-                else one(plan.selection.as_they_came(), "head", self.pattern)
-            )
+            return pick_head(plan, self.pattern)
         except SupervisionError as error:
             self.error = error
             raise

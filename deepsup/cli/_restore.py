@@ -9,6 +9,9 @@ from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf
 
 from ..heads._side_heads import WithSideHeads
+from ..supervision._plan import Plan
+from ..supervision._select import one
+from ..supervision._tree import Node
 from ..training._record import read_record
 from . import _checkpoints
 from ._build import build, build_module
@@ -60,6 +63,11 @@ def restore(composed: DictConfig, *, with_data: bool = False) -> Restored:
         if isinstance(part, WithSideHeads):
             part.eval_heads = True
     return Restored(module.eval(), data, config, read_record(checkpoint))
+
+
+def pick_head(plan: Plan, pattern: str | None) -> Node:
+    """The head that a command's ``head=`` names, or else the main one."""
+    return plan.require_main() if pattern is None else one(plan.selection.as_they_came(), "head", pattern)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

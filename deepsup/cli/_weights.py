@@ -31,8 +31,7 @@ def init_from(module: nn.Module, path: Path) -> list[str]:
             "Choose the model that these weights are for."
         )
     pairs = _pairs(theirs, mine, *found[0])
-    misfits = {_layer(key) for key, source in pairs.items() if not _fits(theirs[source], mine[key])}
-    loaded = {key: source for key, source in pairs.items() if _layer(key) not in misfits}
+    loaded = _fitting(theirs, mine, pairs)
     module.load_state_dict(
         {key: theirs[loaded[_uncompiled(key)]] for key in own if _uncompiled(key) in loaded}, strict=False
     )
@@ -71,8 +70,7 @@ def _prefixes(theirs: dict[str, Tensor], mine: dict[str, Tensor]) -> list[tuple[
         below = [sum(key.startswith(p) for key in keys) / len(keys) for p, keys in ((source, theirs), (target, mine))]
         pairs = _pairs(theirs, mine, source, target)
         is_broad = min(below) > 0.5 or _are_most(pairs, mine) or _are_most(pairs.values(), theirs)
-        misfits = {_layer(key) for key, name in pairs.items() if not _fits(theirs[name], mine[key])}
-        return is_broad and any(_layer(key) not in misfits for key in pairs)
+        return is_broad and bool(_fitting(theirs, mine, pairs))
 
     for count in sorted(set(votes.values()), reverse=True)[:5]:
         tied = sorted((pair for pair, n in votes.items() if n == count), key=lambda pair: len("".join(pair)))
@@ -97,8 +95,11 @@ def _cuts(key: str) -> list[tuple[str, str]]:
     return [(key[:i], key[i:]) for i in range(len(key)) if i == 0 or key[i - 1] == "."]
 
 
-def _fits(theirs: Tensor, mine: Tensor) -> bool:
-    return is_lazy(mine) or theirs.shape == mine.shape
+def _fitting(theirs: dict[str, Tensor], mine: dict[str, Tensor], pairs: dict[str, str]) -> dict[str, str]:
+    """The pairs of the layers in which every tensor fits."""
+    shaped = [key for key in pairs if not is_lazy(mine[key])]
+    misfits = {_layer(key) for key in shaped if theirs[pairs[key]].shape != mine[key].shape}
+    return {key: source for key, source in pairs.items() if _layer(key) not in misfits}
 
 
 def _uncompiled(key: str) -> str:

@@ -90,9 +90,8 @@ class EvalNames:
             return False
         if (shape := shapes.get(_keys(node.path))) is not None:
             traits = Traits(entry.term.loss)
-            has_classes = (traits.takes_labels or traits.activation == "softmax") and shape[:1] != shape[
-                1:
-            ]  # not (B, B)
+            is_square = shape[:1] == shape[1:]  # (B, B)
+            has_classes = (traits.takes_labels or traits.activation == "softmax") and not is_square
             return has_classes and shape[1:2] != node.value.shape[1:2]
         keys = _keys(node.path)
         place = next(keys[:depth] for depth in range(len(keys), -1, -1) if not depth or keys[:depth] in self._below)

@@ -143,7 +143,7 @@ class Scores:
         if self._scoring.own_inputs is not None:
             # It may have dropped or renumbered the labels. If it has not, the void ones are still void.
             labels = (pair.target, target) if void is not None and isinstance(pair.target, Tensor) else ()
-            places: list[Any] = [each.flatten().float().cpu() == void for each in labels]
+            places: list[Any] = [each.flatten().to(target.device, torch.float32) == void for each in labels]
             void, warn = void if places and places[0].any() and torch.equal(*places) else None, unsaid
         if void is not None:
             self._ignored[node.label] = void

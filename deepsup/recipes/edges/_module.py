@@ -71,10 +71,10 @@ class EdgeModule(DeepSupervisionModule):
         metrics: dict[str, Metric] = dict(given.items()) if given else {}
         if stage in self.benchmark:
             metrics["boundary_f"] = BoundaryF(self.thresholds)
-        # Validation keeps it beside the benchmark, since a checkpoint may monitor it.
-        own: dict[str, Metric] = {"relaxed_f": RelaxedF(self.thresholds)}
         if stage == "test" and stage in self.benchmark:
             return metrics
+        # Validation keeps it beside the benchmark, since a checkpoint may monitor it.
+        own: dict[str, Metric] = {"relaxed_f": RelaxedF(self.thresholds)}
         return dict(beside(MetricCollection({**metrics}), own, self, EdgeModule).items()) if given else metrics | own
 
     def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
