@@ -134,7 +134,9 @@ def random_weights():
 
 
 def check(code, output):
-    assert (code, "Traceback" in output) == (0, False), output
+    """torchrun's agents race to leave once their workers are done, and the loser logs a harmless traceback."""
+    ours = re.sub(r".*torch/distributed/elastic/agent/\S+\] .*", "", output)
+    assert (code, "Traceback" in ours) == (0, False), output
 
 
 def together(folder, *jobs):
