@@ -153,7 +153,7 @@ class Entry:
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
             result, parts = result
             parts = {str(key): self._scalar(torch.as_tensor(part)).detach() for key, part in parts.items()}
-        return Score(self._scalar(result), parts)
+        return Score(_beside(value, self._scalar(result)), {key: _beside(value, part) for key, part in parts.items()})
 
     @contextmanager
     def _explained(self, value: Any, prepared: PreparedTarget) -> Iterator[None]:
@@ -170,10 +170,15 @@ class Entry:
             raise SupervisionError(
                 f"Head {self.name!r}: {loss_name(self.term.loss)} failed on {describe(value)} with the target "
                 f"{describe(prepared.target)}: {type(error).__name__}: {str(error).rstrip('.')}. "
-                + self._likeliest_fix(prepared)
+                + self._likeliest_fix(prepared, error)
             ) from error
 
-    def _likeliest_fix(self, prepared: PreparedTarget) -> str:
+    def _likeliest_fix(self, prepared: PreparedTarget, error: Exception) -> str:
+        if torch.are_deterministic_algorithms_enabled() and "deterministic implementation" in str(error):
+            return (
+                "Torch has no deterministic kernel for this loss on this device. Set deterministic='warn', or use a "
+                "loss of deepsup.losses: DiceCE(dice_weight=0) is the cross-entropy."
+            )
         fixes, target, traits = [], prepared.target, prepared.traits
         if traits.takes_labels and isinstance(target, Tensor) and target.dtype != torch.long:
             fixes.append("Labels must be int64: give target.long(), and resize them by 'nearest' or 'max'.")
@@ -194,6 +199,16 @@ class Entry:
 
     def _named(self, error: SupervisionError) -> SupervisionError:
         return SupervisionError(f"Head {self.name!r}: {error}")
+
+
+def _beside(head: Any, scalar: Tensor) -> Tensor:
+    """A loss's scalar on the head's device. Constants and counts are made on the CPU, whatever the head is on."""
+    like = head if isinstance(head, Tensor) else next(iter(tensors_in(head)), scalar)
+    if like.is_cpu or not scalar.is_cpu:
+        return scalar
+    if scalar.requires_grad:
+        return scalar.to(like.device)
+    return torch.full((), scalar.item(), device=like.device)  # a copy would make the host wait
 
 
 def mean_of(samples: list[Score]) -> Score:
