@@ -1,18 +1,20 @@
 """Scores segmentations at the labels' own size, and writes them to files."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule, rescale
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule, SupervisionError, rescale
 from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
 from deepsup.recipes._metrics import beside
 from deepsup.recipes.segmentation._dice import ForegroundDice
 from deepsup.recipes.segmentation._masks import write_mask
 from deepsup.recipes.segmentation._volumes import VOLUME_SUFFIXES, read_volume, write_label_volume
-from deepsup.recipes.segmentation._windows import slide
+from deepsup.recipes.segmentation._windows import needs_windows, slide
 
 
 class SegmentationModule(DeepSupervisionModule):
@@ -48,6 +50,7 @@ class SegmentationModule(DeepSupervisionModule):
         options.setdefault("metrics", {"dice": ForegroundDice(ignore_index)})
         super().__init__(criterion, model, **options)
         self._ignore_index = ignore_index
+        self._patch: Tensor | None = None
         self.spatial_dims, self.window = spatial_dims, window
         self.input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES if spatial_dims == 2 else VOLUME_SUFFIXES
 
@@ -56,13 +59,39 @@ class SegmentationModule(DeepSupervisionModule):
         return given and beside(given, {"dice": ForegroundDice(self._ignore_index)}, self, SegmentationModule)
 
     def infer(self, *inputs: Any) -> Any:
-        return self(*inputs) if self.window is None else slide(self, inputs[0], self.window)
+        """Every output. On an input larger than ``window``, each map is blended from windows at its own size."""
+        if self._patch is not None:
+            return self(self._patch)
+        if self.window is None or not needs_windows(inputs, self.window):
+            return self(*inputs)
+        return slide(self, inputs[0], self.window)
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        """The main head. Windows blend no other, unless ``infer`` is overridden, which may need them all."""
+        predict = partial(super().predict_step, batch, batch_idx, dataloader_idx)
+        if self.window is None or getattr(self.infer, "__func__", None) is not SegmentationModule.infer:
+            return predict()
+        inputs = self.split_batch(batch)[0]
+        inputs = inputs if type(inputs) is tuple else (inputs,)
+        if not needs_windows(inputs, self.window):
+            return predict()
+
+        def head_of(patch: Tensor) -> Any:
+            # Only the base class knows which head is asked for, so it picks from what infer gives for this patch.
+            self._patch = patch
+            try:
+                return predict()
+            finally:
+                self._patch = None
+
+        return slide(head_of, inputs[0], self.window, lean=True)
 
     def metric_inputs(self, head: Tensor, target: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
         """The head enlarged to the whole labels, so that all heads are judged on the same pixels."""
         labels = self.split_batch(batch)[1]
         return rescale(head.float(), labels.shape[2 - head.ndim :], "linear"), labels
 
+    @torch.no_grad()
     def predict_file(self, source: Path, destination: Path) -> Path:
         """Write each pixel's class: a palette PNG for a picture, NIfTI on the same grid for a volume."""
         image = read_image(source) if self.spatial_dims == 2 else read_volume(source)
@@ -71,10 +100,30 @@ class SegmentationModule(DeepSupervisionModule):
                 f"{source} has {len(image)} channels, but the network takes {channels}. "
                 "Give it the channels that it was trained on."
             )
-        logits = self.predict_step((image[None].to(self.device), None))
-        labels = rescale(logits[0], image.shape[1:], "linear").argmax(0).cpu()
+        size, logits = image.shape[1:], self.predict_step((image[None].to(self.device), None))
+        del image
+        labels = _top_classes(logits, size).cpu()
+        del logits
         if self.spatial_dims == 2:
             write_mask(labels, path := destination.with_name(destination.name + ".png"))
         else:
             write_label_volume(labels, path := destination.with_name(destination.name + ".nii.gz"), like=source)
         return path
+
+
+def _top_classes(logits: Any, size: torch.Size) -> Tensor:
+    """The argmax of logits ``(1, C, *S)`` enlarged to ``size``, with one class enlarged at a time."""
+    if not isinstance(logits, Tensor) or logits.ndim != len(size) + 2:
+        found = f"has the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else "holds several"
+        raise SupervisionError(
+            f"Labels need one map of logits (B, C, *S), but the head to predict with {found}. Name a map with head=, "
+            "or with the criterion's main=."
+        )
+    classes = logits[0]
+    labels = torch.zeros(size, dtype=torch.uint8 if len(classes) <= 256 else torch.int32, device=classes.device)
+    best = rescale(classes[0], size, "linear").clone(memory_format=torch.contiguous_format)
+    for label in range(1, len(classes)):
+        scores = rescale(classes[label], size, "linear")
+        labels.masked_fill_(scores > best, label)
+        best.clamp_(min=scores)
+    return labels

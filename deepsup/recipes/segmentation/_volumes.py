@@ -44,7 +44,8 @@ def read_volume(path: Path) -> Tensor:
     # Registration tools mark what lies outside the scan with NaN.
     known = voxels.isfinite()
     for channel, mask in zip(voxels, known, strict=True):
-        deviation, mean = torch.std_mean(channel[mask], correction=0)
+        # NumPy selects by a mask directly, where torch would first list 24 bytes of indices for each voxel.
+        deviation, mean = torch.std_mean(torch.from_numpy(channel.numpy()[mask.numpy()]), correction=0)
         channel.sub_(mean).div_(deviation if deviation > 0 else 1)
     return voxels.masked_fill_(~known, 0)
 

@@ -1,42 +1,152 @@
 """Inference on an input that is too large to take in one piece."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from deepsup import rescale
-from deepsup._extras import require
+from deepsup import SupervisionError
+from deepsup.recipes.segmentation._blending import Blend, collector_for
+from deepsup.recipes.segmentation._outputs import Path, items_by_path, map_items, name_of
+from deepsup.recipes.segmentation._tiling import Sides, Window, box_of, common_steps, tile
 
-# On a CPU, torch convolves a batch of one small volume by a much slower route.
 _WINDOWS_AT_ONCE = 4
+# On a CPU, torch convolves a batch of one small volume by a route that is far slower and takes more memory.
+_FEWEST_ON_CPU = 2
+# A network's activations are several times its logits, so a lean pass covers at most this share of the input.
+_LEAN_SHARE = 1 / 32
 
 
-def slide(network: Callable[[Tensor], Any], images: Tensor, window: Sequence[int]) -> Any:
-    """What ``network(images)`` returns, every head of it, blended from windows that overlap by half."""
-    size = images.shape[2:]
-    window = [min(sides) for sides in zip(window, size, strict=True)]
-    if window == list(size):
-        return network(images)
+def needs_windows(inputs: Sequence[Any], window: Sequence[int]) -> bool:
+    """Whether the input is larger than the window. Raises if windows can't cover it."""
+    images = inputs[0]
+    if not isinstance(images, Tensor) or images.ndim != len(window) + 2:
+        found = f"the shape {tuple(images.shape)}" if isinstance(images, Tensor) else f"a {type(images).__name__}"
+        raise SupervisionError(
+            f"module.window={list(window)} slides over a tensor (B, C, *S) with {len(window)} spatial axes, but got "
+            f"{found}. Correct module.spatial_dims and module.window, or set module.window=null."
+        )
+    is_larger = any(length > side for length, side in zip(images.shape[2:], window, strict=True))
+    if is_larger and len(inputs) > 1:
+        raise SupervisionError(
+            f"module.window slides over one input, but the network is given {len(inputs)}. Join them as channels "
+            "of one tensor, override infer, or set module.window=null."
+        )
+    return is_larger and len(images) > 0
 
-    structure: Any = None
-    head_sizes: list[Sequence[int]] = []
 
-    def enlarged_heads(patch: Tensor) -> tuple[Tensor, ...]:
-        # Windows start between a coarse head's pixels, so they line up only at full size.
-        nonlocal structure, head_sizes
-        heads, structure = tree_flatten(network(patch))
-        head_sizes = [head.shape[2:] for head in heads]
-        return tuple(rescale(head.float(), window, "linear") for head in heads)
+def slide(network: Callable[[Tensor], Any], images: Tensor, window: Sequence[int], *, lean: bool = False) -> Any:
+    """What ``network(images)`` returns, each map blended at its own size from windows that overlap by half.
 
-    inferers = require("monai.inferers", "recipes")
-    blended = inferers.sliding_window_inference(
-        images, window, sw_batch_size=_WINDOWS_AT_ONCE, predictor=enlarged_heads, overlap=0.5, mode="gaussian"
+    Args:
+        images: ``(B, C, *S)``.
+        lean: Take fewer windows at once where four would be a large part of the input.
+    """
+    size = tuple(images.shape[2:])
+    sides = tuple(map(min, zip(window, size, strict=True)))
+    share = int(_LEAN_SHARE * len(images) * math.prod(size) / math.prod(sides))
+    at_once = min(max(share, _FEWEST_ON_CPU if images.is_cpu else 1), _WINDOWS_AT_ONCE) if lean else _WINDOWS_AT_ONCE
+    windows = tile(len(images), size, sides)
+
+    first = windows[:at_once]
+    outputs = network(_cut(images, first))
+    ready = [(first, items_by_path(outputs))]
+    stacks = _stacked_first(network, images, *ready[0])
+    layout = map_items(
+        lambda path, value: collector_for(path, value, len(first), images, sides, int(path in stacks)), outputs
     )
-    heads = [
-        rescale(head, [math.ceil(n * h / w) for n, h, w in zip(size, sides, window, strict=True)], "linear")
-        for head, sides in zip([blended] if isinstance(blended, Tensor) else blended, head_sizes, strict=True)
-    ]
-    return tree_unflatten(heads, structure)
+    collectors = items_by_path(layout)
+    blends = {path: each for path, each in collectors.items() if isinstance(each, Blend)}
+    del outputs
+
+    # A window that starts between a coarse head's pixels can't be added to it, so those heads get their own.
+    for steps, heads in _by_steps(blends, sides).items():
+        own = tile(len(images), size, sides, steps)
+        if own[-1].sides != sides:
+            if (corner := _try_longer(network, images, own[-1], blends)) is None:
+                own = tile(len(images), size, sides, steps, pad=True)
+            else:
+                ready.append(([own[-1]], corner))
+            del corner
+        for blend in heads.values():
+            blend.windows = set(own)
+
+    def add(group: list[Window], values: dict[Path, Any]) -> None:
+        if odd := values.keys() ^ collectors.keys():
+            raise SupervisionError(
+                f"The network's {min(map(name_of, odd))} comes in some windows only. Return the same outputs for "
+                "every input, or set module.window=null."
+            )
+        for path, collector in collectors.items():
+            collector.add(values[path], group)
+
+    wanted = set().union(*(blend.windows for blend in blends.values())) or set(windows)
+    while ready:
+        wanted.difference_update(ready[-1][0])
+        add(*ready.pop())
+    for group in _groups(sorted(wanted), at_once):
+        add(group, items_by_path(network(_cut(images, group))))
+    return map_items(lambda _, collector: collector.result(), layout)
+
+
+def _stacked_first(
+    network: Callable[[Tensor], Any], images: Tensor, group: list[Window], values: dict[Path, Any]
+) -> set[Path]:
+    """The stacks ``(heads, B, C, *S)``. Where heads and windows are as many, another number of windows tells."""
+    count = len(group)
+    lengths = {
+        path: len(value)
+        for path, value in values.items()
+        if isinstance(value, Tensor) and value.ndim == images.ndim + 1 and value.shape[1] == count
+    }
+    if count not in lengths.values():
+        return set(lengths)
+    again = items_by_path(network(_cut(images, group * 2 if count == 1 else group[:1])))
+    return {path for path, length in lengths.items() if len(again.get(path, ())) == length}
+
+
+def _by_steps(blends: dict[Path, Blend], window: Sides) -> dict[Sides, dict[Path, Blend]]:
+    """The heads by the steps of their windows. Coarse heads share theirs, unless that would leave gaps."""
+    own = {path: common_steps([blend.scales]) for path, blend in blends.items()}
+    shared = common_steps([blend.scales for blend in blends.values()])
+    groups: dict[Sides, dict[Path, Blend]] = defaultdict(dict)
+    for path, steps in own.items():
+        shares = max(steps) > 1 and all(step <= side for step, side in zip(shared, window, strict=True))
+        groups[shared if shares else steps][path] = blends[path]
+    return groups
+
+
+def _try_longer(
+    network: Callable[[Tensor], Any], images: Tensor, window: Window, heads: dict[Path, Blend]
+) -> dict[Path, Any] | None:
+    """The outputs for a longer window, which show how the network rounds an odd side; ``None`` if it takes none."""
+    try:
+        values = items_by_path(network(_cut(images, [window])))
+    except (RuntimeError, ValueError, AssertionError):  # skip connections that don't fit, or a fixed input size
+        return None
+    return values if all(blend.accepts(values.get(path), [window]) for path, blend in heads.items()) else None
+
+
+def _groups(windows: Iterable[Window], count: int) -> Iterator[list[Window]]:
+    """Batches of about ``count`` windows of one size, evened out so that none is left over alone."""
+    by_sides = defaultdict(list)
+    for window in windows:
+        by_sides[window.sides].append(window)
+    for alike in by_sides.values():
+        parts = len(alike) if count == 1 else max(min(math.ceil(len(alike) / count), len(alike) // 2), 1)
+        yield from (alike[i * len(alike) // parts : (i + 1) * len(alike) // parts] for i in range(parts))
+
+
+def _cut(images: Tensor, windows: Sequence[Window]) -> Tensor:
+    patches = []
+    for sample, start, sides in windows:
+        patch = box_of(images.as_subclass(Tensor)[sample : sample + 1], start, sides)
+        missing = [side - found for side, found in zip(sides, patch.shape[2:], strict=True)]
+        if any(missing):
+            patch = F.pad(patch, [end for count in reversed(missing) for end in (0, count)], mode="replicate")
+        patches.append(patch)
+    return torch.cat(patches)

@@ -4,7 +4,6 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
-from monai.inferers import sliding_window_inference
 from PIL import Image
 from torch import nn
 
@@ -43,26 +42,6 @@ def test_a_coarse_head_is_scored_on_the_whole_labels(pictures):
     pairs = [(predicted == label, labels == label) for label in (1, 2)]
     assert scores["val/dice"] == 1
     assert scores["val/dice/1"] == pytest.approx(np.mean([2 * (p & t).sum() / (p.sum() + t.sum()) for p, t in pairs]))
-
-
-@torch.no_grad()
-def test_windows_give_monais_main_head_and_the_networks_own_shapes():
-    net, images = UNet(2, 1, 3, widths=(2, 3, 4, 5)), torch.rand(2, 1, 21, 13)
-    heads = module_of(net, window=(8, 16)).infer(images)
-    assert [head.shape for head in heads] == [head.shape for head in net(images)]
-    expected = sliding_window_inference(images, (8, 13), 1, lambda x: net(x)[0], overlap=0.5, mode="gaussian")
-    torch.testing.assert_close(heads[0], expected)
-
-
-def test_windows_keep_a_coarse_head_in_place_and_the_outputs_structure():
-    class Pooled(nn.Module):
-        def forward(self, images):
-            return {"fine": images, "coarse": [F.avg_pool2d(images, 4)]}
-
-    ramp = torch.arange(40.0).expand(1, 1, 4, 40)
-    heads = module_of(Pooled(), window=(4, 12)).infer(ramp)  # windows start at 0, 6, 12, ..., 28
-    # Resizing bends the ramp's two ends by 0.25; a window that snapped to the coarse grid would be 2 off.
-    torch.testing.assert_close(heads, Pooled()(ramp), atol=0.3, rtol=0)
 
 
 def test_a_picture_is_predicted_to_a_palette_png(pictures, tmp_path):

@@ -1,0 +1,77 @@
+"""A network's outputs: their items by path, and a stand-in for one that windows can't give."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepsup import SupervisionError
+
+Path = tuple[Any, ...]
+
+_READ_NO_VALUES = ("__get__", "__len__", "dim", "size", "numel", "is_floating_point", "is_complex", "new_zeros")
+
+
+def map_items(function: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
+    """Containers of the same kinds as in ``value``, with ``function(path, item)`` in the place of each item."""
+    if isinstance(value, list | tuple):
+        keys = getattr(value, "_fields", range(len(value)))
+        items = [map_items(function, item, (*path, key)) for key, item in zip(keys, value, strict=True)]
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, Mapping):
+        mapping = copy.copy(value) if isinstance(value, dict) else {}
+        for key, item in value.items():
+            mapping[key] = map_items(function, item, (*path, key))
+        return mapping
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            item = map_items(function, getattr(value, field.name, None), (*path, field.name))
+            object.__setattr__(record, field.name, item)  # it may be frozen
+        return record
+    return function(path, value)
+
+
+def items_by_path(outputs: Any) -> dict[Path, Any]:
+    items: dict[Path, Any] = {}
+    map_items(items.setdefault, outputs)
+    return items
+
+
+def name_of(path: Path) -> str:
+    return f"output {'/'.join(map(str, path))!r}" if path else "output"
+
+
+class Undefined(Tensor):
+    """An output that has no value under windows. It raises only when read, so one that nothing scores does no harm."""
+
+    message: str
+
+    @classmethod
+    def like(cls, tensor: Tensor, path: Path, reason: str) -> "Undefined":
+        stand_in = tensor.new_full((), torch.nan if tensor.is_floating_point() else 0).expand(tensor.shape)
+        undefined = stand_in.as_subclass(cls)
+        undefined.message = (
+            f"Sliding windows can't give the network's {name_of(path)} for the whole input: {reason}. Set "
+            "module.window=null to take each case whole, or return None in its place in eval mode."
+        )
+        return undefined
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Undefined({self.message!r})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        undefined = next(item for item in items_by_path((args, kwargs)).values() if isinstance(item, cls))
+        if func.__name__ in _READ_NO_VALUES:
+            result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            if not isinstance(result, Tensor):
+                return result
+            if func.__name__ == "new_zeros":
+                return result.as_subclass(Tensor)
+        raise SupervisionError(undefined.message)
