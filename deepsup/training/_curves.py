@@ -9,13 +9,30 @@ from torch import Tensor
 
 from ..supervision._engine import Breakdown
 from ..supervision._errors import listing
-from ..supervision._ranks import from_every_rank
+from ..supervision._ranks import from_every_rank, mean_over_ranks
 from ._logging import log_scalars
 from ._packages import Trainer
 from ._setups import logs_after
 
 _LOSS = "head_loss/train/"
 _MOST_UNREAD = 200  # batches whose losses may wait on a GPU, however rarely the Trainer logs
+
+
+class _StepMean:
+    """The loss over all ranks and an optimizer step's batches so far, without the host looking at it.
+
+    A scheduler may monitor it at any step, and ranks that saw different values would drift apart.
+    """
+
+    def __init__(self) -> None:
+        self._step, self._batches = -1, 0
+        self._sum: Tensor | float = 0.0
+
+    def add(self, step: int, loss: Tensor) -> Tensor:
+        if step != self._step:
+            self._step, self._batches, self._sum = step, 0, 0.0
+        self._sum, self._batches = mean_over_ranks(loss) + self._sum, self._batches + 1
+        return self._sum / self._batches
 
 
 class Curves:
@@ -25,16 +42,18 @@ class Curves:
         self._weights: dict[str, float | Tensor] = {}
         self._step = -1
         self._values: dict[str, list[float]] = defaultdict(list)
+        self._on_device = _StepMean()
 
     def add(self, step: int, breakdown: Breakdown) -> None:
         with torch.no_grad():
             values = torch.stack([breakdown.total, *breakdown.losses.values(), *breakdown.parts.values()])
         self._unread.append((step, list(breakdown.losses), list(breakdown.parts), values))
         self._weights = breakdown.weights
-        if _reads_for_free(values) or len(self._unread) >= _MOST_UNREAD:
+        is_free = _reads_for_free(values)
+        if not is_free:
+            self._trainer.callback_metrics["train/loss"] = self._on_device.add(step, values[0])
+        if is_free or len(self._unread) >= _MOST_UNREAD:
             self.read()
-        else:
-            self._trainer.callback_metrics["train/loss"] = breakdown.total.detach()
 
     def log_after(self, step: int) -> None:
         """At the end of the batch that began at this optimizer step."""
