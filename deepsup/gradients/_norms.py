@@ -134,7 +134,9 @@ class SampleNorms:
                         )
         # A hook has run on each sample's gradient. That is the sample's share of the step only if the hook is linear.
         wholes = zip(hooked, _backward(losses, hooked, seed), strict=True)
-        if odd := [p for p, g in wholes if g is not None and norm_of(sums[p] - g.to_dense()) > _ROUNDING * sizes[p]]:
+        differs = {p: norm_of(sums[p] - g.to_dense()) > _ROUNDING * sizes[p] for p, g in wholes if g is not None}
+        if differs and torch.stack(list(differs.values())).any():  # one wait for a GPU, however many hooks
+            odd = [parameter for parameter in differs if differs[parameter]]
             raise RuntimeError(
                 f"{self._who} can't split the gradient of {listing(parameters[p] for p in odd)} by sample, as a hook "
                 "changes it in a way that is not linear. Change .grad after the backward instead."

@@ -36,7 +36,7 @@ def read_cells(grid: Tensor, num_classes: int) -> Cells:
     offsets, sizes = proposals[..., :4].sigmoid().chunk(2, -1)
     cell = torch.arange(rows * columns, device=grid.device)
     corners = torch.stack([cell % columns, cell // columns], -1)
-    counts = grid.new_tensor([columns, rows])
+    counts = torch.stack([grid.new_full((), columns), grid.new_full((), rows)])  # new_tensor would make a GPU wait
     middles, halves = (corners[:, None] + offsets) / counts, sizes.square() / 2
     boxes = torch.cat([middles - halves, middles + halves], -1)
     return Cells(values[:, :num_classes], boxes, proposals[..., 4], (corners + 0.5) / counts)
