@@ -17,6 +17,11 @@ class Incomparable(Exception):
     """Finite differences can't tell. The message says why."""
 
 
+def in_float64(values: Tensor) -> Tensor:
+    """On the host, since MPS has no float64."""
+    return values.detach().cpu().double()
+
+
 def disagreement(function: Function, x: Tensor) -> str | None:
     """How the gradient of ``function`` near ``x`` differs from its slope, if it does.
 
@@ -26,9 +31,9 @@ def disagreement(function: Function, x: Tensor) -> str | None:
     generator = torch.Generator().manual_seed(0)  # the function may reset the global one
 
     def noise(like: Tensor) -> Tensor:
-        return torch.rand(like.shape, generator=generator, dtype=torch.float64).to(like)
+        return torch.rand(like.shape, generator=generator, dtype=torch.float64).to(like.dtype).to(like.device)
 
-    size = float(x.double().square().mean().sqrt()) or 1.0
+    size = float(in_float64(x).square().mean().sqrt()) or 1.0
     # Towards 0 and never across it, so that probabilities and the like stay what they are.
     nudged = torch.where(x == 0, 0.05 * size * noise(x), x * (1 - 0.05 * noise(x)))
     room = nudged.abs().clamp(max=size)
@@ -58,7 +63,7 @@ def _is_half(output: Tensor) -> bool:
 
 
 def _at(function: Function, x: Tensor) -> list[Tensor]:
-    return [output.detach().double() for output in function(x.detach().requires_grad_())]
+    return [in_float64(output) for output in function(x.detach().requires_grad_())]
 
 
 def _compare(
@@ -66,9 +71,9 @@ def _compare(
 ) -> str | None:
     x = x.detach().requires_grad_()
     outputs = function(x)
-    seeds = [weight.to(output.dtype, copy=True) for weight, output in zip(weights, outputs, strict=True)]
+    seeds = [w.to(output.dtype, copy=True).to(output.device) for w, output in zip(weights, outputs, strict=True)]
     (gradient,) = torch.autograd.grad(outputs, x, seeds, allow_unused=True, materialize_grads=True)
-    terms = gradient.to_dense().double() * direction
+    terms = in_float64(gradient.to_dense()) * direction.cpu()
     claimed, typical = float(terms.sum()), float(terms.norm())
 
     slopes = []

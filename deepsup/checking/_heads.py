@@ -14,7 +14,7 @@ from ..supervision._nested import map_tensors, tensors_in
 from ..supervision._rescale import resize
 from ..supervision._targets import mode_for
 from ..supervision._traits import Traits, loss_name
-from ._differences import Incomparable, disagreement
+from ._differences import Incomparable, disagreement, in_float64
 from ._report import Findings, Row
 
 
@@ -83,16 +83,20 @@ def _examine_target(entry: Entry, row: Row, findings: Findings) -> None:
 
 
 def _foreground(target: Tensor, ignore_index: int | None) -> Tensor:
-    values = target.double().nan_to_num()
+    values = in_float64(target).nan_to_num()
     return (values != 0) & (values != (ignore_index or 0))
 
 
 def _is_label_map(target: Tensor, head: Tensor, ignore_index: int | None) -> bool:
     """Class numbers, as against a binary mask, which blends into soft labels, or a field of measurements."""
-    values = target.double()[_foreground(target, ignore_index)]
+    values = in_float64(target)[_foreground(target, ignore_index)]
     if (target.ndim == head.ndim and target.shape[1] != 1) or not torch.equal(values, values.round()):
         return False
     return head.shape[1] > 1 or (not target.is_floating_point() and 1 < len(values.unique()) < 256)
+
+
+def _widest(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float32 if tensor.is_mps else torch.float64) if tensor.is_floating_point() else tensor
 
 
 def _compare_external(entry: Entry, name: str, findings: Findings) -> None:
@@ -100,7 +104,7 @@ def _compare_external(entry: Entry, name: str, findings: Findings) -> None:
     prepared = entry.prepared()
     if entry.spec.per_sample:
         value, prepared = entry.samples()[0]
-    value, state = map_tensors(lambda t: t.double() if t.is_floating_point() else t, value), RandomState.now()
+    value, state = map_tensors(_widest, value), RandomState.now()
     for tensor in (tensor for tensor in tensors_in(value) if tensor.requires_grad):
 
         def function(x: Tensor, replaced: Tensor = tensor) -> list[Tensor]:

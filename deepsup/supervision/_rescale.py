@@ -146,21 +146,38 @@ def _max(values: Tensor, size: Size) -> Tensor:
         if old % new == 0:
             values = _fold(values, axis, old // new, torch.maximum)
             continue
-        # Adaptive pooling's windows, each padded to the widest by repeating its last position.
-        edges = torch.arange(new + 1, device=values.device) * old
-        first, last = edges[:-1] // new, (edges[1:] - 1) // new
-        windows = torch.minimum(first[:, None] + torch.arange(old // new + 2, device=values.device), last[:, None])
-        values = values.index_select(axis, windows.flatten()).unflatten(axis, windows.shape).amax(axis)
+        values = _windows(values, axis, new)[0].amax(axis)
     return values
+
+
+def _windows(values: Tensor, axis: int, new: int) -> tuple[Tensor, Tensor]:
+    """Adaptive pooling's windows, on the axes ``(axis - 1, axis)``, and which of their places are no padding.
+
+    Each is padded to the widest by repeating its last position.
+    """
+    old = values.shape[axis]
+    edges = torch.arange(new + 1, device=values.device) * old
+    first, last = edges[:-1, None] // new, (edges[1:, None] - 1) // new
+    positions = first + torch.arange(old // new + 2, device=values.device)
+    windows = values.index_select(axis, torch.minimum(positions, last).flatten()).unflatten(axis, positions.shape)
+    return windows, (positions <= last).view(*positions.shape, *[1] * (-1 - axis))
 
 
 def _area(values: Tensor, size: Size) -> Tensor:
     old = values.shape[-len(size) :]
     if any(length % new for length, new in zip(old, size, strict=True)):
-        return _interpolate(values, size, "area")
+        # MPS pools neither volumes nor sizes that don't divide.
+        return _area_by_axis(values, size) if values.is_mps else _interpolate(values, size, "area")
     for axis, new in enumerate(size, -len(size)):
         values = _fold(values, axis, old[axis] // new, torch.add)
     return values / (old.numel() // torch.Size(size).numel())
+
+
+def _area_by_axis(values: Tensor, size: Size) -> Tensor:
+    for axis, new in enumerate(size, -len(size)):
+        windows, inside = _windows(values, axis, new)
+        values = torch.where(inside, windows, 0).sum(axis) / inside.sum(axis)
+    return values
 
 
 def _linear(values: Tensor, size: Size) -> Tensor:
