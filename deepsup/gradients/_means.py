@@ -47,12 +47,8 @@ def with_batch_divisor(entry: Entry, samples: Samples, count: int) -> SampleLoss
     if not counted:
         return entry.score_on
     pixels = sum_over_ranks(torch.stack(counted).sum())
-
-    def loss(value: Any, prepared: PreparedTarget) -> Score:
-        rest, summed = entry.summed(value, prepared)
-        return Score(rest + summed * (pixels > 0) * count / (pixels + (pixels == 0)), {})
-
-    return loss
+    scale = count * (pixels > 0) / (pixels + (pixels == 0))
+    return lambda value, prepared: Score(entry.scaled(value, prepared, scale), {})
 
 
 def doubt_mean(entry: Entry, batches_seen: int) -> str | None:
@@ -87,8 +83,13 @@ def _known_cause(prepared: PreparedTarget, may_look: bool) -> str | None:
     if may_look and (setting := traits.uneven_by()):
         return setting
     may_look = may_look or (divisor is not None and divisor.is_cpu)
-    ignores = may_look and traits.ignore_index is not None and (prepared.target.double() == traits.ignore_index).any()
+    ignores = may_look and traits.ignore_index is not None and (_widest(prepared.target) == traits.ignore_index).any()
     return "ignored labels" if ignores else None
+
+
+def _widest(labels: Tensor) -> Tensor:
+    """Compared with uint8, -100 would wrap round to 156."""
+    return labels if labels.is_floating_point() else labels.long()
 
 
 def _differs_on_a_few(entry: Entry, turn: int) -> bool:

@@ -1,5 +1,6 @@
 """Losses for dense heads, made to be called on many heads a step. All take ``mask=``."""
 
+from . import _cross_entropy as _cross_entropy  # it signs up with the criterion
 from ._balanced import BalancedBCE
 from ._dice import DiceBCE, DiceCE
 from ._external import ExternalLoss

@@ -1,12 +1,13 @@
 """HED's class-balanced cross-entropy."""
 
-import torch
 from torch import Tensor
 
-from ._kernel import times
-from ._loss import DenseLoss, PixelMean, divisor
-from ._sigmoid import WeightedBCE
-from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
+from ._kernel import by_sample, times
+from ._loss import DenseLoss
+from ._pixels import PixelLoss
+from ._reduction import divisor
+from ._stage import Stage
+from ._targets import counted, fit_mask, fit_target
 
 
 class BalancedBCE(DenseLoss):
@@ -21,6 +22,7 @@ class BalancedBCE(DenseLoss):
     Args:
         ignore_index: A target value that marks pixels which don't count. All others lie in 0..1.
 
+    >>> import torch
     >>> edges = torch.tensor([[1, 0, 0, 0, 2]])
     >>> BalancedBCE(ignore_index=2)(torch.zeros(1, 1, 5), edges)  # (3/4 + 3 × 1/4) × log(2) / 4
     tensor(0.2599)
@@ -32,15 +34,8 @@ class BalancedBCE(DenseLoss):
     def __init__(self, ignore_index: int | None = None) -> None:
         super().__init__(ignore_index)
 
-    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> PixelMean:
-        dtype = sum_dtype(head)
-        target, weight = drop_uncounted(
-            fit_target(head, target), fit_mask(head, mask, self._check), self.ignore_index, dtype
-        )
-        self._check.shares(target)
-        target = target.to(dtype)
-        count = counted(target, weight)
-        positive = times(target, weight)
-        share = (positive.sum((1, 2)) / divisor(count)).view(-1, 1, 1)
-        both = times(torch.lerp(share, 1 - share, target), weight)
-        return PixelMean.of(WeightedBCE(positive, 1 - share, both), count.sum())
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> Stage:
+        pixels = PixelLoss("sigmoid", fit_target(head, target), fit_mask(head, mask, self._check), self.ignore_index)
+        pixels = pixels.cleaned(head, self._check)
+        share = by_sample(times(pixels.target, pixels.weight)) / divisor(counted(pixels.target, pixels.weight))
+        return Stage(pixels._replace(on=1 - share, off=share), head, self._check)

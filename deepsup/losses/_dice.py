@@ -1,60 +1,16 @@
 """Soft Dice plus cross-entropy, over a softmax or over sigmoids."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..supervision._errors import SupervisionError, describe
-from ..supervision._ranks import sharing_ranks
-from ._kernel import Kernel, pixel_sums, times
-from ._loss import DenseLoss, divisor, over_ranks
-from ._sigmoid import DenseSigmoid
-from ._softmax import DenseSoftmax, IndexedSoftmax
-from ._targets import counted, drop_uncounted, fit_mask, fit_target, sum_dtype
-
-_FEW_CLASSES = 12  # up to here, DenseSoftmax is the quicker kernel for labels
-
-
-class _DiceStages(NamedTuple):
-    options: "_Dice"
-    kernel: Kernel
-    volume: Tensor  # Σ w·t, (B, C, 1)
-    pixels: Tensor  # what the cross-entropy's sum is divided by
-    class_weight: Tensor | None  # (C, 1)
-
-    def loss(self, head: Tensor) -> Tensor:
-        dice, entropy, pixels = self._sums(head)
-        return torch.addcdiv(dice, entropy, pixels, value=self.options.ce_weight)
-
-    def terms(self, head: Tensor) -> tuple[Tensor, Tensor]:
-        dice, entropy, pixels = self._sums(head)
-        return dice, self.options.ce_weight * entropy / pixels
-
-    def _sums(self, head: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The weighted Dice term, the cross-entropy's sum, and its divisor."""
-        overlap, predicted, entropy = pixel_sums(self.kernel, head)
-        size, pixels, batch_dice = predicted + self.volume, self.pixels, self.options.batch_dice
-        if batch_dice:
-            overlap, size, entropy, pixels = over_ranks(head, overlap.sum(0), size.sum(0), entropy, pixels)
-        losses = self._dice_losses(overlap, size)
-        if batch_dice or (sharing_ranks(head) == 1 and len(head) > 0):
-            dice = losses.mean()
-        else:
-            terms = losses.new_full((), losses.numel())
-            total, terms, entropy, pixels = over_ranks(head, losses.sum(), terms, entropy, pixels)
-            dice = total / divisor(terms)
-        return self.options.dice_weight * dice, entropy, divisor(pixels)
-
-    def _dice_losses(self, overlap: Tensor, size: Tensor) -> Tensor:
-        """1 − Dice of the classes that are scored, from sums ``(..., C, 1)``."""
-        smooth = self.options.smooth
-        losses = torch.sub(size, overlap, alpha=2) / (size + smooth if smooth else divisor(size))
-        first = 0 if self.options.include_background or losses.shape[-2] == 1 else 1
-        if losses.shape[-2] - first > 1:  # as in MONAI, a lone class has no other to be weighed against
-            losses = times(losses, self.class_weight)
-        return losses[..., first:, :] if first else losses
+from ._loss import DenseLoss
+from ._pixels import PixelLoss
+from ._reduction import Dice, Reduction
+from ._stage import Stage
+from ._targets import fit_mask, fit_target, sum_dtype
 
 
 class _Dice(DenseLoss):
@@ -83,6 +39,12 @@ class _Dice(DenseLoss):
         self.include_background, self.batch_dice, self.smooth = include_background, batch_dice, smooth
         self.dice_weight, self.ce_weight = dice_weight, ce_weight
         self.register_buffer("class_weight", _as_class_weight(class_weight), persistent=False)
+
+    def _stage(self, pixels: PixelLoss, head: Tensor) -> Stage:
+        class_weight = self._class_weight(head)
+        dice = Dice(self.dice_weight, self.smooth, self.batch_dice, self.include_background, class_weight)
+        reduction = Reduction(dice if pixels.dice else None, self.ce_weight)
+        return Stage(pixels._replace(on=class_weight), head, self._check, reduction)
 
     def _class_weight(self, head: Tensor) -> Tensor | None:
         if self.class_weight is None:
@@ -120,7 +82,7 @@ class DiceCE(_Dice):
 
     _activation = "softmax"
 
-    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> _DiceStages:
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> Stage:
         target = fit_target(head, target, labels=True)
         if head.shape[1] == 1:
             raise SupervisionError(
@@ -128,36 +90,13 @@ class DiceCE(_Dice):
                 "Use DiceBCE, or give the background a channel."
             )
         weight = fit_mask(head, mask, self._check)
-        prepare = self._from_labels if target.shape[1] == 1 else self._from_probabilities
-        return prepare(head, target, weight)
-
-    def _from_labels(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _DiceStages:
-        classes, dtype, class_weight = head.shape[1], sum_dtype(head), self._class_weight(head)
-        target, weight = drop_uncounted(target, weight, self.ignore_index, dtype)
-        self._check.labels(target, classes)
-        kernel: DenseSoftmax | IndexedSoftmax
-        if classes <= _FEW_CLASSES or (weight is not None and weight.shape[1] > 1):
-            kernel = DenseSoftmax(target.to(torch.uint8 if classes <= 256 else torch.int32), weight, class_weight)
-        else:
-            labels = target.long()
-            share = weight if class_weight is None else times(class_weight.squeeze(1)[labels], weight)
-            kernel = IndexedSoftmax(labels, weight, share)
-        volume = kernel.volume(classes, dtype)
-        return _DiceStages(self, kernel, volume, times(volume, class_weight).sum(), class_weight)
-
-    def _from_probabilities(self, head: Tensor, target: Tensor, weight: Tensor | None) -> _DiceStages:
-        if self.ignore_index in (0, 1):
+        if target.shape[1] > 1 and self.ignore_index in (0, 1):
             raise SupervisionError(
                 f"ignore_index={self.ignore_index} is also a probability, and the target has a channel for "
                 "each class. Pass a label map, or leave pixels out with a mask."
             )
-        dtype, class_weight = sum_dtype(head), self._class_weight(head)
-        target, weight = drop_uncounted(target, weight, self.ignore_index, dtype)
-        self._check.shares(target)
-        target = target.to(dtype)
-        kernel, classes = DenseSoftmax(target, weight, class_weight), head.shape[1]
-        pixels = counted(target, weight).sum() / classes
-        return _DiceStages(self, kernel, kernel.volume(classes, dtype), pixels, class_weight)
+        pixels = PixelLoss("softmax", target, weight, self.ignore_index)
+        return self._stage(pixels._replace(dice=self.dice_weight > 0 or not pixels.can_index), head)
 
 
 class DiceBCE(_Dice):
@@ -176,16 +115,10 @@ class DiceBCE(_Dice):
 
     _activation = "sigmoid"
 
-    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> _DiceStages:
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> Stage:
         target = fit_target(head, target, advice="Give each region a channel; for a label map, use DiceCE.")
-        dtype, class_weight = sum_dtype(head), self._class_weight(head)
-        target, weight = drop_uncounted(target, fit_mask(head, mask, self._check), self.ignore_index, dtype)
-        self._check.shares(target)
-        target = target.to(dtype)
-        volume = times(target, weight).sum(2, keepdim=True)
-        return _DiceStages(
-            self, DenseSigmoid(target, weight, class_weight), volume, counted(target, weight).sum(), class_weight
-        )
+        weight = fit_mask(head, mask, self._check)
+        return self._stage(PixelLoss("sigmoid", target, weight, self.ignore_index, dice=True), head)
 
 
 def _as_class_weight(values: Sequence[float] | Tensor | None) -> Tensor | None:

@@ -1,118 +1,68 @@
-"""Run the per-pixel half of a loss: by its tuned path where that is right, else by its formula.
-
-On a CPU, touching a fresh buffer the size of the logits costs more than all the arithmetic on it. So a
-kernel fills one such buffer going forward, tile by tile, and turns it into the gradient going back.
-"""
+"""The per-pixel half of a loss in torch's operations, and the tiles that it works on."""
 
 import math
 from collections.abc import Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .._torch_private import in_func_transform, is_batched_gradient
-from ._targets import flat, sum_dtype
-
-Cut = TypeVar("Cut", Tensor, Tensor | None)
+Sums = tuple[Tensor, ...]
+"""Sums over the pixels of each sample, ``(B, any, 1)``. The last is that of the pixels' own losses."""
 
 _CPU_TILE = 2**19  # elements for each thread: a tile's temporaries stay in the cache
 _DEVICE_TILE = 2**24  # few launches, yet temporaries that are small beside a large head
 
 
 class Kernel(Protocol):
-    """A named tuple of what the target gives (tensors or ``None``), and the maths on a ``(B, C, N)`` head."""
+    """A named tuple of what the target gives, and the maths on a ``(B, C, N)`` head."""
 
-    def __iter__(self) -> Iterator[Tensor | None]: ...
+    def __iter__(self) -> Iterator[Any]: ...
 
-    def formula(self, head: Tensor) -> tuple[Tensor, ...]:
-        """The sums over pixels, written so that autograd, ``torch.func`` and the compiler can follow."""
+    def formula(self, head: Tensor) -> Sums:
+        """The sums, written so that autograd, ``torch.func`` and the compiler can follow."""
 
-    def forward(self, head: Tensor, work: Tensor) -> tuple[Tensor, ...]:
-        """The same sums, without a graph. Leaves in ``work`` what ``backward`` needs."""
+    def forward(self, head: Tensor, work: Tensor) -> Sums:
+        """The same, without a graph. Leaves in ``work``, which may be ``head``, what ``backward`` needs."""
 
-    def backward(self, work: Tensor, grads: tuple[Tensor, ...]) -> None:
-        """Turn ``work`` into the head's gradient, given those of the sums."""
-
-
-def pixel_sums(kernel: Kernel, head: Tensor) -> tuple[Tensor, ...]:
-    """The kernel's sums for a ``(B, C, *S)`` head, in at least float32 and differentiable."""
-    if needs_formula(kernel):
-        return kernel.formula(flat(head).to(sum_dtype(head)))
-    sums: tuple[Tensor, ...] = _Tuned.apply(head, kernel)
-    return sums
+    def backward(self, work: Tensor, slopes: Tensor) -> None:
+        """Turn ``work`` into the head's gradient, given those of the sums. With one sum, this only scales."""
 
 
-def needs_formula(kernel: Kernel) -> bool:
-    """Whether the compiler or ``torch.func`` is tracing, or the target itself wants a gradient."""
-    traced = torch.compiler.is_compiling() or in_func_transform()
-    return traced or any(part is not None and part.requires_grad for part in kernel)
-
-
-class _Tuned(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, head: Tensor, kernel: Kernel) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(head, *kernel)
-        ctx.kind, ctx.work = type(kernel), _buffer(head)
-        return kernel.forward(flat(head), flat(ctx.work))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        head, *parts = ctx.saved_tensors
-        kernel, work, ctx.work = ctx.kind(*parts), ctx.work, None
-        if torch.is_grad_enabled() or _batched(grads):
-            return _by_formula(kernel, head, grads), None
-        if work is None:  # an earlier backward through this graph spent it
-            work = _buffer(head)
-            kernel.forward(flat(head), flat(work))
-        kernel.backward(flat(work), grads)
-        return work, None
-
-
-def _buffer(head: Tensor) -> Tensor:
-    return head.new_empty(head.shape, dtype=sum_dtype(head))
-
-
-def _batched(grads: tuple[Tensor, ...]) -> bool:
-    """Whether this backward runs under ``vmap`` or ``is_grads_batched``, where one buffer can't serve."""
-    return in_func_transform() or any(map(is_batched_gradient, grads))
-
-
-def _by_formula(kernel: Kernel, head: Tensor, grads: tuple[Tensor, ...]) -> Tensor:
-    again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        head = head.to(sum_dtype(head))
-        sums = kernel.formula(flat(head))
-    return torch.autograd.grad(sums, head, grads, create_graph=again)[0]
-
-
-class Tile:
+class Tile(NamedTuple):
     """Some samples and pixels of a head, with all its channels."""
 
-    def __init__(self, samples: slice | None, pixels: slice) -> None:
-        self._samples, self._pixels = samples, pixels
+    samples: slice
+    pixels: slice
 
-    def __call__(self, tensor: Cut) -> Cut:
+    def __call__(self, tensor: Tensor) -> Tensor:
         """This tile's view of a ``(B, any, N)`` tensor, or of a ``(B, any, 1)`` one."""
-        if tensor is None or self._samples is None:
+        if self is WHOLE:
             return tensor
-        return tensor[self._samples] if tensor.shape[2] == 1 else tensor[self._samples, :, self._pixels]
+        return tensor[self.samples] if tensor.shape[2] == 1 else tensor[self.samples, :, self.pixels]
 
-    def load(self, head: Tensor, work: Tensor) -> Tensor:
-        """This tile of the head, staged in ``work`` if it is in half precision or channels-last."""
-        if head.dtype == work.dtype and head.stride(2) == 1:
-            return self(head)
-        return self(work).copy_(self(head))
+    def cut(self, kernel: Any) -> Any:
+        """A named tuple with this tile of each of its tensors. Those of the classes, ``(C, 1)``, stay whole."""
+        if self is WHOLE:
+            return kernel
+        return type(kernel)(*(self(part) if isinstance(part, Tensor) and part.ndim == 3 else part for part in kernel))
+
+
+WHOLE = Tile(slice(None), slice(None))
+
+
+def tile_size(head: Tensor) -> int:
+    return _CPU_TILE * torch.get_num_threads() if head.is_cpu else _DEVICE_TILE
 
 
 def tiles(head: Tensor) -> list[Tile]:
     """Cover a ``(B, C, N)`` head with tiles of about one size."""
     batch, channels, pixels = head.shape
-    size = _CPU_TILE * torch.get_num_threads() if head.is_cpu else _DEVICE_TILE
+    size = tile_size(head)
     if channels == 1:
         size //= 2  # what is kept for each pixel is then as large as the tile itself
     if head.numel() <= size:
-        return [Tile(None, slice(None))] if head.numel() else []
+        return [WHOLE]
     rows = max(1, size // (channels * pixels))
     width = 64 * math.ceil(pixels / math.ceil(channels * pixels / size) / 64)
     return [
@@ -120,6 +70,19 @@ def tiles(head: Tensor) -> list[Tile]:
         for row in range(0, batch, rows)
         for start in range(0, pixels, width)
     ]
+
+
+def staged(head: Tensor, work: Tensor) -> Tensor:
+    """The head, copied to ``work`` if it is in half precision or channels-last."""
+    return head if head.dtype == work.dtype and head.stride(2) == 1 else work.copy_(head)
+
+
+def by_class(values: Tensor) -> Tensor:
+    return values.sum(2, keepdim=True)
+
+
+def by_sample(values: Tensor) -> Tensor:
+    return values.sum((1, 2), keepdim=True)
 
 
 def times(values: Tensor, weight: Tensor | None) -> Tensor:

@@ -1,16 +1,14 @@
-"""What the dense losses share: two stages, and sums that span the ranks."""
+"""What the dense losses share."""
 
 from abc import ABC, abstractmethod
 from numbers import Real
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from ..supervision._errors import SupervisionError
-from ..supervision._ranks import sharing_ranks, sum_over_ranks
-from ..supervision._traits import Activation, Stages
-from ._kernel import Kernel, pixel_sums
+from ..supervision._traits import Activation
+from ._stage import Stage
 from ._values import ValueCheck
 
 
@@ -38,47 +36,5 @@ class DenseLoss(nn.Module, ABC):
         return self._stages(head, target, mask).loss(head)
 
     @abstractmethod
-    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> Stages:
+    def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> Stage:
         """Do all that depends on the target alone. Of ``head`` it reads only shape, dtype and device."""
-
-
-def over_ranks(head: Tensor, *sums: Tensor) -> tuple[Tensor, ...]:
-    """Each of this rank's ``sums``, totalled over the ranks in one exchange.
-
-    DDP averages gradients where a total needs their sum, so the gradient is scaled by the number of ranks.
-    """
-    ranks = sharing_ranks(head)
-    if ranks == 1:
-        return sums
-    own = torch.cat([part.flatten() for part in sums])
-    totals = sum_over_ranks(own) + ranks * (own - own.detach())
-    parts = totals.split([part.numel() for part in sums])
-    return tuple(total.view_as(part) for total, part in zip(parts, sums, strict=True))
-
-
-class PixelMean(NamedTuple):
-    """The stages of a loss that is a kernel's one sum, divided by the weight of the pixels that count."""
-
-    kernel: Kernel
-    pixels: Tensor
-    divisor: Tensor
-
-    @classmethod
-    def of(cls, kernel: Kernel, pixels: Tensor) -> "PixelMean":
-        return cls(kernel, pixels, divisor(pixels))
-
-    def loss(self, head: Tensor) -> Tensor:
-        """As one process would find it on the batches of all ranks."""
-        (total,) = pixel_sums(self.kernel, head)
-        if sharing_ranks(head) == 1:
-            return total / self.divisor
-        total, pixels = over_ranks(head, total, self.pixels)
-        return total / divisor(pixels)
-
-    def terms(self, head: Tensor) -> tuple[float, Tensor]:
-        return 0.0, self.loss(head)
-
-
-def divisor(count: Tensor) -> Tensor:
-    """``count``, or 1 where nothing counts: the mean of no pixels is 0, with a finite gradient."""
-    return count + (count == 0)

@@ -17,6 +17,18 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.flatten(2) if tensor.ndim > 2 else tensor.unsqueeze(2)
 
 
+def bare(tensor: Tensor) -> Tensor:
+    """Without a subclass that only carries notes, as MONAI's does: it would follow every slice with them."""
+    if type(tensor) is Tensor or torch.compiler.is_compiling() or not has_own_memory(tensor):
+        return tensor
+    return tensor.as_subclass(Tensor)
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for a subclass that stands for other tensors, or for none."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def sum_dtype(head: Tensor) -> torch.dtype:
     """The dtype that a loss computes in: at least float32."""
     return torch.float64 if head.dtype == torch.float64 else torch.float32
@@ -44,7 +56,7 @@ def fit_target(head: Tensor, target: Any, *, labels: bool = False, advice: str =
     _same_device(head, target, "target")
     if target.dtype in _WIDENED:  # as 16-bit label files give; torch can hardly compute with them
         target = target.to(_WIDENED[target.dtype])
-    return flat(target if target.ndim == head.ndim else target.unsqueeze(1))
+    return flat(bare(target) if target.ndim == head.ndim else bare(target).unsqueeze(1))
 
 
 def fit_mask(head: Tensor, mask: Any, check: ValueCheck) -> Tensor | None:
@@ -65,7 +77,7 @@ def fit_mask(head: Tensor, mask: Any, check: ValueCheck) -> Tensor | None:
             "masks whole channels."
         )
     _same_device(head, mask, "mask")
-    weight = mask.to(sum_dtype(head))
+    weight = bare(mask).to(sum_dtype(head))
     if mask.dtype != torch.bool:
         check.weights(weight)
     size = weight.shape[2:] if all(length == 1 for length in weight.shape[2:]) else head.shape[2:]
@@ -79,7 +91,7 @@ def drop_uncounted(
     keep = None if weight is None else weight != 0
     if keep is not None and keep.shape[1] > target.shape[1]:
         keep = keep.any(1, keepdim=True)
-    if ignore_index is not None and _can_hold(target.dtype, ignore_index):
+    if ignore_index is not None and can_hold(target.dtype, ignore_index):
         labelled = target != ignore_index
         keep = labelled if keep is None else keep & labelled
         weight = labelled.to(dtype) if weight is None else weight * labelled
@@ -89,11 +101,11 @@ def drop_uncounted(
 
 
 def counted(target: Tensor, weight: Tensor | None) -> Tensor:
-    """The weight of all of a sample's elements, ``(B,)``."""
-    _, channels, pixels = target.shape
+    """The weight of all of a sample's elements, ``(B, 1, 1)``."""
+    batch, channels, pixels = target.shape
     if weight is None:
-        return target.new_full(target.shape[:1], channels * pixels)
-    return weight.expand(-1, channels, -1).sum((1, 2)) * (pixels if weight.shape[2] == 1 else 1)
+        return target.new_full((batch, 1, 1), channels * pixels)
+    return weight.expand(-1, channels, -1).sum((1, 2), keepdim=True) * (pixels if weight.shape[2] == 1 else 1)
 
 
 def _names_channels(head: Tensor, mask: Tensor) -> bool:
@@ -101,7 +113,7 @@ def _names_channels(head: Tensor, mask: Tensor) -> bool:
     return mask.ndim > 2 and mask.shape[1] == head.shape[1] > 1 and mask.shape[2:].numel() == 1 < head.shape[3]
 
 
-def _can_hold(dtype: torch.dtype, value: int) -> bool:
+def can_hold(dtype: torch.dtype, value: int) -> bool:
     """Torch would compare uint8 labels with -1 or -100 as with 255 or 156."""
     if dtype == torch.bool:
         return value in (0, 1)

@@ -7,7 +7,7 @@ from .._torch_private import assert_on_device, in_func_transform
 from ..supervision._errors import SupervisionError
 
 _WAITS = 32  # checks on a GPU that may wait for it: those of a run's first few steps
-_ROUNDING = 1e-4  # an average of ones may come out a little above 1
+ROUNDING = 1e-4  # an average of ones may come out a little above 1
 
 
 class ValueCheck:
@@ -21,6 +21,12 @@ class ValueCheck:
     def __init__(self) -> None:
         self._waits_left = _WAITS
 
+    def looks(self, values: Tensor) -> bool:
+        """Whether the next check reads the values on the host."""
+        if torch.compiler.is_compiling() or values.is_meta:
+            return False
+        return not values.is_cuda or self._waits_left > 0
+
     def labels(self, target: Tensor, classes: int) -> None:
         rule = (
             f"Labels are whole numbers in 0..{classes - 1}, since the head has {classes} channels. Give it "
@@ -30,7 +36,7 @@ class ValueCheck:
 
     def shares(self, target: Tensor) -> None:
         rule = "Its values must lie in 0..1. Divide a map of 0 and 255 by 255, or set ignore_index."
-        self._require(target, -_ROUNDING, 1 + _ROUNDING, "target", rule)
+        self._require(target, -ROUNDING, 1 + ROUNDING, "target", rule)
 
     def weights(self, mask: Tensor) -> None:
         rule = "It must be boolean, or hold finite weights of 0 or more."
@@ -42,20 +48,15 @@ class ValueCheck:
         values = values.detach()
         ends = values.aminmax()
         fraction = values.frac().amax() if whole else 0
-        if not self._may_look(values):
+        if not self.looks(values):
             least, most = torch.stack(ends).float()  # in uint8, a limit of 300 would wrap around
-            good = (least >= low) & (most <= high) & (fraction == 0)
-            assert_on_device(good, f"deepsup: the {name} holds a bad value. {rule}")
+            good = (least >= low) & (most <= high)
+            assert_on_device(
+                good & (fraction == 0) if whole else good, f"deepsup: the {name} holds a bad value. {rule}"
+            )
             return
+        self._waits_left -= values.is_cuda
         bad = [end for end in map(Tensor.item, ends) if not low <= end <= high]
         if bad or fraction:
             found = bad[0] if bad else values[values.frac() != 0][0].item()
             raise SupervisionError(f"The {name} holds the value {found:.10g}. {rule}")
-
-    def _may_look(self, values: Tensor) -> bool:
-        if torch.compiler.is_compiling() or values.is_meta:
-            return False
-        if not values.is_cuda:
-            return True
-        self._waits_left -= 1
-        return self._waits_left >= 0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._blueprint import Blueprint, form_of
 from ._combine import Combiner
-from ._entry import Entry, Score
+from ._entry import Entry, Score, scores_of
 from ._errors import SupervisionError, Warn, WarnOnce
 from ._eval_names import Hints
 from ._eval_plan import make_eval_plan, plan_answer
@@ -120,7 +120,7 @@ class Engine:
         if training and self._scorer is not None:
             scores, total = self._scorer(queue)
         else:
-            scores, total = {entry.name: entry.score() for entry in queue if entry.weight}, None
+            scores, total = scores_of([entry for entry in queue if entry.weight]), None
         step = Step(plan, scores, self._reduce(plan, scores, total, tensors[0]))
         for listener in (*self._listeners, *_collectors):
             listener(step)

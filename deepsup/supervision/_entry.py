@@ -1,6 +1,7 @@
 """One term on one head: its target, and its loss."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,12 +12,12 @@ from torch import Tensor
 from .._torch_private import version_of
 from ._errors import SupervisionError, describe
 from ._nested import is_listed, items_of, map_tensors, split_head, split_target, tensors_in, widen
-from ._ranks import this_rank_only
+from ._ranks import this_rank_only, world_size
 from ._rescale import resize
 from ._shapes import choose_one
 from ._targets import PreparedTarget, Targets
 from ._term import Term, TermSpec
-from ._traits import Stages, loss_name
+from ._traits import Scored, Stages, loss_name
 from ._tree import Node
 
 
@@ -80,8 +81,8 @@ class Entry:
 
     def score_on(self, value: Any, prepared: PreparedTarget) -> Score:
         """The loss on the head, or on some of its samples."""
-        if prepared.traits.is_ours and isinstance(value, Tensor):
-            return self._score_ours(value, prepared)
+        if (stages := self.stages(value, prepared)) is not None:
+            return self.as_score(*stages.together([(stages, value)]), prepared)
         divisor = prepared.divisor
         if divisor is None:
             if prepared.traits.is_torchs or not isinstance(target := prepared.target, Tensor) or target.is_inference():
@@ -104,15 +105,14 @@ class Entry:
 
     def pixels(self, value: Any, prepared: PreparedTarget) -> Tensor | None:
         """What the loss's mean over counted pixels divides by, if it is known to have one."""
-        return self._stages(value, prepared).pixels if prepared.traits.is_ours else prepared.divisor
+        stages = self.stages(value, prepared) if prepared.traits.is_ours else None
+        return prepared.divisor if stages is None else stages.pixels
 
-    def summed(self, value: Any, prepared: PreparedTarget) -> tuple[Tensor | float, Tensor]:
-        """Where :meth:`pixels` knows: the loss without that mean, and the sum that the mean is made of."""
-        if not prepared.traits.is_ours:
-            return 0.0, self._call(prepared.traits.summing(), value, prepared).loss
-        stages = self._stages(value, prepared)
-        rest, pixel_term = stages.terms(as_scored(value, prepared))
-        return rest, pixel_term * stages.pixels
+    def scaled(self, value: Any, prepared: PreparedTarget, scale: Tensor) -> Tensor:
+        """Where :meth:`pixels` knows: the loss, with the pixels' sum times ``scale`` in place of their mean."""
+        if (stages := self.stages(value, prepared)) is not None:
+            return stages.loss(value, scale)
+        return self._call(prepared.traits.summing(), value, prepared).loss * scale
 
     def anchor(self) -> Tensor:
         """A zero that depends on the head and its loss, whatever they hold, so that DDP sees their parameters used."""
@@ -124,22 +124,22 @@ class Entry:
         value = self.node.value
         return value.requires_grad if isinstance(value, Tensor) else any(t.requires_grad for t in tensors_in(value))
 
-    def _stages(self, value: Any, prepared: PreparedTarget) -> Stages:
+    def stages(self, value: Any, prepared: PreparedTarget) -> Stages | None:
+        """A loss of ours bound to the target: the term's own, or a stand-in that spares enlarging the head."""
+        size = prepared.enlarge_to
+        if not isinstance(value, Tensor) or not (prepared.traits.is_ours or size not in (None, value.shape[2:])):
+            return None
         if prepared.stages is None:
-            if prepared.enlarge_to is not None:  # only its shape is read
-                value = widen(value.new_empty(())).expand(*value.shape[:2], *prepared.enlarge_to)
+            if size is not None:  # only its shape, dtype and device are read
+                value = value.new_empty(()).expand(*value.shape[:2], *size)
             with self._explained(value, prepared):
                 prepared.stages = prepared.traits.stages(value, prepared.target, prepared.mask)
         return prepared.stages
 
-    def _score_ours(self, value: Tensor, prepared: PreparedTarget) -> Score:
-        stages = self._stages(value, prepared)
-        if prepared.enlarge_to is not None:  # else the loss widens half precision by itself, a tile at a time
-            value = as_scored(value, prepared)
-        if self.targets.training:
-            return Score(stages.loss(value), {})
-        rest, pixel_term = stages.terms(value)
-        return Score(rest + pixel_term, {}, pixel_term, stages.pixels)
+    def as_score(self, scored: Scored, prepared: PreparedTarget) -> Score:
+        if not prepared.traits.is_ours:
+            return Score(scored.loss, {}, None if prepared.divisor is None else scored.loss, prepared.divisor)
+        return Score(scored.loss, {}) if self.targets.training else Score(scored.loss, {}, *scored[1:])
 
     def _call(self, loss: Callable[..., Any], value: Any, prepared: PreparedTarget) -> Score:
         value = as_scored(value, prepared)
@@ -199,6 +199,28 @@ class Entry:
 
     def _named(self, error: SupervisionError) -> SupervisionError:
         return SupervisionError(f"Head {self.name!r}: {error}")
+
+
+def scores_of(entries: Sequence[Entry]) -> dict[str, Score]:
+    """Each entry's score. Our losses do the small sums of a term's heads together, and exchange them at once."""
+    scores: dict[str, Score] = {}
+    groups: dict[Hashable, list[tuple[Entry, PreparedTarget, Stages]]] = defaultdict(list)
+    for entry in entries:
+        if entry.spec.per_sample:
+            scores[entry.name] = entry.score()
+            continue
+        head, prepared = entry.node.value, entry.prepared()
+        stages = entry.stages(head, prepared)
+        # Given targets may differ in their number of samples on some ranks only, which would then group differently.
+        if stages is None or (prepared.mode == "given" and world_size() > 1):
+            scores[entry.name] = entry.score_on(head, prepared)
+        else:
+            groups[entry.spec, stages.group(head)].append((entry, prepared, stages))
+    for group in groups.values():
+        together = group[0][2].together([(stages, entry.node.value) for entry, _, stages in group])
+        for (entry, prepared, _), scored in zip(group, together, strict=True):
+            scores[entry.name] = entry.as_score(scored, prepared)
+    return scores
 
 
 def _beside(head: Any, scalar: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from ._tree import Node
 
 @dataclass(slots=True)
 class PreparedTarget:
-    """What a loss gets beside a head. Heads of one term and shape share one.
+    """What a loss gets beside a head. Heads of one term that are scored in one shape share one.
 
     Attributes:
         mode: How the target met the head.
@@ -96,6 +96,10 @@ class Targets:
         if key not in self._prepared:
             traits = Traits(term.loss)
             prepared = self.fitted(traits, spec, node)
+            if prepared.enlarge_to is not None:
+                key = (spec, (*head.shape[:2], *prepared.enlarge_to), head.dtype)
+                if key in self._prepared:
+                    return self._prepared[key]
             if traits.is_torchs and isinstance(head, Tensor):
                 shape = head.shape if prepared.enlarge_to is None else (*head.shape[:2], *prepared.enlarge_to)
                 check_target(traits, tuple(shape), prepared.target, node.stack)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -14,17 +14,35 @@ from .._torch_private import calls_forward_alone
 Activation = Literal["sigmoid", "softmax"]
 
 
+class Scored(NamedTuple):
+    """A head's loss; the summand of it that is a mean over counted pixels, without a graph; and that mean's divisor."""
+
+    loss: Tensor
+    pixel_term: Tensor
+    pixels: Tensor
+
+
 class Stages(Protocol):
-    """A loss of ours, bound to one target. All heads of one shape share it."""
+    """A loss of ours, bound to one target. It scores heads of the target's size, and enlarges others by itself."""
 
     @property
     def pixels(self) -> Tensor:
         """What the pixel term is divided by: the weight of the pixels that count."""
 
-    def loss(self, head: Tensor) -> Tensor: ...
+    def loss(self, head: Tensor, scale: Tensor | None = None) -> Tensor:
+        """With ``scale``, the pixels' sum is multiplied by that, and not divided by their weight."""
 
-    def terms(self, head: Tensor) -> tuple[Tensor | float, Tensor]:
-        """The loss as a sum of two: a mean over samples, and a mean over the pixels that count."""
+    def group(self, head: Tensor) -> Hashable:
+        """Heads of one loss that are equal in this can be scored together."""
+
+    def together(self, group: Sequence[tuple[Any, Tensor]]) -> list[Scored]:
+        """Score each head by its stages. Each loss has a graph of its own."""
+
+
+StandIn = Callable[["Traits", Tensor, Tensor], Stages | None]
+"""Stages that equal another's loss on an enlarged head and a target, or ``None`` if that is not certain."""
+
+stand_ins: list[StandIn] = []  # from deepsup.losses, which lies above this package
 
 
 class _Stock(NamedTuple):
@@ -153,10 +171,25 @@ class Traits:
             return counted.count_nonzero()
         return (weight.to(target.device)[target.long().clamp(0, len(weight) - 1)] * counted).sum()
 
-    def stages(self, head: Tensor, target: Any, mask: Any) -> Stages:
-        """For a loss of ours: all that depends on the target alone, done once."""
-        stages: Stages = self.loss._stages(head, target, mask)  # noqa: SLF001
-        return stages
+    def cross_entropy_options(self) -> dict[str, Any] | None:
+        """All that decides the result of torch's cross-entropy; ``None`` for another loss, or one with hooks."""
+        if not self.takes_labels or self.activation != "softmax":
+            return None
+        options = {"weight": None, "ignore_index": TORCH_IGNORE_INDEX, "reduction": "mean", "label_smoothing": 0.0}
+        if isinstance(self.loss, nn.Module):
+            plain = calls_forward_alone(self.loss) and "forward" not in vars(self.loss)
+        else:
+            plain = not getattr(self.loss, "args", ()) and set(getattr(self.loss, "keywords", ())) <= set(options)
+        return {name: self._option(name, default) for name, default in options.items()} if plain else None
+
+    def stages(self, head: Tensor, target: Any, mask: Any) -> Stages | None:
+        """For a loss of ours, or one that ours can stand in for: all that depends on the target alone, done once."""
+        if self.is_ours:
+            stages: Stages = self.loss._stages(head, target, mask)  # noqa: SLF001
+            return stages
+        if mask is not None:
+            return None
+        return next(filter(None, (stand_in(self, head, target) for stand_in in stand_ins)), None)
 
     def summing(self) -> Callable[..., Any]:
         """For a loss of torch's: the same with ``reduction="sum"``."""

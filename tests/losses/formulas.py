@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 
+from deepsup import DeepSupervisionLoss
 from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, HeatmapMSE
 
 
@@ -74,9 +76,9 @@ KINDS = {
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def problem(kind, batch=2, size=(5, 4), dtype=torch.float32, **options):
+def problem(kind, batch=2, size=(5, 4), dtype=torch.float32, channels=None, **options):
     """A loss, a head that needs a gradient, and a target."""
-    loss, channels = KINDS[kind]
+    loss, channels = KINDS[kind][0], channels or KINDS[kind][1]
     shape = batch, channels, *size
     if kind in ("few classes", "many classes"):
         target = torch.randint(channels, (batch, 1, *size))
@@ -85,3 +87,59 @@ def problem(kind, batch=2, size=(5, 4), dtype=torch.float32, **options):
     else:
         target = torch.rand(shape) if kind in ("regions", "heatmaps") else (torch.rand(shape) > 0.7).float()
     return loss(**options), (2 * torch.randn(shape)).to(dtype).requires_grad_(), target
+
+
+def picker(data):
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    return lambda *choices: data.draw(st.sampled_from(choices))
+
+
+def any_problem(kind, pick, size, channels=None):
+    """A loss with any options, a head in either layout, a target of any dtype, and any mask."""
+    loss, channels = KINDS[kind][0], channels or KINDS[kind][1]
+    options = {} if loss is HeatmapMSE else {"ignore_index": pick(None, 255, -1)}
+    if loss in (DiceCE, DiceBCE):
+        weights = pick((1, 1), (0.3, 2.5), (1, 0), (0, 2.5))
+        options |= {
+            "include_background": pick(True, False),
+            "batch_dice": pick(False, True),
+            "smooth": pick(1e-5, 1.0),
+            "dice_weight": weights[0],
+            "ce_weight": weights[1],
+            "class_weight": pick(None, torch.rand(channels) + 0.1),
+        }
+    loss, head, target = problem(kind, pick(1, 3), size, channels=channels, **options)
+    if loss.ignore_index is not None:
+        target[torch.rand(target.shape) < 0.3] = loss.ignore_index
+    if target.shape[1] == 1:
+        target = pick(target, target[:, 0]).to(pick(torch.int64, torch.int16, torch.float32, torch.float16))
+    mask = torch.rand([pick(length, 1) for length in head.shape])
+    mask = pick(None, mask > 0.3, mask * (mask > 0.3), torch.rand(head[:, 0].shape) > 0.3)
+    return loss, pick(head, channels_last(head)), target, mask
+
+
+def channels_last(head):
+    return head.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+SIZES = [
+    ((3, 4), (12, 16)),
+    ((5, 3), (13, 11)),
+    ((1, 2), (9, 17)),
+    ((4, 6), (4, 9)),
+    ((9, 4), (4, 7)),
+    ((5,), (17,)),
+    ((2, 3, 2), (5, 6, 4)),
+    ((3, 2, 2), (3, 7, 4)),
+]
+"""A head's size and its target's: whole ratios and others, an axis that stays, and one that shrinks."""
+
+
+def enlarged(head, size):
+    return F.interpolate(head, size, mode=("linear", "bilinear", "trilinear")[len(size) - 1])
+
+
+def enlarging(loss, target, mask=None):
+    """The loss of a head under ``rescale="output"``."""
+    criterion = DeepSupervisionLoss(loss, rescale="output", target="target", mask=None if mask is None else "mask")
+    return lambda head: criterion([head], {"target": target, "mask": mask})

@@ -9,38 +9,25 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, HeatmapMSE, _kernel
-from tests.losses.formulas import KINDS, assert_same, by_formula, every_kind, problem, value_and_gradient
+from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, _kernel
+from tests.losses.formulas import (
+    KINDS,
+    any_problem,
+    assert_same,
+    by_formula,
+    every_kind,
+    picker,
+    problem,
+    value_and_gradient,
+)
 
 
 @every_kind
 @settings(max_examples=50)
 @given(data=st.data())
 def test_any_options_layout_and_mask_equal_the_formula(kind, data):
-    def pick(*choices):
-        return data.draw(st.sampled_from(choices))
-
-    torch.manual_seed(data.draw(st.integers(0, 99)))
-    loss, channels = KINDS[kind]
-    options = {} if loss is HeatmapMSE else {"ignore_index": pick(None, 255, -1)}
-    if loss in (DiceCE, DiceBCE):
-        options |= {
-            "include_background": pick(True, False),
-            "batch_dice": pick(False, True),
-            "smooth": pick(1e-5, 1.0),
-            "dice_weight": pick(1, 0.3),
-            "ce_weight": pick(1, 0, 2.5),
-            "class_weight": pick(None, torch.rand(channels) + 0.1),
-        }
-    loss, head, target = problem(kind, pick(1, 3), pick((7,), (9, 16), (13, 11), (3, 5, 6), (1, 1)), **options)
-    if loss.ignore_index is not None:
-        target[torch.rand(target.shape) < 0.3] = loss.ignore_index
-    if target.shape[1] == 1:
-        target = pick(target, target[:, 0]).to(pick(torch.int64, torch.int16, torch.float32, torch.float16))
-    head = pick(head, head.movedim(1, -1).contiguous().movedim(-1, 1))
-    mask = torch.rand([pick(length, 1) for length in head.shape])
-    mask = pick(None, mask > 0.3, mask * (mask > 0.3), torch.rand(head[:, 0].shape) > 0.3)
-
+    pick = picker(data)
+    loss, head, target, mask = any_problem(kind, pick, pick((7,), (9, 16), (13, 11), (3, 5, 6), (1, 1)))
     expected = value_and_gradient(partial(by_formula, loss), head.double(), target, mask)
     with mock.patch.object(_kernel, "_CPU_TILE", pick(2**19, 300, 50)):
         assert_same(value_and_gradient(loss, head.double(), target, mask), expected, 1e-7)

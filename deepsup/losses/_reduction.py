@@ -1,0 +1,117 @@
+"""From sums over pixels to losses, for several heads at once and over all ranks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..supervision._ranks import sum_over_ranks
+from ._kernel import times
+
+
+@dataclass
+class Exchange:
+    """The one exchange between ranks that some heads need. Given its ``totals``, it repeats without the others."""
+
+    ranks: int
+    totals: Tensor | None = None
+
+    def __call__(self, own: Tensor) -> Tensor:
+        """DDP averages gradients where a total needs their sum, so the gradient is scaled by the number of ranks."""
+        if self.ranks == 1:
+            return own
+        if self.totals is None:
+            self.totals = sum_over_ranks(own)
+        return self.totals + self.ranks * (own - own.detach()) if own.requires_grad else self.totals
+
+
+class Dice(NamedTuple):
+    """The arguments of a Dice term. ``class_weight`` is ``(C, 1)``."""
+
+    factor: float
+    smooth: float
+    spans_batch: bool
+    include_background: bool
+    class_weight: Tensor | None
+
+    def shares(self, like: Tensor) -> tuple[float, Tensor | None]:
+        """What each class's 1 − Dice counts in a sample's loss: a factor for all, and perhaps one for each."""
+        classes = like.shape[-1]
+        scored = classes if self.include_background or classes == 1 else classes - 1
+        # As in MONAI, a lone class has no other to be weighed against.
+        weight = self.class_weight.squeeze(1) if self.class_weight is not None and scored > 1 else None
+        if scored < classes:
+            weight = times(torch.arange(classes, device=like.device).clamp_max(1), weight)
+        return self.factor / scored, weight
+
+
+class Reduced(NamedTuple):
+    """One value for each head. ``slopes``, ``(B, H, any)``, are the losses' gradients at the kernel's sums."""
+
+    losses: Tensor
+    pixel_terms: Tensor
+    pixels: Tensor
+    slopes: Tensor
+
+
+class Reduction(NamedTuple):
+    """A Dice term, if any, plus ``factor`` times the mean of the pixels' own losses.
+
+    Attributes:
+        scale: What the pixels' sum is multiplied by, in place of 1 over their weight.
+        over_ranks: Whether, in training, the batches of all ranks count as one.
+    """
+
+    dice: Dice | None = None
+    factor: float = 1.0
+    scale: Tensor | None = None
+    over_ranks: bool = True
+
+    def __call__(self, sums: Tensor, exchange: Exchange) -> Reduced:
+        """``sums`` is ``(B, H, any)``: for each sample and head the kernel's sums, and then the known ones."""
+        if self.dice is not None:
+            return self._with_dice(self.dice, sums, exchange)
+        total, pixels = exchange(sums.sum(0)).unbind(1)
+        scale = self._scale(pixels)
+        losses, slopes = total * scale, _by(scale, exchange.ranks)[:, None].expand(len(sums), -1, -1)
+        return Reduced(losses, losses, pixels, slopes)
+
+    def _with_dice(self, dice: Dice, sums: Tensor, exchange: Exchange) -> Reduced:
+        batch, classes, pooled = len(sums), sums.shape[2] // 3, sums.sum(0)
+        if dice.spans_batch:
+            pooled = exchange(pooled)
+            sums = pooled[None]
+        overlap, predicted, _, volume, _ = sums.split_with_sizes([classes, classes, 1, classes, 1], 2)
+        size = predicted + volume
+        denominator = size + dice.smooth if dice.smooth else divisor(size)
+        misses = torch.sub(size, overlap, alpha=2) / denominator  # 1 − Dice
+        factor, weight = dice.shares(misses)
+        missed, total, pixels = times(misses, weight).sum((0, 2)), pooled[:, 2 * classes], pooled[:, -1]
+        steepness = times(denominator.reciprocal(), weight)
+        if dice.spans_batch or exchange.ranks == 1:
+            factor /= max(len(sums), 1)
+        else:
+            own = torch.stack([missed, torch.full_like(missed, batch), total, pixels], 1)
+            missed, samples, total, pixels = exchange(own).unbind(1)
+            missed, steepness = missed / divisor(samples), steepness / divisor(samples)[:, None]
+        scale = self._scale(pixels)
+        pixel_terms, steepness = total * scale, steepness * (factor * exchange.ranks)
+        at_total = _by(scale, exchange.ranks)[:, None].expand(len(sums), -1, -1)
+        slopes = torch.cat([-2 * steepness, torch.addcmul(steepness, steepness, misses, value=-1), at_total], 2)
+        return Reduced(pixel_terms.add(missed, alpha=factor), pixel_terms, pixels, slopes.expand(batch, -1, -1))
+
+    def _scale(self, pixels: Tensor) -> Tensor:
+        """The mean of no pixels is 0, and so is its gradient."""
+        if self.scale is not None:
+            return _by(self.scale.to(pixels.dtype), self.factor).expand_as(pixels)
+        return _by(pixels.masked_fill(pixels == 0, torch.inf).reciprocal(), self.factor)
+
+
+def divisor(count: Tensor) -> Tensor:
+    """``count``, or 1 where nothing counts."""
+    return count + (count == 0)
+
+
+def _by(values: Tensor, factor: float) -> Tensor:
+    return values if factor == 1 else values * factor

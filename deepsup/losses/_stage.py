@@ -1,0 +1,158 @@
+"""A loss bound to its target, and its node in the graph.
+
+The heads of a term are scored together and without a graph, slopes included. Each head's loss then gets a node of
+its own, so that a backward from one loss touches no other head.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch_private import in_func_transform, is_batched_gradient
+from ..supervision._ranks import sharing_ranks
+from ..supervision._rescale import Size, resize
+from ..supervision._traits import Scored
+from . import _fused, _passes
+from ._kernel import Kernel, Sums
+from ._pixels import PixelLoss, Prepared
+from ._reduction import Exchange, Reduction
+from ._targets import bare, flat, sum_dtype
+from ._values import ValueCheck
+
+
+class _Pass(NamedTuple):
+    """What a head's forward pass gave. Where Triton ran it, the kernel is the ``PixelLoss`` itself."""
+
+    kernel: Kernel | PixelLoss
+    sums: Sums
+    kept: Tensor | None
+
+
+class Stage:
+    """All of a loss that depends on the target alone. ``head`` has the shape at which heads are scored."""
+
+    def __init__(self, pixels: PixelLoss, head: Tensor, check: ValueCheck, reduction: Reduction | None = None) -> None:
+        self.size, self.reduction = tuple(head.shape[2:]), reduction or Reduction()
+        self._pixels, self._like, self._by_formula = pixels, head, pixels.needs_formula()
+        self._is_fused = not self._by_formula and _fused.serves(pixels, head)
+        self._prepared = None if self._is_fused else pixels.prepared(head, check)
+        if self._is_fused and check.looks(head):  # later, the kernel checks by itself
+            pixels.cleaned(head, check)
+
+    @property
+    def pixels(self) -> Tensor:
+        return self._for_torch().known[-1].sum()
+
+    def loss(self, head: Tensor, scale: Tensor | None = None) -> Tensor:
+        reduction = self.reduction if scale is None else self.reduction._replace(scale=scale)
+        return self.together([(self, head)], reduction)[0].loss
+
+    def group(self, head: Tensor) -> Hashable:
+        alone = id(head) if self._by_formula else None
+        return head.shape[:2], sum_dtype(head), head.device, head.requires_grad, self._pixels.dice, alone
+
+    def together(self, group: Sequence[tuple["Stage", Tensor]], reduction: Reduction | None = None) -> list[Scored]:
+        reduction, (_, first) = reduction or self.reduction, group[0]
+        exchange = Exchange(sharing_ranks(first) if reduction.over_ranks else 1)
+        if self._by_formula:
+            reduced = reduction(_stacked([stage.formula(head) for stage, head in group]), exchange)
+            return [
+                Scored(reduced.losses[i].clone(), reduced.pixel_terms[i], reduced.pixels[i]) for i in range(len(group))
+            ]
+        keep = first.requires_grad and torch.is_grad_enabled()
+        passes = [stage.forward(bare(head.detach()), keep) for stage, head in group]
+        sums = _stacked([each.sums for each in passes])
+        reduced = reduction(sums, exchange)
+        shared = _Shared(reduction, exchange, sums, reduced.losses, reduced.slopes)
+        losses = [
+            _Loss.apply(head, each, stage.size, shared, index)
+            for index, ((stage, head), each) in enumerate(zip(group, passes, strict=True))
+        ]
+        return list(map(Scored, losses, reduced.pixel_terms.unbind(), reduced.pixels.unbind()))
+
+    def forward(self, head: Tensor, keep: bool) -> _Pass:
+        if self._is_fused and (fused := _fused.forward(self._pixels, head, self.size)) is not None:
+            return _Pass(self._pixels, (fused,), None)
+        kernel, known = self._for_torch()
+        sums, kept = _passes.forward(kernel, head, self.size, keep=keep)
+        return _Pass(kernel, (*sums, *known), kept)
+
+    def formula(self, head: Tensor) -> Sums:
+        kernel, known = self._for_torch()
+        return *_formula(kernel, bare(head).to(sum_dtype(head)), self.size), *known
+
+    def _for_torch(self) -> Prepared:
+        if self._prepared is None:
+            self._prepared = self._pixels.prepared(self._like)
+        return self._prepared
+
+
+class _Shared(NamedTuple):
+    """The small tensors of the heads that were scored together."""
+
+    reduction: Reduction
+    exchange: Exchange
+    sums: Tensor
+    losses: Tensor
+    slopes: Tensor
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, head: Tensor, done: _Pass, size: Size, shared: _Shared, index: int) -> Tensor:
+        ctx.size, ctx.shared, ctx.index, ctx.kept = size, shared, index, done.kept
+        # Autograd gets the kernel's tensors, so that it frees them after the backward.
+        ctx.kind, ctx.rest = type(done.kernel), [None if isinstance(part, Tensor) else part for part in done.kernel]
+        if ctx.needs_input_grad[0]:
+            ctx.save_for_backward(head, *map(_savable, done.kernel))
+        return shared.losses[index].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        head, *tensors = ctx.saved_tensors
+        kernel = ctx.kind(*(rest if tensor is None else tensor for tensor, rest in zip(tensors, ctx.rest, strict=True)))
+        kept, ctx.kept, gradient = ctx.kept, None, None
+        # Under vmap and is_grads_batched, one buffer can't serve.
+        if torch.is_grad_enabled() or in_func_transform() or is_batched_gradient(grad):
+            gradient = _gradient_by_formula(_as_torch(kernel, head), head, ctx.size, ctx.shared, ctx.index, grad)
+        else:
+            head, slopes = bare(head), ctx.shared.slopes[:, ctx.index, :, None] * bare(grad)
+            if isinstance(kernel, PixelLoss):
+                gradient = _fused.backward(kernel, head, ctx.size, slopes)
+            if gradient is None:
+                gradient = _passes.backward(_as_torch(kernel, head), head, ctx.size, slopes, kept)
+        return gradient, None, None, None, None
+
+
+def _gradient_by_formula(kernel: Kernel, head: Tensor, size: Size, shared: _Shared, index: int, grad: Tensor) -> Tensor:
+    again, totals = torch.is_grad_enabled(), shared.exchange.totals
+    exchange = Exchange(shared.exchange.ranks, None if totals is None else totals[index, None])
+    with torch.enable_grad():
+        head = head.to(sum_dtype(head))
+        own = _stacked([_formula(kernel, bare(head), size)])
+        sums = torch.cat([own, shared.sums[:, index, None, own.shape[2] :]], 2)
+        loss = shared.reduction(sums, exchange).losses[0]
+    return torch.autograd.grad(loss, head, grad, create_graph=again)[0]
+
+
+def _formula(kernel: Kernel, head: Tensor, size: Size) -> Sums:
+    return kernel.formula(flat(head if head.shape[2:] == size else resize(head, size, "linear", None)))
+
+
+def _stacked(heads: list[Sums]) -> Tensor:
+    """``(B, H, any)``, in one operation."""
+    joined = torch.cat([part for sums in heads for part in sums], 1)
+    return joined.view(len(joined), len(heads), joined.shape[1] // len(heads))
+
+
+def _as_torch(kernel: Kernel | PixelLoss, head: Tensor) -> Kernel:
+    return kernel.prepared(head).kernel if isinstance(kernel, PixelLoss) else kernel
+
+
+def _savable(part: Any) -> Tensor | None:
+    """Autograd refuses what was made in inference mode, as a teacher's labels may be."""
+    if not isinstance(part, Tensor):
+        return None
+    return part.clone() if part.is_inference() else part
