@@ -15,9 +15,10 @@ import torch
 
 from .measure import Bench
 
-SUBJECTS = ("losses", "growth", "overhead", "steps", "gradients")
+SUBJECTS = ("steps", "losses", "counts", "windows", "growth", "overhead", "gradients")
 ON_REQUEST = ("compiled",)  # needs a C++ compiler, and minutes of it
 PEERS = ("monai", "nnunetv2", "opacus")
+NETWORKS = ("transformers", "dynamic_network_architectures")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             _run(name, bench)
         except ModuleNotFoundError as error:
-            if error.name not in PEERS:
+            if error.name not in PEERS + NETWORKS:
                 raise
             sys.exit(f'The subject {name} needs {error.name}: pip install -e ".[benchmark]"')
         print(f"({name}: {time.perf_counter() - start:.0f} s)", file=sys.stderr)
@@ -69,7 +70,7 @@ def _setting(bench: Bench) -> str:
     if bench.device.type == "cuda":
         hardware = f"{torch.cuda.get_device_name()}; {hardware}"
     packages = [f"Python {platform.python_version()}"]
-    for name in ("torch", "pytorch-lightning", *PEERS):
+    for name in ("torch", *["triton"] * (bench.device.type == "cuda"), "pytorch-lightning", *PEERS):
         try:
             packages.append(f"{name} {version(name)}")
         except PackageNotFoundError:

@@ -38,6 +38,6 @@ def tables(bench: Bench) -> Iterator[str]:
 def _dice(bench: Bench, stacks: int, size: tuple[int, ...]) -> Work:
     size = bench.size(*size)
     labels, criterion = label_map(bench, 8, 19, size), DeepSupervisionLoss(DiceCE())
-    heads = [head for _ in range(stacks) for head in pyramid(bench, 8, 19, size, scales=4)]
+    heads = [head for _ in range(stacks) for head in pyramid(bench, 8, 19, size, scales=range(4))]
     title = f"Dice + CE, {stacks} stacks × 4 scales, 8×19×{size[0]}×{size[1]}"
     return Work(title, heads, {OURS: lambda heads: criterion(heads, labels)})

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from .measure import VERSUS, Bench, table, versus
-from .work import Work, dice, edges, heatmaps
+from .work import Work, cross_entropy, dice, edges, heatmaps
 
 
 def tables(bench: Bench) -> Iterator[str]:
     rows = [
+        _row(bench, cross_entropy(bench), rounds=3),
         _row(bench, dice(bench, 8, 19, (256, 256))),
         _row(bench, dice(bench, 2, 14, (96, 96, 96))),
         _row(bench, dice(bench, 2, 3, (96, 96, 96)), rounds=15),

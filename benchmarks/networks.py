@@ -80,3 +80,54 @@ class Stacks(nn.Module):
             for _ in range(4):
                 features.append(F.avg_pool2d(features[-1], 2))
         return [head(f) for head, f in zip(self.heads, features, strict=True)]
+
+
+class SegFormer(nn.Module):
+    """Hugging Face's SegFormer-B0, whose one head is at ¼."""
+
+    def __init__(self, classes: int) -> None:
+        import transformers
+
+        super().__init__()
+        self.network = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=classes))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [self.network(x).logits]
+
+
+class DeepLab(nn.Module):
+    """torchvision's DeepLabV3-MobileNet, with its heads as they are before its ``forward`` enlarges them."""
+
+    def __init__(self, classes: int) -> None:
+        from torchvision.models.segmentation import deeplabv3_mobilenet_v3_large
+
+        super().__init__()
+        self.network = deeplabv3_mobilenet_v3_large(weights_backbone=None, num_classes=classes, aux_loss=True)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        features = self.network.backbone(x)
+        return [self.network.classifier(features["out"]), self.network.aux_classifier(features["aux"])]
+
+
+def nnunet(classes: int) -> nn.Module:
+    """nnU-Net's 3D network as its planner makes it for a patch of 48³: four stages, and three heads."""
+    from dynamic_network_architectures.architectures.unet import PlainConvUNet
+
+    network: nn.Module = PlainConvUNet(
+        input_channels=1,
+        n_stages=4,
+        features_per_stage=(32, 64, 128, 256),
+        conv_op=nn.Conv3d,
+        kernel_sizes=3,
+        strides=(1, 2, 2, 2),
+        n_conv_per_stage=2,
+        num_classes=classes,
+        n_conv_per_stage_decoder=2,
+        conv_bias=True,
+        norm_op=nn.InstanceNorm3d,
+        norm_op_kwargs={"affine": True},
+        nonlin=nn.LeakyReLU,
+        nonlin_kwargs={"inplace": True},
+        deep_supervision=True,
+    )
+    return network

@@ -14,8 +14,8 @@ from deepsup.losses import HeatmapMSE
 
 from .fitting import SGD, fit, gradient
 from .measure import OURS, VERSUS, Bench, check_equal, table, versus
-from .networks import Stacks, UNet
-from .work import Loss, dice_losses, label_map
+from .networks import DeepLab, SegFormer, Stacks, UNet, nnunet
+from .work import Loss, dice_losses, enlarging_losses, label_map, shape_name
 
 
 class HandWritten(pl.LightningModule):
@@ -39,7 +39,13 @@ class HandWritten(pl.LightningModule):
 
 
 def tables(bench: Bench) -> Iterator[str]:
-    rows = [_lightning(bench), _unet(bench, 16), _unet(bench, 32)]
+    rows = [
+        _enlarging(bench, "SegFormer-B0", SegFormer(150), [1]),
+        _enlarging(bench, "DeepLabV3-MobileNet, with its aux head", DeepLab(150), [1, 0.4]),
+        _nnunet(bench),
+        _unet(bench),
+        _lightning(bench),
+    ]
     yield table("Whole training steps", VERSUS, rows)
 
 
@@ -58,9 +64,27 @@ def _lightning(bench: Bench) -> list[str]:
     return versus(f"Lightning, a small net, 20 logged heads, 4×17×{size[0]}²", times, peaks)
 
 
-def _unet(bench: Bench, width: int) -> list[str]:
+def _enlarging(bench: Bench, name: str, model: nn.Module, weights: list[float]) -> list[str]:
+    size = (64, 64) if bench.quick else (512, 512)
+    losses = enlarging_losses(label_map(bench, 2, 150, size), weights)
+    return _step(bench, f"{name}, {shape_name(2, 150, size)}", model, torch.rand(2, 3, *size), losses)
+
+
+def _nnunet(bench: Bench) -> list[str]:
+    size = bench.size(48, 48, 48)
+    losses = dice_losses(label_map(bench, 2, 118, size), scales=3)
+    del losses["MONAI"]
+    return _step(bench, f"nnU-Net's network, {shape_name(2, 118, size)}", nnunet(118), torch.rand(2, 1, *size), losses)
+
+
+def _unet(bench: Bench) -> list[str]:
     size = bench.size(256, 256)
-    model, images = UNet(width, classes=19).to(bench.device), torch.rand(2, 3, *size, device=bench.device)
+    title, losses = f"U-Net, widths 16 to 256, {shape_name(2, 19, size)}", dice_losses(label_map(bench, 2, 19, size))
+    return _step(bench, title, UNet(16, classes=19), torch.rand(2, 3, *size), losses)
+
+
+def _step(bench: Bench, title: str, model: nn.Module, images: Tensor, losses: dict[str, Loss]) -> list[str]:
+    model, images = model.to(bench.device), images.to(bench.device)
     optimizer = SGD(model.parameters())
 
     def step(loss: Loss) -> list[Tensor]:
@@ -70,7 +94,11 @@ def _unet(bench: Bench, width: int) -> list[str]:
         optimizer.zero_grad()
         return [value.detach()]
 
-    runs = {name: partial(step, loss) for name, loss in dice_losses(label_map(bench, 2, 19, size)).items()}
-    check_equal({name: run() for name, run in runs.items()})
-    times, peaks = bench.seconds(runs, rounds=3), {name: bench.peak(run) for name, run in runs.items()}
-    return versus(f"U-Net, widths {width} to {16 * width}, Dice + CE, 2×19×{size[0]}²", times, peaks)
+    def seeded(loss: Loss) -> list[Tensor]:
+        torch.manual_seed(0)  # for dropout
+        return step(loss)
+
+    check_equal({name: seeded(loss) for name, loss in losses.items()})
+    runs = {name: partial(step, loss) for name, loss in losses.items()}
+    times = bench.seconds(runs, rounds=3 if images.is_cpu else 21)
+    return versus(title, times, {name: bench.peak(run) for name, run in runs.items()})

@@ -1,13 +1,13 @@
 """The pieces of work that the loss benchmarks time: heads, and each library's loss on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepsup import DeepSupervisionLoss
 from deepsup.losses import BalancedBCE, DiceCE, HeatmapMSE
@@ -25,10 +25,12 @@ class Work:
 
     def runs(self, tolerance: float = 1e-5) -> dict[str, Callable[[], list[Tensor]]]:
         """Forward and backward of each loss, once all are seen to give the same value and gradients."""
-        runs: dict[str, Callable[[], list[Tensor]]]
-        runs = {name: partial(self._step, loss) for name, loss in self.losses.items()}
+        runs = self.unchecked_runs()
         check_equal({name: run() for name, run in runs.items()}, tolerance)
         return runs
+
+    def unchecked_runs(self) -> dict[str, Callable[[], list[Tensor]]]:
+        return {name: partial(self._step, loss) for name, loss in self.losses.items()}
 
     def _step(self, loss: Loss) -> list[Tensor]:
         value = loss(self.heads)
@@ -71,10 +73,32 @@ def dice_losses(labels: Tensor, scales: int = 4, compiled: bool = False) -> dict
 def dice(bench: Bench, batch: int, classes: int, size: tuple[int, ...]) -> Work:
     size = bench.size(*size)
     return Work(
-        f"Dice + CE, 4 scales, {_shape(batch, classes, size)}",
-        pyramid(bench, batch, classes, size, scales=4),
+        f"Dice + CE, 4 scales, {shape_name(batch, classes, size)}",
+        pyramid(bench, batch, classes, size, scales=range(4)),
         dice_losses(label_map(bench, batch, classes, size)),
     )
+
+
+def enlarging_losses(labels: Tensor, weights: Sequence[float]) -> dict[str, Loss]:
+    """A stock cross-entropy on heads that are enlarged to the labels, of which a band is void."""
+    labels, loss = labels[:, 0].clone(), nn.CrossEntropyLoss(ignore_index=255)
+    labels[:, : labels.shape[1] // 16] = 255
+
+    def plain(heads: list[Tensor]) -> Tensor:
+        enlarged = (F.interpolate(head, labels.shape[1:], mode="bilinear") for head in heads)
+        return torch.stack([weight * loss(head, labels) for weight, head in zip(weights, enlarged, strict=True)]).sum()
+
+    return {
+        OURS: partial(DeepSupervisionLoss(loss, weights=list(weights), rescale="output"), targets=labels),
+        "plain torch": plain,
+    }
+
+
+def cross_entropy(bench: Bench) -> Work:
+    size = bench.size(512, 512)
+    heads = pyramid(bench, 2, 150, size, scales=(2, 4))
+    title = f"cross-entropy enlarged to {shape_name(2, 150, size)}, heads at ¼ and 1/16"
+    return Work(title, heads, enlarging_losses(label_map(bench, 2, 150, size), [1, 0.4]))
 
 
 def heatmaps(bench: Bench, stacks: int = 4, size: tuple[int, ...] = (128, 128)) -> Work:
@@ -92,8 +116,8 @@ def heatmaps(bench: Bench, stacks: int = 4, size: tuple[int, ...] = (128, 128)) 
         "`avg_pool2d`": partial(per_head, partial(F.avg_pool2d, target)),
     }
     return Work(
-        f"heatmaps, {stacks} stacks × 5 scales, {_shape(8, 17, size)}",
-        [head for _ in range(stacks) for head in pyramid(bench, 8, 17, size, scales=5)],
+        f"heatmaps, {stacks} stacks × 5 scales, {shape_name(8, 17, size)}",
+        [head for _ in range(stacks) for head in pyramid(bench, 8, 17, size, scales=range(5))],
         losses,
     )
 
@@ -107,7 +131,7 @@ def edges(bench: Bench, heads: int = 6, size: tuple[int, ...] = (320, 480)) -> W
         return F.binary_cross_entropy_with_logits(head, target, torch.where(target > 0, 1 - share, share))
 
     return Work(
-        f"balanced BCE, {heads} heads, {_shape(4, 1, size)}",
+        f"balanced BCE, {heads} heads, {shape_name(4, 1, size)}",
         [torch.randn_like(target, requires_grad=True) for _ in range(heads)],
         {
             OURS: partial(DeepSupervisionLoss(BalancedBCE()), targets=target),
@@ -116,11 +140,11 @@ def edges(bench: Bench, heads: int = 6, size: tuple[int, ...] = (320, 480)) -> W
     )
 
 
-def pyramid(bench: Bench, batch: int, channels: int, size: tuple[int, ...], scales: int) -> list[Tensor]:
-    shapes = [(batch, channels, *(length >> scale for length in size)) for scale in range(scales)]
+def pyramid(bench: Bench, batch: int, channels: int, size: tuple[int, ...], scales: Sequence[int]) -> list[Tensor]:
+    shapes = [(batch, channels, *(length >> scale for length in size)) for scale in scales]
     return [torch.randn(shape, device=bench.device, requires_grad=True) for shape in shapes]
 
 
-def _shape(batch: int, channels: int, size: tuple[int, ...]) -> str:
+def shape_name(batch: int, channels: int, size: tuple[int, ...]) -> str:
     spatial = f"{size[0]}{'²³'[len(size) - 2]}" if len(set(size)) == 1 else "×".join(map(str, size))
     return f"{batch}×{channels}×{spatial}"
