@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
 
-.PHONY: train test lint wheel
+.PHONY: train test gpu lint wheel
 
 train: .venv/.required
 	$(BIN)/python tools/train.py $(ARGS)
@@ -10,6 +10,10 @@ train: .venv/.required
 # Whole files go to each worker: the tests of one file share their processes.
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+gpu: .venv/.dev
+	$(BIN)/pip install --quiet -e '.[benchmark]'
+	$(BIN)/python tools/benchmark.py --device cuda --tests $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

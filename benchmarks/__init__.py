@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import platform
+import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from .measure import Bench
+from .measure import Bench, table
 
 SUBJECTS = ("steps", "losses", "counts", "windows", "growth", "overhead", "gradients")
 ON_REQUEST = ("compiled",)  # needs a C++ compiler, and minutes of it
@@ -32,6 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu", help="cpu (default) or cuda")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads (default: 1)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see that it all runs")
+    parser.add_argument("--tests", action="store_true", help="first run the tests that need a card")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.subjects if name not in SUBJECTS + ON_REQUEST]:
         parser.error(f"unknown subject {unknown[0]!r}; choose from {', '.join(SUBJECTS + ON_REQUEST)}")
@@ -43,7 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     torch.set_num_threads(options.threads)
     bench = Bench(torch.device(options.device), options.quick)
-    print(_setting(bench))
+    print(_setting(bench), flush=True)
+    if options.tests:
+        _test()
     for name in options.subjects or SUBJECTS:
         start = time.perf_counter()
         try:
@@ -55,13 +59,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"({name}: {time.perf_counter() - start:.0f} s)", file=sys.stderr)
 
 
+def _test() -> None:
+    """Only the verdict goes with the tables. After a failure, they would mean nothing."""
+    command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--disable-warnings"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+    print(f"\n{table('Tests that need a card', ['result'], [done.stdout.splitlines()[-1:]])}", flush=True)
+
+
 def _run(name: str, bench: Bench) -> None:
     subject = importlib.import_module(f".{name}", __name__)
     for package in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(package).setLevel(logging.ERROR)
     torch.manual_seed(0)
-    for table in subject.tables(bench):
-        print(f"\n{table}", flush=True)
+    for text in subject.tables(bench):
+        print(f"\n{text}", flush=True)
 
 
 def _setting(bench: Bench) -> str:

@@ -9,7 +9,7 @@ from .work import Work, dice_losses, label_map, pyramid
 def tables(bench: Bench) -> Iterator[str]:
     size = bench.size(256, 256)
     labels, head = label_map(bench, 8, 19, size), pyramid(bench, 8, 19, size, scales=[0])
-    ours = dice_losses(labels, scales=[0])[OURS]
+    ours = dice_losses(labels, scales=1)[OURS]
     losses = {f"{name}, compiled": loss for name, loss in dice_losses(labels, scales=1, compiled=True).items()}
     runs = Work("", head, {OURS: ours} | losses).runs(tolerance=1e-4)
     rows = [[name, ms(time), mib(bench.peak(runs[name]))] for name, time in bench.seconds(runs).items()]

@@ -37,7 +37,7 @@ class Count(TorchDispatchMode):
 
 def count(run: Callable[[], object], *, triton: bool = False) -> Count:
     """With ``triton``, the kernels are not run, but counted by the same rule."""
-    counted = Count()
+    counted = Count()  # type: ignore[no-untyped-call]
     with ExitStack() as stack:
         if triton:
             stack.enter_context(

@@ -12,7 +12,7 @@ def tables(bench: Bench) -> Iterator[str]:
         _row(bench, dice(bench, 8, 19, (256, 256))),
         _row(bench, dice(bench, 2, 14, (96, 96, 96))),
         _row(bench, dice(bench, 2, 3, (96, 96, 96)), rounds=15),
-        _row(bench, dice(bench, 2, 3, (64, 64)), rounds=51),
+        _row(bench, dice(bench, 2, 3, (64, 64)), rounds=501),
         _row(bench, heatmaps(bench), rounds=15),
         _row(bench, edges(bench), rounds=15),
     ]
@@ -21,4 +21,8 @@ def tables(bench: Bench) -> Iterator[str]:
 
 def _row(bench: Bench, work: Work, rounds: int = 5) -> list[str]:
     runs = work.runs()
-    return versus(work.title, bench.seconds(runs, rounds), {name: bench.peak(run) for name, run in runs.items()})
+    return versus(
+        work.title,
+        bench.seconds(runs, rounds if bench.device.type == "cpu" else 51),
+        {name: bench.peak(run) for name, run in runs.items()},
+    )

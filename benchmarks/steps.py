@@ -1,6 +1,7 @@
 """What the faster losses and the cheaper logging are worth in a whole training step."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 
@@ -84,11 +85,13 @@ def _unet(bench: Bench) -> list[str]:
 
 
 def _step(bench: Bench, title: str, model: nn.Module, images: Tensor, losses: dict[str, Loss]) -> list[str]:
+    """Forward, loss, backward and an SGD step; on a card in bfloat16, as people train there."""
     model, images = model.to(bench.device), images.to(bench.device)
     optimizer = SGD(model.parameters())
 
     def step(loss: Loss) -> list[Tensor]:
-        value = loss(model(images))
+        with torch.autocast("cuda", torch.bfloat16) if images.is_cuda else nullcontext():
+            value = loss(model(images))
         torch.autograd.backward(value)
         optimizer.step()
         optimizer.zero_grad()
@@ -98,7 +101,7 @@ def _step(bench: Bench, title: str, model: nn.Module, images: Tensor, losses: di
         torch.manual_seed(0)  # for dropout
         return step(loss)
 
-    check_equal({name: seeded(loss) for name, loss in losses.items()})
+    check_equal({name: seeded(loss) for name, loss in losses.items()}, 1e-2 if images.is_cuda else 1e-5)
     runs = {name: partial(step, loss) for name, loss in losses.items()}
     times = bench.seconds(runs, rounds=3 if images.is_cpu else 21)
     return versus(title, times, {name: bench.peak(run) for name, run in runs.items()})

@@ -12,8 +12,13 @@ import torch
 from torch import Tensor
 
 from ..supervision._rescale import Size
-from ._kernel import Tile, tile_size
+from ._kernel import Tile
 from ._targets import sum_dtype
+
+_CPU_BAND = (
+    2**20
+)  # elements for each thread. Rows that two bands share are enlarged for both, so thinner ones are slower
+_DEVICE_BAND = 2**23
 
 
 class _Axis(NamedTuple):
@@ -90,8 +95,7 @@ def bands(head: Tensor, size: Size) -> Iterator[Band]:
     rows = _Axis.of(head, 2, height)
     inner = [_Axis.of(head, axis, new) for axis, new in enumerate(rest, 3) if new != head.shape[axis]][::-1]
     row = math.prod(rest)
-    # Twice a tile on a CPU: the rows that neighbouring bands share are enlarged for each of them.
-    fitting = max(1, tile_size(head) * (2 if head.is_cpu else 1) // (channels * row))
+    fitting = max(1, (_CPU_BAND * torch.get_num_threads() if head.is_cpu else _DEVICE_BAND) // (channels * row))
     samples, step = max(1, fitting // height), math.ceil(height / math.ceil(height / fitting))
     for start in range(0, height, step):
         stop = min(start + step, height)

@@ -1,11 +1,13 @@
 """Soft Dice plus cross-entropy, over a softmax or over sigmoids."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ..supervision._errors import SupervisionError, describe
+from ..supervision._traits import Activation
 from ._loss import DenseLoss
 from ._pixels import PixelLoss
 from ._reduction import Dice, Reduction
@@ -15,6 +17,7 @@ from ._targets import fit_mask, fit_target, sum_dtype
 
 class _Dice(DenseLoss):
     rescale = "nearest"
+    _activation: ClassVar[Activation]
     class_weight: Tensor | None
 
     def __init__(
@@ -40,11 +43,13 @@ class _Dice(DenseLoss):
         self.dice_weight, self.ce_weight = dice_weight, ce_weight
         self.register_buffer("class_weight", _as_class_weight(class_weight), persistent=False)
 
-    def _stage(self, pixels: PixelLoss, head: Tensor) -> Stage:
+    def _stage(self, head: Tensor, target: Tensor, weight: Tensor | None) -> Stage:
         class_weight = self._class_weight(head)
+        pixels = PixelLoss(self._activation, target, weight, self.ignore_index, dice=True, on=class_weight)
+        if self.dice_weight == 0 and pixels.can_index:
+            return Stage(pixels._replace(dice=False), head, self._check, Reduction(None, self.ce_weight))
         dice = Dice(self.dice_weight, self.smooth, self.batch_dice, self.include_background, class_weight)
-        reduction = Reduction(dice if pixels.dice else None, self.ce_weight)
-        return Stage(pixels._replace(on=class_weight), head, self._check, reduction)
+        return Stage(pixels, head, self._check, Reduction(dice, self.ce_weight))
 
     def _class_weight(self, head: Tensor) -> Tensor | None:
         if self.class_weight is None:
@@ -95,8 +100,7 @@ class DiceCE(_Dice):
                 f"ignore_index={self.ignore_index} is also a probability, and the target has a channel for "
                 "each class. Pass a label map, or leave pixels out with a mask."
             )
-        pixels = PixelLoss("softmax", target, weight, self.ignore_index)
-        return self._stage(pixels._replace(dice=self.dice_weight > 0 or not pixels.can_index), head)
+        return self._stage(head, target, weight)
 
 
 class DiceBCE(_Dice):
@@ -117,8 +121,7 @@ class DiceBCE(_Dice):
 
     def _stages(self, head: Tensor, target: Tensor, mask: Tensor | None) -> Stage:
         target = fit_target(head, target, advice="Give each region a channel; for a label map, use DiceCE.")
-        weight = fit_mask(head, mask, self._check)
-        return self._stage(PixelLoss("sigmoid", target, weight, self.ignore_index, dice=True), head)
+        return self._stage(head, target, fit_mask(head, mask, self._check))
 
 
 def _as_class_weight(values: Sequence[float] | Tensor | None) -> Tensor | None:

@@ -11,7 +11,7 @@ Sums = tuple[Tensor, ...]
 """Sums over the pixels of each sample, ``(B, any, 1)``. The last is that of the pixels' own losses."""
 
 _CPU_TILE = 2**19  # elements for each thread: a tile's temporaries stay in the cache
-_DEVICE_TILE = 2**24  # few launches, yet temporaries that are small beside a large head
+_DEVICE_TILE = 2**25  # few launches, yet no temporary beyond 128 MiB
 
 
 class Kernel(Protocol):
@@ -51,17 +51,13 @@ class Tile(NamedTuple):
 WHOLE = Tile(slice(None), slice(None))
 
 
-def tile_size(head: Tensor) -> int:
-    return _CPU_TILE * torch.get_num_threads() if head.is_cpu else _DEVICE_TILE
-
-
-def tiles(head: Tensor) -> list[Tile]:
-    """Cover a ``(B, C, N)`` head with tiles of about one size."""
-    batch, channels, pixels = head.shape
-    size = tile_size(head)
+def tiles(tensor: Tensor, channels: int) -> list[Tile]:
+    """Cover a head that has the samples and pixels of this ``(B, any, N)`` tensor with tiles of about one size."""
+    batch, _, pixels = tensor.shape
+    size = _CPU_TILE * torch.get_num_threads() if tensor.is_cpu else _DEVICE_TILE
     if channels == 1:
         size //= 2  # what is kept for each pixel is then as large as the tile itself
-    if head.numel() <= size:
+    if batch * channels * pixels <= size:
         return [WHOLE]
     rows = max(1, size // (channels * pixels))
     width = 64 * math.ceil(pixels / math.ceil(channels * pixels / size) / 64)
@@ -75,6 +71,12 @@ def tiles(head: Tensor) -> list[Tile]:
 def staged(head: Tensor, work: Tensor) -> Tensor:
     """The head, copied to ``work`` if it is in half precision or channels-last."""
     return head if head.dtype == work.dtype and head.stride(2) == 1 else work.copy_(head)
+
+
+def dice_slopes(slopes: Tensor) -> tuple[Tensor, ...]:
+    """Those of Σ w·p·t and Σ w·p, for each class, and that of the cross-entropy."""
+    classes = slopes.shape[1] // 2
+    return slopes.split_with_sizes([classes, classes, 1], 1)
 
 
 def by_class(values: Tensor) -> Tensor:

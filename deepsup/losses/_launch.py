@@ -84,14 +84,15 @@ class Launch:
 
 
 def _start(kernel: Any, grid: int, warps: int, /, **arguments: Any) -> None:
-    # Without debug, Triton drops the assertion on the target's values.
-    kernel[(grid,)](**arguments, num_warps=warps, debug=True, sanitize_overflow=False)
+    """Without ``debug``, Triton drops our assertion. Without ``maxnreg``, NVIDIA's assembler spills to stay at 128."""
+    registers = {} if torch.version.hip else {"maxnreg": min(168, 2**16 // (32 * warps))}
+    kernel[(grid,)](**arguments, **registers, num_warps=warps, debug=True, sanitize_overflow=False)
 
 
 def _warps_and_block(channels: int, is_enlarged: bool) -> tuple[int, int]:
     """The fewest warps that hold 16 pixels, which fill a memory transaction. One warp needs no barriers."""
-    held = 32 * (4 if is_enlarged else 8)  # elements for each warp: more would spill its registers
-    warps = min(max(channels * 16 // held, 1), 16)
+    held, most = (128, 8) if is_enlarged else (256, 16)  # elements for each warp, and warps: more would spill registers
+    warps = min(max(channels * 16 // held, 1), most)
     return warps, warps * held // channels
 
 

@@ -14,13 +14,13 @@ from ._targets import flat, sum_dtype
 
 
 def forward(kernel: Kernel, head: Tensor, size: Size, *, keep: bool) -> tuple[Sums, Tensor | None]:
-    """The kernel's sums and, if asked for and of use, a buffer in the head's shape for :func:`backward`."""
+    """The kernel's sums and, if asked for and of use, a ``(B, C, N)`` buffer for :func:`backward`."""
     if head.shape[2:] != size:
         return _forward_enlarged(kernel, head, size, keep)
-    kept, head = _buffer(head) if keep else None, flat(head)
-    work, total = None if kept is None else flat(kept), None
-    for tile in tiles(head):
-        sums = tile.cut(kernel).forward(tile(head), _buffer(tile(head)) if work is None else tile(work))
+    head, total = flat(head), None
+    kept = _buffer(head) if keep else None
+    for tile in tiles(head, head.shape[1]):
+        sums = tile.cut(kernel).forward(tile(head), _buffer(tile(head)) if kept is None else tile(kept))
         if tile is WHOLE:
             return sums, kept
         total = _added(total, tile, sums, len(head))
@@ -35,10 +35,9 @@ def backward(kernel: Kernel, head: Tensor, size: Size, slopes: Tensor, kept: Ten
     if kept is None:
         _, kept = forward(kernel, head, size, keep=True)
         assert kept is not None
-    work = flat(kept)
-    for tile in tiles(work) if slopes.shape[1] > 1 else [WHOLE]:
-        tile.cut(kernel).backward(tile(work), tile(slopes))
-    return kept
+    for tile in tiles(kept, kept.shape[1]) if slopes.shape[1] > 1 else [WHOLE]:
+        tile.cut(kernel).backward(tile(kept), tile(slopes))
+    return kept.view_as(head)
 
 
 def _forward_enlarged(kernel: Kernel, head: Tensor, size: Size, keep: bool) -> tuple[Sums, Tensor | None]:
@@ -52,7 +51,7 @@ def _forward_enlarged(kernel: Kernel, head: Tensor, size: Size, keep: bool) -> t
             kept = _buffer(head).zero_() if kept is None else kept
             band.send_back(work, kept)
     assert total is not None
-    return (total,), kept
+    return (total,), None if kept is None else flat(kept)
 
 
 def _backward_enlarged(kernel: Kernel, head: Tensor, size: Size, slopes: Tensor) -> Tensor:
@@ -74,4 +73,4 @@ def _added(total: Tensor | None, tile: Tile, sums: Sums, batch: int) -> Tensor:
 
 
 def _buffer(head: Tensor) -> Tensor:
-    return head.new_empty(head.shape, dtype=sum_dtype(head))
+    return torch.empty_like(head, dtype=sum_dtype(head), memory_format=torch.contiguous_format)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import in_func_transform
-from ._kernel import WHOLE, Kernel, Sums, by_class, by_sample, tiles, times
+from ._kernel import Kernel, Sums, by_class, by_sample, tiles, times
 from ._sigmoid import DenseSigmoid, WeightedBCE
 from ._softmax import CrossEntropy, DenseSoftmax, IndexedSoftmax, class_sums, one_hot
 from ._squared import SquaredError
@@ -34,7 +34,7 @@ class PixelLoss(NamedTuple):
         on: A factor on the cross-entropy of positives: ``(C, 1)``, or ``(B, 1, 1)`` together with ``off``.
         off: The same for a sigmoid's negatives.
         smoothing: Label smoothing, as in torch; without Dice only.
-        is_clean: Whether it came from :meth:`cleaned`.
+        is_clean: Whether :meth:`cleaned` has nothing left to do.
     """
 
     kind: Literal["softmax", "sigmoid", "squared"]
@@ -72,6 +72,8 @@ class PixelLoss(NamedTuple):
         elif check is not None and self.kind != "squared":
             check.shares(target)
         target = target if self.has_labels else target.to(sum_dtype(head))
+        if target is self.target and weight is self.weight:
+            return self
         return self._replace(target=target, weight=weight, ignore_index=None, is_clean=True)
 
     def prepared(self, head: Tensor, check: ValueCheck | None = None) -> Prepared:
@@ -79,8 +81,7 @@ class PixelLoss(NamedTuple):
         clean = self.cleaned(head, check)
         target, weight = clean.target, clean.weight
         if self.has_labels:
-            like = target.new_empty((), dtype=sum_dtype(head)).expand(len(target), head.shape[1], target.shape[2])
-            return _for_labels(clean, like) if self.dice else _for_cross_entropy(clean, like)
+            return (_for_labels if self.dice else _for_cross_entropy)(clean, head.shape[1], sum_dtype(head))
         count = counted(target, weight)
         if self.kind == "squared":
             return Prepared(SquaredError(target, weight), (count,))
@@ -93,35 +94,37 @@ class PixelLoss(NamedTuple):
         return Prepared(DenseSoftmax(target, weight, self.on), (volume, count / head.shape[1]))
 
 
-def _for_labels(pixels: PixelLoss, like: Tensor) -> Prepared:
-    target, weight, class_weight, classes = pixels.target, pixels.weight, pixels.on, like.shape[1]
+def _for_labels(pixels: PixelLoss, classes: int, dtype: torch.dtype) -> Prepared:
+    target, weight, class_weight = pixels.target, pixels.weight, pixels.on
     kernel: Kernel
-    if pixels.can_index and (classes > _FEW_CLASSES or not like.is_cpu):
+    if pixels.can_index and (classes > _FEW_CLASSES or not target.is_cpu):
         labels = target.long()
         share = weight if class_weight is None else times(class_weight.squeeze(1)[labels], weight)
-        kernel = IndexedSoftmax(labels, weight, share)
-        volume = class_sums(labels, (like.new_ones(()) if weight is None else weight).expand_as(labels), classes)
-    elif pixels.needs_formula():
-        hot = (target.long() == torch.arange(classes, device=like.device).unsqueeze(1)).to(like.dtype)
-        kernel, volume = DenseSoftmax(hot, weight, class_weight), by_class(times(hot, weight))
-    elif (cover := tiles(like)) == [WHOLE]:  # small enough to keep
-        hot = one_hot(target, like)
+        kernel, volume = IndexedSoftmax(labels, weight, share), class_sums(labels, _weights(pixels, dtype), classes)
+    elif (is_traced := pixels.needs_formula()) or len(cover := tiles(target, classes)) == 1:  # small enough to keep
+        hot = one_hot(target, classes, dtype, traced=is_traced)
         kernel, volume = DenseSoftmax(hot, weight, class_weight), by_class(times(hot, weight))
     else:
         kernel = DenseSoftmax(target.to(torch.uint8 if classes <= 256 else torch.int32), weight, class_weight)
-        volume = like.new_zeros(len(like), classes, 1)
+        volume = target.new_zeros((len(target), classes, 1), dtype=dtype)
         for tile in cover:
             part = tile.cut(kernel)
-            tile(volume).add_(by_class(times(one_hot(part.target, tile(like)), part.weight)))
+            tile(volume).add_(by_class(times(one_hot(part.target, classes, dtype), part.weight)))
     return Prepared(kernel, (volume, by_sample(times(volume, class_weight))))
 
 
-def _for_cross_entropy(pixels: PixelLoss, like: Tensor) -> Prepared:
-    labels, classes = pixels.target.long(), like.shape[1]
-    weight = (like.new_ones(()) if pixels.weight is None else pixels.weight).expand_as(labels)
+def _for_cross_entropy(pixels: PixelLoss, classes: int, dtype: torch.dtype) -> Prepared:
+    labels, weight = pixels.target.long(), _weights(pixels, dtype)
     share = weight if pixels.on is None else pixels.on.squeeze(1)[labels] * weight
     count, spread = by_class(share), None
     if pixels.smoothing:
         share, spread = share * (1 - pixels.smoothing), weight * (pixels.smoothing / classes)
-    class_weight = like.new_ones(classes, 1) if pixels.on is None else pixels.on
+    class_weight = weight.new_ones(classes, 1) if pixels.on is None else pixels.on
     return Prepared(CrossEntropy(labels, share, spread, class_weight), (count,))
+
+
+def _weights(pixels: PixelLoss, dtype: torch.dtype) -> Tensor:
+    """One for each label."""
+    return (pixels.target.new_ones((), dtype=dtype) if pixels.weight is None else pixels.weight).expand_as(
+        pixels.target
+    )

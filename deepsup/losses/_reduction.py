@@ -74,7 +74,7 @@ class Reduction(NamedTuple):
             return self._with_dice(self.dice, sums, exchange)
         total, pixels = exchange(sums.sum(0)).unbind(1)
         scale = self._scale(pixels)
-        losses, slopes = total * scale, _by(scale, exchange.ranks)[:, None].expand(len(sums), -1, -1)
+        losses, slopes = total * scale, _for_each_sample(_by(scale, exchange.ranks), sums)
         return Reduced(losses, losses, pixels, slopes)
 
     def _with_dice(self, dice: Dice, sums: Tensor, exchange: Exchange) -> Reduced:
@@ -87,7 +87,7 @@ class Reduction(NamedTuple):
         denominator = size + dice.smooth if dice.smooth else divisor(size)
         misses = torch.sub(size, overlap, alpha=2) / denominator  # 1 − Dice
         factor, weight = dice.shares(misses)
-        missed, total, pixels = times(misses, weight).sum((0, 2)), pooled[:, 2 * classes], pooled[:, -1]
+        missed, total, pixels = times(misses, weight).sum((0, 2)), pooled.select(1, 2 * classes), pooled.select(1, -1)
         steepness = times(denominator.reciprocal(), weight)
         if dice.spans_batch or exchange.ranks == 1:
             factor /= max(len(sums), 1)
@@ -97,7 +97,7 @@ class Reduction(NamedTuple):
             missed, steepness = missed / divisor(samples), steepness / divisor(samples)[:, None]
         scale = self._scale(pixels)
         pixel_terms, steepness = total * scale, steepness * (factor * exchange.ranks)
-        at_total = _by(scale, exchange.ranks)[:, None].expand(len(sums), -1, -1)
+        at_total = _for_each_sample(_by(scale, exchange.ranks), sums)
         slopes = torch.cat([-2 * steepness, torch.addcmul(steepness, steepness, misses, value=-1), at_total], 2)
         return Reduced(pixel_terms.add(missed, alpha=factor), pixel_terms, pixels, slopes.expand(batch, -1, -1))
 
@@ -111,6 +111,10 @@ class Reduction(NamedTuple):
 def divisor(count: Tensor) -> Tensor:
     """``count``, or 1 where nothing counts."""
     return count + (count == 0)
+
+
+def _for_each_sample(values: Tensor, sums: Tensor) -> Tensor:
+    return values.unsqueeze(1).expand(sums.shape[0], -1, -1)
 
 
 def _by(values: Tensor, factor: float) -> Tensor:

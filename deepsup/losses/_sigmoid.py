@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._kernel import Sums, by_class, by_sample, staged, times, times_
+from ._kernel import Sums, by_class, by_sample, dice_slopes, staged, times, times_
 
 
 class WeightedBCE(NamedTuple):
@@ -50,7 +50,7 @@ class DenseSigmoid(NamedTuple):
         return by_class(p * self.target), by_class(p), entropy
 
     def backward(self, work: Tensor, slopes: Tensor) -> None:
-        p, (a, b, c) = work, slopes.split_with_sizes([*[work.shape[1]] * 2, 1], 1)
+        p, (a, b, c) = work, dice_slopes(slopes)
         dice = (self.target * a).add_(b).mul_(p)
         dice.addcmul_(dice, p, value=-1)
         on, both = self._on_and_both(self.target, None)

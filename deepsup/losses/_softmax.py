@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._kernel import Sums, by_class, by_sample, times, times_
+from ._kernel import Sums, by_class, by_sample, dice_slopes, times, times_
 
 _DEPTH = 64  # see class_sums
 
@@ -27,20 +27,20 @@ class DenseSoftmax(NamedTuple):
     class_weight: Tensor | None
 
     def formula(self, head: Tensor) -> Sums:
-        target = self.target == _classes(head) if self.target.shape[1] == 1 else self.target
-        target, p = times(target.to(head.dtype), self.weight), head.softmax(1)
+        target, p = times(one_hot(self.target, head.shape[1], head.dtype, traced=True), self.weight), head.softmax(1)
         log_p = head.log_softmax(1).clamp_min(_lowest(head))
         entropy = -by_sample(times(target, self.class_weight) * log_p)
         return by_class(p * target), by_class(times(p, self.weight)), entropy
 
     def forward(self, head: Tensor, work: Tensor) -> Sums:
-        target, log_p = times(one_hot(self.target, work), self.weight), head.log_softmax(1, work.dtype)
+        target = times(one_hot(self.target, work.shape[1], work.dtype), self.weight)
+        log_p = head.log_softmax(1, work.dtype)
         p = _exp(log_p, out=work)
         entropy = by_sample(times_(log_p.clamp_min_(_lowest(p)).mul_(target), self.class_weight)).neg_()
         return by_class(torch.mul(p, target, out=log_p)), by_class(times(p, self.weight)), entropy
 
     def backward(self, work: Tensor, slopes: Tensor) -> None:
-        p, target, (a, b, c) = work, one_hot(self.target, work), slopes.split_with_sizes([*[work.shape[1]] * 2, 1], 1)
+        p, target, (a, b, c) = work, one_hot(self.target, work.shape[1], work.dtype), dice_slopes(slopes)
         # p·g − h, whose sum over the classes is the rest of the formula.
         direct = (target * a).add_(b).mul_(p).addcmul_(target, times(c, self.class_weight), value=-1)
         times_(direct, self.weight)
@@ -68,7 +68,7 @@ class IndexedSoftmax(NamedTuple):
         return overlap, by_class(p if self.weight is None else torch.mul(p, self.weight, out=log_p)), entropy
 
     def backward(self, work: Tensor, slopes: Tensor) -> None:
-        p, (a, b, c) = work, slopes.split_with_sizes([*[work.shape[1]] * 2, 1], 1)
+        p, (a, b, c) = work, dice_slopes(slopes)
         at_label = p.gather(1, self.labels).mul_(a.mT.gather(2, self.labels))
         times_(at_label, self.weight).sub_(times(c, self.share))
         spread = times_(p * b, self.weight)
@@ -107,11 +107,15 @@ class CrossEntropy(NamedTuple):
         return -by_class(likelihood)
 
 
-def one_hot(target: Tensor, like: Tensor) -> Tensor:
-    """Labels in the shape and dtype of ``like``. A soft target has them already."""
-    if target.shape[1] > 1:
+def one_hot(target: Tensor, classes: int, dtype: torch.dtype, *, traced: bool = False) -> Tensor:
+    """Labels ``(B, 1, N)`` as ``(B, C, N)``. A soft target stays as it is."""
+    batch, channels, pixels = target.shape
+    if channels > 1:
         return target
-    return torch.eq(target.to(like.dtype), _classes(like), out=like.new_empty(like.shape))
+    labels, each = target.to(dtype), torch.arange(classes, dtype=dtype, device=target.device).unsqueeze(1)
+    if traced:
+        return (labels == each).to(dtype)
+    return torch.eq(labels, each, out=labels.new_empty(batch, classes, pixels))  # only this is vectorised
 
 
 def class_sums(labels: Tensor, values: Tensor, classes: int) -> Tensor:
@@ -136,7 +140,3 @@ def _exp(values: Tensor, out: Tensor) -> Tensor:
 def _lowest(like: Tensor) -> float:
     """A floor for log p: a class ruled out by a logit of -inf must cost 0 where it is absent, not 0 × inf."""
     return torch.finfo(like.dtype).min
-
-
-def _classes(like: Tensor) -> Tensor:
-    return torch.arange(like.shape[1], dtype=like.dtype, device=like.device).unsqueeze(1)

@@ -26,6 +26,7 @@ class _Pass(NamedTuple):
     """What a head's forward pass gave. Where Triton ran it, the kernel is the ``PixelLoss`` itself."""
 
     kernel: Kernel | PixelLoss
+    size: Size
     sums: Sums
     kept: Tensor | None
 
@@ -47,37 +48,32 @@ class Stage:
 
     def loss(self, head: Tensor, scale: Tensor | None = None) -> Tensor:
         reduction = self.reduction if scale is None else self.reduction._replace(scale=scale)
-        return self.together([(self, head)], reduction)[0].loss
+        return self.together([(self, head)], reduction).losses[0]
 
     def group(self, head: Tensor) -> Hashable:
         alone = id(head) if self._by_formula else None
         return head.shape[:2], sum_dtype(head), head.device, head.requires_grad, self._pixels.dice, alone
 
-    def together(self, group: Sequence[tuple["Stage", Tensor]], reduction: Reduction | None = None) -> list[Scored]:
+    def together(self, group: Sequence[tuple["Stage", Tensor]], reduction: Reduction | None = None) -> Scored:
         reduction, (_, first) = reduction or self.reduction, group[0]
         exchange = Exchange(sharing_ranks(first) if reduction.over_ranks else 1)
         if self._by_formula:
             reduced = reduction(_stacked([stage.formula(head) for stage, head in group]), exchange)
-            return [
-                Scored(reduced.losses[i].clone(), reduced.pixel_terms[i], reduced.pixels[i]) for i in range(len(group))
-            ]
+            return Scored([loss.clone() for loss in reduced.losses], reduced.pixel_terms, reduced.pixels)
         keep = first.requires_grad and torch.is_grad_enabled()
         passes = [stage.forward(bare(head.detach()), keep) for stage, head in group]
         sums = _stacked([each.sums for each in passes])
         reduced = reduction(sums, exchange)
-        shared = _Shared(reduction, exchange, sums, reduced.losses, reduced.slopes)
-        losses = [
-            _Loss.apply(head, each, stage.size, shared, index)
-            for index, ((stage, head), each) in enumerate(zip(group, passes, strict=True))
-        ]
-        return list(map(Scored, losses, reduced.pixel_terms.unbind(), reduced.pixels.unbind()))
+        shared = _Shared(reduction, exchange, sums, reduced.losses.unbind(), reduced.slopes.unsqueeze(3).unbind(1))
+        losses = [_Loss.apply(head, passes[index], shared, index) for index, (_, head) in enumerate(group)]
+        return Scored(losses, reduced.pixel_terms, reduced.pixels)
 
     def forward(self, head: Tensor, keep: bool) -> _Pass:
         if self._is_fused and (fused := _fused.forward(self._pixels, head, self.size)) is not None:
-            return _Pass(self._pixels, (fused,), None)
+            return _Pass(self._pixels, self.size, (fused,), None)
         kernel, known = self._for_torch()
         sums, kept = _passes.forward(kernel, head, self.size, keep=keep)
-        return _Pass(kernel, (*sums, *known), kept)
+        return _Pass(kernel, self.size, (*sums, *known), kept)
 
     def formula(self, head: Tensor) -> Sums:
         kernel, known = self._for_torch()
@@ -95,14 +91,14 @@ class _Shared(NamedTuple):
     reduction: Reduction
     exchange: Exchange
     sums: Tensor
-    losses: Tensor
-    slopes: Tensor
+    losses: Sequence[Tensor]
+    slopes: Sequence[Tensor]
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, head: Tensor, done: _Pass, size: Size, shared: _Shared, index: int) -> Tensor:
-        ctx.size, ctx.shared, ctx.index, ctx.kept = size, shared, index, done.kept
+    def forward(ctx: Any, head: Tensor, done: _Pass, shared: _Shared, index: int) -> Tensor:
+        ctx.size, ctx.shared, ctx.index, ctx.kept = done.size, shared, index, done.kept
         # Autograd gets the kernel's tensors, so that it frees them after the backward.
         ctx.kind, ctx.rest = type(done.kernel), [None if isinstance(part, Tensor) else part for part in done.kernel]
         if ctx.needs_input_grad[0]:
@@ -118,12 +114,12 @@ class _Loss(torch.autograd.Function):
         if torch.is_grad_enabled() or in_func_transform() or is_batched_gradient(grad):
             gradient = _gradient_by_formula(_as_torch(kernel, head), head, ctx.size, ctx.shared, ctx.index, grad)
         else:
-            head, slopes = bare(head), ctx.shared.slopes[:, ctx.index, :, None] * bare(grad)
+            head, slopes = bare(head), ctx.shared.slopes[ctx.index] * bare(grad)
             if isinstance(kernel, PixelLoss):
                 gradient = _fused.backward(kernel, head, ctx.size, slopes)
             if gradient is None:
                 gradient = _passes.backward(_as_torch(kernel, head), head, ctx.size, slopes, kept)
-        return gradient, None, None, None, None
+        return gradient, None, None, None
 
 
 def _gradient_by_formula(kernel: Kernel, head: Tensor, size: Size, shared: _Shared, index: int, grad: Tensor) -> Tensor:

@@ -45,15 +45,14 @@ class ValueCheck:
     def _require(self, values: Tensor, low: float, high: float, name: str, rule: str, whole: bool = False) -> None:
         if values.numel() == 0 or values.dtype == torch.bool or in_func_transform():
             return
-        values = values.detach()
+        values = values.detach() if values.requires_grad else values
         ends = values.aminmax()
-        fraction = values.frac().amax() if whole else 0
+        fraction = values.frac().amax() if whole else None
         if not self.looks(values):
-            least, most = torch.stack(ends).float()  # in uint8, a limit of 300 would wrap around
-            good = (least >= low) & (most <= high)
-            assert_on_device(
-                good & (fraction == 0) if whole else good, f"deepsup: the {name} holds a bad value. {rule}"
-            )
+            # In uint8, a limit of 300 would wrap around.
+            least, most = ends if values.dtype.itemsize > 2 else torch.stack(ends).float()
+            for good in (least >= low, most <= high, *([] if fraction is None else [fraction == 0])):
+                assert_on_device(good, f"deepsup: the {name} holds a bad value. {rule}")
             return
         self._waits_left -= values.is_cuda
         bad = [end for end in map(Tensor.item, ends) if not low <= end <= high]

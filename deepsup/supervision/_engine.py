@@ -256,8 +256,10 @@ def _weighted_sum(entries: list[Entry], losses: dict[str, Tensor]) -> Tensor | N
         loss = losses[entry.name]
         if total is not None:
             total = total.add(loss, alpha=entry.weight)
+        elif entry.weight != 1:
+            total = loss * entry.weight
         else:
-            total = loss.clone() if entry.weight == 1 else loss * entry.weight
+            total = loss if len(entries) > 1 else loss.clone()
     return total
 
 

@@ -82,7 +82,7 @@ class Entry:
     def score_on(self, value: Any, prepared: PreparedTarget) -> Score:
         """The loss on the head, or on some of its samples."""
         if (stages := self.stages(value, prepared)) is not None:
-            return self.as_score(*stages.together([(stages, value)]), prepared)
+            return self.as_score(stages.together([(stages, value)]), 0, prepared)
         divisor = prepared.divisor
         if divisor is None:
             if prepared.traits.is_torchs or not isinstance(target := prepared.target, Tensor) or target.is_inference():
@@ -132,14 +132,20 @@ class Entry:
         if prepared.stages is None:
             if size is not None:  # only its shape, dtype and device are read
                 value = value.new_empty(()).expand(*value.shape[:2], *size)
-            with self._explained(value, prepared):
+            try:
                 prepared.stages = prepared.traits.stages(value, prepared.target, prepared.mask)
+            except Exception:
+                with self._explained(value, prepared):
+                    raise
         return prepared.stages
 
-    def as_score(self, scored: Scored, prepared: PreparedTarget) -> Score:
+    def as_score(self, scored: Scored, index: int, prepared: PreparedTarget) -> Score:
+        loss = scored.losses[index]
         if not prepared.traits.is_ours:
-            return Score(scored.loss, {}, None if prepared.divisor is None else scored.loss, prepared.divisor)
-        return Score(scored.loss, {}) if self.targets.training else Score(scored.loss, {}, *scored[1:])
+            return Score(loss, {}, None if prepared.divisor is None else loss, prepared.divisor)
+        if self.targets.training:
+            return Score(loss, {})
+        return Score(loss, {}, scored.pixel_terms[index], scored.pixels[index])
 
     def _call(self, loss: Callable[..., Any], value: Any, prepared: PreparedTarget) -> Score:
         value = as_scored(value, prepared)
@@ -217,9 +223,9 @@ def scores_of(entries: Sequence[Entry]) -> dict[str, Score]:
         else:
             groups[entry.spec, stages.group(head)].append((entry, prepared, stages))
     for group in groups.values():
-        together = group[0][2].together([(stages, entry.node.value) for entry, _, stages in group])
-        for (entry, prepared, _), scored in zip(group, together, strict=True):
-            scores[entry.name] = entry.as_score(scored, prepared)
+        scored = group[0][2].together([(stages, entry.node.value) for entry, _, stages in group])
+        for index, (entry, prepared, _) in enumerate(group):
+            scores[entry.name] = entry.as_score(scored, index, prepared)
     return scores
 
 

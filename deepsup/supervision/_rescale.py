@@ -120,14 +120,14 @@ def _every(values: Tensor, axis: int, start: int, stride: int) -> Tensor:
 
 
 def _nearest(values: Tensor, size: Size) -> Tensor:
+    strides: list[Any] = [...]
     for axis, new in enumerate(size, -len(size)):
         old = values.shape[axis]
-        if old % new == 0:
-            values = _every(values, axis, old // new // 2, old // new)
-        else:  # torch picks the positions, so that ties round as in its nearest-exact; the values stay exact
+        if old % new:  # torch picks the positions, so that ties round as in its nearest-exact; the values stay exact
             positions = torch.arange(old, dtype=torch.float32, device=values.device)[None, None]
             values = values.index_select(axis, F.interpolate(positions, new, mode="nearest-exact")[0, 0].long())
-    return values.contiguous()
+        strides.append(slice(None) if old % new else slice(old // new // 2, None, old // new))
+    return values[tuple(strides)].contiguous()
 
 
 def _fold(values: Tensor, axis: int, ratio: int, merge: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

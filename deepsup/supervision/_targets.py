@@ -97,7 +97,7 @@ class Targets:
             traits = Traits(term.loss)
             prepared = self.fitted(traits, spec, node)
             if prepared.enlarge_to is not None:
-                key = (spec, (*head.shape[:2], *prepared.enlarge_to), head.dtype)
+                key = (spec, head.shape[:2] + prepared.enlarge_to, head.dtype)
                 if key in self._prepared:
                     return self._prepared[key]
             if traits.is_torchs and isinstance(head, Tensor):

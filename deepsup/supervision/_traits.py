@@ -15,10 +15,10 @@ Activation = Literal["sigmoid", "softmax"]
 
 
 class Scored(NamedTuple):
-    """A head's loss; the summand of it that is a mean over counted pixels, without a graph; and that mean's divisor."""
+    """For each of some heads: its loss, the summand of it that is a mean over counted pixels, and that divisor."""
 
-    loss: Tensor
-    pixel_term: Tensor
+    losses: list[Tensor]
+    pixel_terms: Tensor
     pixels: Tensor
 
 
@@ -35,7 +35,7 @@ class Stages(Protocol):
     def group(self, head: Tensor) -> Hashable:
         """Heads of one loss that are equal in this can be scored together."""
 
-    def together(self, group: Sequence[tuple[Any, Tensor]]) -> list[Scored]:
+    def together(self, group: Sequence[tuple[Any, Tensor]]) -> Scored:
         """Score each head by its stages. Each loss has a graph of its own."""
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.measure import Bench
 from deepsup import DeepSupervisionLoss, SampleGradients, SupervisionError
-from deepsup.losses import DiceCE, _kernel
+from deepsup.losses import DiceCE, _bands
 from tests.losses.formulas import (
     SIZES,
     any_problem,
@@ -37,7 +37,7 @@ def test_our_losses_equal_the_formula_on_the_enlarged_head(kind, data):
     loss, head, target, mask = any_problem(kind, pick, large)
     head = torch.randn(*head.shape[:2], *small, dtype=torch.float64)
     expected = value_and_gradient(lambda z: by_formula(loss, enlarged(z, large), target, mask), head)
-    with mock.patch.object(_kernel, "_CPU_TILE", pick(2**19, 150, 10)):
+    with mock.patch.object(_bands, "_CPU_BAND", pick(2**20, 300, 20)):
         got = value_and_gradient(enlarging(loss, target, mask), pick(head, channels_last(head)))
     assert_same(got, expected, 1e-7)
 
@@ -61,13 +61,13 @@ def test_torchs_cross_entropy_keeps_its_values_and_never_sees_the_head(data):
     loss, labels = any_cross_entropy(pick, classes, large, torch.float64)
     head = torch.randn(len(labels), classes, *small, dtype=torch.float64)
     expected = value_and_gradient(lambda z: loss(enlarged(z, large), labels), head)
-    with mock.patch.object(_kernel, "_CPU_TILE", pick(2**19, 150, 10)), mock.patch.object(F, "interpolate", None):
+    with mock.patch.object(_bands, "_CPU_BAND", pick(2**20, 300, 20)), mock.patch.object(F, "interpolate", None):
         assert_same(value_and_gradient(enlarging(loss, labels), head), expected, 1e-7)
 
 
 @pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(label_smoothing=0.1), DiceCE()], ids=["torch's", "ours"])
 def test_the_enlarged_logits_are_never_held(loss, monkeypatch):
-    monkeypatch.setattr(_kernel, "_CPU_TILE", 2**15)
+    monkeypatch.setattr(_bands, "_CPU_BAND", 2**16)
     head, labels = torch.randn(2, 150, 16, 16), torch.randint(150, (2, 128, 128))
     peak = Bench(torch.device("cpu"), quick=True).peak(lambda: value_and_gradient(enlarging(loss, labels), head))
     assert peak < 4 * 150 * labels.numel() / 6

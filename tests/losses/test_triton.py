@@ -37,8 +37,8 @@ from tests.losses.test_enlarged import any_cross_entropy, check_per_sample_norms
 from tests.ranks import on_ranks
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
-from deepsup.losses._launch import Launch
-from tests.losses.compiling import CASES
+from deepsup.losses._launch import Launch  # noqa: E402
+from tests.losses.compiling import CASES  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
