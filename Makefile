@@ -12,7 +12,6 @@ test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 gpu: .venv/.dev
-	$(BIN)/pip install --quiet -e '.[benchmark]'
 	$(BIN)/python tools/benchmark.py --device cuda --tests $(ARGS)
 
 lint: .venv/.dev
@@ -31,8 +30,8 @@ $(BIN)/python:
 	$(BIN)/pip install -e .
 	touch $@
 
-# The tests compare with nnU-Net's losses, which need none of its many dependencies.
+# The tests use nnU-Net's losses and its network, which need none of its many dependencies.
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -e '.[dev]'
-	$(BIN)/pip install --no-deps nnunetv2
+	$(BIN)/pip install --no-deps nnunetv2 dynamic-network-architectures
 	touch $@ .venv/.required

@@ -44,11 +44,11 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 JOB_ID = "77"
 NEEDS = {
     "experiment=hed_bsds500": ["timm", "scipy"],
-    "experiment=unet3d": ["monai"],
+    "experiment=unet3d": ["nibabel"],
     "hydra/sweeper=optuna": ["hydra_plugins.hydra_optuna_sweeper"],
     "hydra/launcher=submitit": ["hydra_plugins.hydra_submitit_launcher"],
     r"(-|/)export\b(?!.*format=weights)": ["onnx", "onnxscript", "onnxruntime"],
-    "tools/benchmark.py": ["monai", "nnunetv2", "opacus"],
+    "tools/benchmark.py": ["monai", "nnunetv2", "opacus", "transformers", "dynamic_network_architectures"],
 }
 
 
