@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._tree import gather
+from ._conv_head import conv_stages
 from ._taps import check_names, has_channels_last, layer_widths, run_tapped
 
 
@@ -39,8 +40,9 @@ class WithSideHeads(nn.Module):
         taps: str | Sequence[str],
         out_channels: int,
         example_input: Any,
-        head: Callable[[int, int], nn.Module] | None = None,
+        head: Callable[[int, int], nn.Module] | str | None = None,
         eval_heads: bool = False,
+        detach: bool = False,
     ) -> None:
         super().__init__()
         self._taps = [taps] if isinstance(taps, str) else [str(tap) for tap in taps]
@@ -49,6 +51,11 @@ class WithSideHeads(nn.Module):
         self.eval_heads = eval_heads
         self.heads = nn.ModuleDict()
         output, features, widths = self._try_out(example_input)
+        self._detach = detach
+        with torch.random.fork_rng([], enabled=detach):
+            self._add_heads(output, features, widths, head, out_channels)
+
+    def _add_heads(self, output: Tensor, features: list[Tensor], widths: Any, head: Any, out_channels: int) -> None:
         for tap, feature in zip(self._taps, features, strict=True):
             if feature.ndim < 2 or len(feature) != len(output):
                 raise SupervisionError(
@@ -58,6 +65,10 @@ class WithSideHeads(nn.Module):
             last = feature.ndim > 2 and has_channels_last(feature.shape, widths[tap])
             if head is None:
                 made = _fitting_head(tap, feature, output, last, out_channels)
+            elif head == "conv":
+                first = feature.movedim(-1, 1) if last else feature
+                stages, width = conv_stages(first.shape[1], first.shape[2:])
+                made = nn.Sequential(*[_ChannelsFirst()] * last, *stages, _Mean(), nn.Linear(width, out_channels))
             else:
                 made = head(feature.shape[-1 if last else 1], out_channels)
             self.heads[f"on_{tap.replace('.', '/')}"] = made.to(feature.device, feature.dtype)
@@ -66,6 +77,8 @@ class WithSideHeads(nn.Module):
         if not (self.training or self.eval_heads):
             return self.model(*inputs, **named_inputs)
         output, features = run_tapped(self.model, self._taps, *inputs, **named_inputs)
+        if self._detach:
+            features = [feature.detach() for feature in features]
         return {"main": output} | {
             tap: head(x) for tap, head, x in zip(self._taps, self.heads.values(), features, strict=True)
         }
