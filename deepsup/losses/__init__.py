@@ -3,7 +3,8 @@
 from . import _cross_entropy as _cross_entropy  # it signs up with the criterion
 from ._balanced import BalancedBCE
 from ._dice import DiceBCE, DiceCE
+from ._distill import Distill
 from ._external import ExternalLoss
 from ._heatmap import HeatmapMSE
 
-__all__ = ["BalancedBCE", "DiceBCE", "DiceCE", "ExternalLoss", "HeatmapMSE"]
+__all__ = ["BalancedBCE", "DiceBCE", "DiceCE", "Distill", "ExternalLoss", "HeatmapMSE"]

@@ -24,11 +24,11 @@ class Blueprint(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, request: Request) -> "Blueprint | None":
-        """``None`` where weights come from a callable, or heads are cut from stacks or containers."""
+        """``None`` where weights come from a callable, heads are cut from stacks or containers, or one teaches."""
         if callable(request.side_weight) or not all(s.weights.are_fixed and s.stack_dim is None for s in request.specs):
             return None
         places = {node: i for i, node in enumerate(request.nodes)}
-        if not all(entry.node in places for entry in plan.entries):
+        if plan.selection.teachers or not all(entry.node in places for entry in plan.entries):
             return None
         entries = [(e.name, places[e.node], request.terms.index(e.term), e.weight) for e in plan.entries]
         return cls(form_of(request), entries, None if plan.main is None else places[plan.main], plan.layout)

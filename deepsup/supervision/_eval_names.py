@@ -174,6 +174,7 @@ class EvalNames:
     def _is_alone(self) -> bool:
         root, stacking = self._came[0].value, [i for i, spec in enumerate(self._specs) if spec.stack_dim is not None]
         if isinstance(root, Tensor):
+            stacking = [i for i in stacking if self._specs[i].teacher is None] or stacking
             return all(self._is_one_head(i, root) for i in stacking)
         has_main = self._main is not None or bool(self._main_path)
         is_one = is_listed(root) and len(root) == 1 and isinstance(root[0], Tensor)
@@ -220,10 +221,11 @@ class EvalNames:
         path = path or came.path
         shown = came if self._main is None else Node(came.value, name_of(path), path)
         node = Node(came.value, name_of(path), path, came=shown, depth=0)
-        if self._main is None and len(self._specs) == 1:
-            return Selection([node], [[node]], set())
+        labelled = [spec for spec in self._specs if spec.teacher is None]  # a lone head has no teacher
+        if self._main is None and len(labelled) == 1 and (len(self._specs) == 1 or path is BARE):
+            return Selection([node], [[node] * (spec in labelled) for spec in self._specs], set())
         named = self._main is not None or any("main" in spec.heads + spec.exclude for spec in self._specs)
-        if self._scoring and path is BARE and not named and not all(spec.takes_all for spec in self._specs):
+        if self._scoring and path is BARE and not named and not all(spec.takes_all for spec in labelled):
             raise (SupervisionError if self._layout.names else NotYetKnown)(
                 f"The network returned one bare tensor {describe(came.value)}, and the terms choose their heads by "
                 "name. Say which head it is: DeepSupervisionLoss(..., main='<name>')."
@@ -232,8 +234,8 @@ class EvalNames:
         def covers(pattern: str) -> bool:
             return pattern == self._main or bool(covered(pattern, [node]))
 
-        by_term = [[node] * (any(map(covers, s.heads)) and not any(map(covers, s.exclude))) for s in self._specs]
-        return Selection([node], by_term, set())
+        scoring = [s for s in labelled if any(map(covers, s.heads)) and not any(map(covers, s.exclude))]
+        return Selection([node], [[node] * (spec in scoring) for spec in self._specs], set())
 
     # Its parts
 

@@ -109,7 +109,8 @@ class _EvalPlanner:
                 f"Eval mode returns {listing(strangers)}, which training did not, or with other classes, and that is "
                 "scored as a head. Choose the heads with heads=, or leave it out in the module's infer."
             )
-        if names.lacks_places and (taught := [entry.name for entry in entries if entry.is_teacher()]):
+        derived = [entry for entry in entries if callable(entry.spec.target)]
+        if names.lacks_places and (taught := [entry.name for entry in derived if entry.is_teacher()]):
             warn(
                 f"The target= of {listing(taught)} reads the outputs, which in eval mode are fewer, so it may read "
                 "another head, or a sample of a bare tensor. Take the main head out of that term with exclude=."

@@ -107,6 +107,8 @@ def checked_default_main(selection: Selection, warn: Warn) -> Node | None:
 def weighed(plan: Plan, request: Request, weights: list[list[float]], progress: float) -> Plan:
     """The plan with its entries: each term's ``weights``, times ``side_weight``. It refuses what can't be meant."""
     entries: dict[str, Entry] = {}
+    for spec, teacher in plan.selection.teachers.items():
+        request.targets.set_teacher(spec.target, teacher.value)
     for term, spec, heads, values in zip(request.terms, request.specs, plan.selection.by_term, weights, strict=True):
         for node, weight in zip(heads, values, strict=True):
             if (name := spec.prefix + node.label) in entries:

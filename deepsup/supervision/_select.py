@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -27,11 +27,13 @@ class Selection:
         nodes: All heads and containers, and then the heads that were cut from stacks.
         by_term: What each term scores.
         stacks: The tensors among ``nodes`` that were cut into heads.
+        teachers: The head that teaches each term with ``teacher=``, if it came.
     """
 
     nodes: list[Node]
     by_term: list[list[Node]]
     stacks: set[Node]
+    teachers: dict[TermSpec, Node] = field(default_factory=dict)
 
     def heads(self) -> list[Node]:
         return [node for node in self.nodes if isinstance(node.value, Tensor) and node not in self.stacks]
@@ -98,14 +100,14 @@ def head_names(nodes: Sequence[Node]) -> list[str]:
 
 
 def _for_term(selection: Selection, spec: TermSpec, strict: bool, cut: Unstack) -> list[Node]:
-    nodes = selection.nodes
+    nodes, taught_by = selection.nodes, () if spec.teacher is None else (spec.teacher,)
     stacks: dict[Node, list[Node]] = {}
     if spec.stack_dim is not None:
-        nodes, stacks = _with_stacks(nodes, spec.heads, spec.stack_dim, cut)
+        nodes, stacks = _with_stacks(nodes, (*spec.heads, *taught_by), spec.stack_dim, cut)
         known = {node.name for node in selection.nodes[1:]}
         selection.nodes = [*selection.nodes, *(n for parts in stacks.values() for n in parts if n.name not in known)]
         selection.stacks.update(stacks)
-    elif spec.heads == ("**",) and not spec.exclude:
+    elif spec.heads == ("**",) and spec.takes_all:
         return [node for node in nodes if isinstance(node.value, Tensor)]
 
     def found(argument: str, patterns: Sequence[str]) -> set[Node]:
@@ -118,10 +120,26 @@ def _for_term(selection: Selection, spec: TermSpec, strict: bool, cut: Unstack) 
         return hits
 
     chosen, excluded = found("heads", spec.heads), found("exclude", spec.exclude)
+    if taught_by:
+        if not (teachers := found("teacher", taught_by)):
+            return []
+        selection.teachers[spec] = _one_teacher(spec, teachers, [node for node in nodes if node not in stacks])
+        excluded |= teachers
     kept = [n for n in nodes if n in chosen and not (excluded and any(n.lies_in(x) for x in excluded))]
     if strict and not kept:
+        if taught_by:
+            raise SupervisionError(f"teacher={spec.teacher!r} has no student among its term's heads. Widen heads=.")
         raise SupervisionError(f"exclude={list(spec.exclude)} leaves the term no head. Narrow it.")
     return [node if isinstance(node.value, Tensor) else _remainder(node, chosen | excluded) for node in kept]
+
+
+def _one_teacher(spec: TermSpec, matched: set[Node], nodes: list[Node]) -> Node:
+    heads = [node for node in nodes if isinstance(node.value, Tensor) and any(map(node.lies_in, matched))]
+    if len(heads) > 1:
+        raise SupervisionError(
+            f"teacher={spec.teacher!r} must match one head, but matches {listing(head_names(heads))}. Narrow it."
+        )
+    return heads[0]
 
 
 def _part_in_a_list(one: Node, other: Node) -> bool:

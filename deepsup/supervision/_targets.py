@@ -12,7 +12,7 @@ from ._given import given_for
 from ._nested import is_listed, items_of, map_tensors, tensors_in, widen
 from ._rescale import POOLING, Mode, Size, checked_mode, resize
 from ._shapes import accepts, check_axes, check_mask, check_target
-from ._term import Source, Term, TermSpec, spec_of
+from ._term import Source, Teacher, Term, TermSpec, spec_of
 from ._traits import TORCH_IGNORE_INDEX, Stages, Traits, loss_name, takes_mask
 from ._tree import Node
 
@@ -47,7 +47,7 @@ def mode_for(spec: TermSpec, traits: Traits, ndim: int) -> Mode:
     if mode == "auto" and (declared := traits.rescale):
         mode = checked_mode(declared)
     if mode == "auto":
-        return "nearest" if ndim >= 4 else "none"  # (B, T, C) is no image
+        return "none" if ndim < 4 else "nearest" if spec.teacher is None else "area"  # (B, T, C) is no image
     return mode if ndim >= 3 or mode == "given" else "none"
 
 
@@ -58,9 +58,13 @@ class Targets:
         self._outputs = outputs
         self._targets = targets
         self.warn = warn
+        self._teachers: dict[Source, Tensor] = {}
         self._chosen: dict[Source, Any] = {}
         self._prepared: dict[tuple[Any, ...], PreparedTarget] = {}
         self._sizes: dict[tuple[Any, ...], dict[Size, Tensor]] = {}
+
+    def set_teacher(self, source: Source, head: Tensor) -> None:
+        self._teachers[source] = head
 
     def choose(self, source: Source, argument: str = "target") -> Any:
         """What a term's ``target`` or ``mask`` names, at its own size."""
@@ -70,9 +74,11 @@ class Targets:
         return self._chosen[source]
 
     def reads(self, source: Source) -> Reads:
-        """Which of the outputs and targets a term's target is made from."""
+        """Which of the targets a term's target is made from; and for a callable, which of the outputs."""
         if isinstance(source, Derived):
             return source.reads(self._outputs, self._targets, training=self.training)
+        if isinstance(source, Teacher):
+            return Reads(frozenset(), frozenset())
         places = {id(tensor): i for i, tensor in enumerate(tensors_in(self._targets))}
         try:
             chosen = self._targets if source is None else self._look_up(source, "target")
@@ -82,6 +88,8 @@ class Targets:
 
     def teachers(self, source: Source) -> list[Tensor]:
         """The outputs that a term's target is made from."""
+        if isinstance(source, Teacher):
+            return [self._teachers[source]]
         read = self.reads(source).outputs if isinstance(source, Derived) else ()
         return [tensor for i, tensor in enumerate(tensors_in(self._outputs) if read else ()) if i in read]
 
@@ -189,10 +197,12 @@ class Targets:
 
     def _quietly_chosen(self, spec: TermSpec) -> Any:
         """A prediction has no targets to choose from."""
-        return None if self._targets is None else self.choose(spec.target)
+        return None if self._targets is None or spec.teacher is not None else self.choose(spec.target)
 
-    def _look_up(self, source: str | int | Derived, argument: str) -> Any:
+    def _look_up(self, source: Source, argument: str) -> Any:
         targets = self._targets
+        if isinstance(source, Teacher):
+            return self._teachers[source].detach()
         if isinstance(source, Derived):
             try:
                 return source(self._outputs, targets)

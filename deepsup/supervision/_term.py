@@ -11,11 +11,20 @@ from ._derived import Derived
 from ._errors import SupervisionError, describe, refuse_assignment
 from ._patterns import EVERYTHING, Patterns, as_patterns
 from ._rescale import Mode, checked_mode
-from ._traits import loss_name, takes_mask
+from ._traits import Traits, loss_name, takes_mask
 from ._weights import Weights, WeightSpec
 
 Choice = str | int | Callable[[Any, Any], Any] | None
-Source = str | int | Derived | None
+
+
+@dataclass(frozen=True, eq=False)
+class Teacher:
+    """A target that is one of the output's own heads. Each step's plan finds it."""
+
+    pattern: str
+
+
+Source = str | int | Derived | Teacher | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +43,11 @@ class TermSpec:
 
     @property
     def takes_all(self) -> bool:
-        return not self.exclude and not EVERYTHING.isdisjoint(self.heads)
+        return not self.exclude and self.teacher is None and not EVERYTHING.isdisjoint(self.heads)
+
+    @property
+    def teacher(self) -> str | None:
+        return self.target.pattern if isinstance(self.target, Teacher) else None
 
 
 class Term(nn.Module):
@@ -56,6 +69,9 @@ class Term(nn.Module):
         stack_dim: The axis on which each chosen tensor stacks several heads.
         per_sample: Call the loss on one sample at a time, and take the mean.
         name: A prefix for this term's entries in a breakdown, so that two terms can share a head.
+        teacher: In place of ``target``, a pattern of one head. That head is detached, pooled to each student's size,
+            and left out of this term's heads. In eval mode the term is passed over where teacher or student is
+            absent. ``name`` is then ``"distill"`` by default.
 
     >>> term = Term(nn.L1Loss(), heads="depth/*", target="depth", rescale="area", weights="halving")
     """
@@ -73,6 +89,7 @@ class Term(nn.Module):
         stack_dim: int | None = None,
         per_sample: bool = False,
         name: str | None = None,
+        teacher: str | int | None = None,
     ) -> None:
         super().__init__()
         if isinstance(loss, type):
@@ -86,11 +103,13 @@ class Term(nn.Module):
             )
         if stack_dim is not None and type(stack_dim) is not int:
             raise SupervisionError(f"stack_dim must be an axis such as 0 or 1, but got {stack_dim!r}.")
+        if teacher is not None and name is None:
+            name = "distill"  # its students have a term with labels too
         self.loss = loss
         self._spec = TermSpec(
             heads=as_patterns(heads, "heads"),
             exclude=as_patterns(exclude, "exclude"),
-            target=_as_source(target),
+            target=_as_source(target) if teacher is None else _as_teacher(teacher, loss, target, rescale),
             mask=_as_source(mask),
             weights=Weights(weights),
             rescale=checked_mode(rescale),
@@ -120,6 +139,19 @@ OPTIONS = {name: p.default for name, p in inspect.signature(Term).parameters.ite
 
 def spec_of(term: Term) -> TermSpec:
     return term._spec  # noqa: SLF001
+
+
+def _as_teacher(pattern: str | int, loss: Any, target: Choice, rescale: Mode) -> Teacher:
+    if not isinstance(pattern, str | int):
+        raise SupervisionError(f"teacher must be one pattern, such as 'main' or '-1', but got {pattern!r}.")
+    if target is not None or rescale == "given":
+        raise SupervisionError("teacher= is the term's target, so it can't go beside target= or rescale='given'.")
+    traits = Traits(loss)
+    if traits.takes_labels or (traits.activation is not None and (traits.is_torchs or traits.is_ours)):
+        raise SupervisionError(
+            f"{loss_name(loss)} would take the teacher's logits for labels or probabilities. Use losses.Distill()."
+        )
+    return Teacher(as_patterns(pattern, "teacher")[0])
 
 
 def _as_source(choice: Choice) -> Source:
