@@ -15,7 +15,8 @@ from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_cri
 from ..supervision._engine import NO_GRADIENT, Scorer, Step
 from ..supervision._entry import Entry, Score
 from ..supervision._errors import SupervisionError, listing
-from ..supervision._nested import as_arguments, map_tensors, tensors_in
+from ..supervision._inputs import call
+from ..supervision._nested import map_tensors, tensors_in
 from ..supervision._ranks import this_rank_only
 from ..supervision._traits import loss_name
 from . import _functions, _heads, _mismatches
@@ -32,7 +33,7 @@ def check(
     Args:
         model: The network. One in eval mode is put into training mode for the check.
         criterion: What scores its outputs.
-        inputs: One batch. A tuple is unpacked into ``forward``.
+        inputs: One batch. A tuple is unpacked into ``forward``, and so is a mapping of its keywords.
         targets: That batch's targets.
         surrogate: Autograd Functions, or functions of an ``ExternalLoss``, or their names, whose gradient differs
             from the true one on purpose. Only the comparison with finite differences is skipped.
@@ -54,7 +55,7 @@ class _DrySteps:
         self, model: nn.Module, criterion: DeepSupervisionLoss, inputs: Any, targets: Any, surrogates: set[str]
     ):
         self._model, self._criterion = model, criterion
-        self._batch = (as_arguments(inputs), targets)
+        self._batch = (inputs, targets)
         self._surrogates = surrogates
         self._findings = Findings()
         owners = {**dict(criterion.named_modules(prefix="criterion")), **dict(model.named_modules())}
@@ -81,8 +82,8 @@ class _DrySteps:
         return findings.report()
 
     def _forward(self) -> tuple[Any, Any]:
-        arguments, targets = map_tensors(lambda tensor: tensor.detach().clone(), self._batch)
-        return self._model(*arguments), targets
+        inputs, targets = map_tensors(lambda tensor: tensor.detach().clone(), self._batch)
+        return call(self._model, inputs), targets
 
     def _first_step(self) -> tuple[Tensor, list[tuple[Row, Tensor]]] | None:
         """The total, and the weighted loss of each head that could be scored."""

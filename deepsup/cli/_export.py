@@ -14,10 +14,10 @@ from omegaconf import DictConfig
 from torch import Tensor
 
 from .._extras import require
-from ..heads._export import OneHead, export_pruned
+from ..heads._export import Example, OneHead, export_pruned
 from ..supervision._errors import SupervisionError
-from ..supervision._nested import tensors_in
-from ..training._module import heads_of, trained_inputs
+from ..supervision._nested import as_arguments, tensors_in
+from ..training._module import heads_of, inferred, trained_inputs
 from . import _command
 from ._arguments import CommandLine
 from ._export_weights import export_weights
@@ -25,7 +25,7 @@ from ._paths import local
 from ._report import say
 from ._restore import pick_head, restore
 
-Runner = Callable[..., list[Tensor]]
+Runner = Callable[[Example], list[Tensor]]
 
 _TOLERANCE = 1e-4  # of the output's largest value, or absolute below 1
 
@@ -46,12 +46,13 @@ def export(composed: DictConfig, line: CommandLine) -> None:
     examples = _examples(module, composed)
     example = examples[0]
 
-    def pick(outputs: Any) -> Any:
+    def run(inputs: Any) -> Any:
+        outputs = inferred(module, as_arguments(inputs), all_heads=pattern is not None, whole=True)
         return pick_head(heads_of(module, outputs, example), pattern).value
 
-    model = OneHead(module, pick).eval()
+    model = OneHead(module, run).eval()
     with torch.no_grad():
-        model(*example)  # a wrong head name is best reported before tracing
+        model(*example.inputs, **example.named)  # a wrong head name is best reported before tracing
     for name in ("torch.onnx", "torch.export", "torch.fx.experimental.symbolic_shapes", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -89,38 +90,48 @@ def _paths(composed: DictConfig, pattern: str | None) -> list[Path]:
     return [output.with_name(output.name + suffix) for suffix in suffixes]
 
 
-def _examples(module: Any, composed: DictConfig) -> list[tuple[Tensor, ...]]:
+def _examples(module: Any, composed: DictConfig) -> list[Example]:
     """Random inputs: the one to trace, another batch size, another image size, and an odd one."""
     specs = trained_inputs(module)
     if composed.input_shape is not None:
-        specs = [{"shape": list(composed.input_shape), "dtype": specs[0]["dtype"] if specs else "float32"}]
+        stated = {"shape": list(composed.input_shape)}
+        if specs and "name" in specs[0]:  # a mask goes with its tokens
+            specs = [spec | stated if spec["shape"] == specs[0]["shape"] else spec for spec in specs]
+        else:
+            specs = [stated | {"dtype": specs[0]["dtype"] if specs else "float32"}]
     if not specs:
         raise ValueError("The checkpoint does not say what goes into the network. Give input_shape=[1,3,224,224].")
     generator = torch.Generator().manual_seed(0)
 
-    def make(batch: int | None, growth: tuple[int, ...]) -> tuple[Tensor, ...]:
-        inputs = []
-        for spec in specs:
-            shape = [batch or spec["shape"][0], *spec["shape"][1:]][: len(spec["shape"])]
-            shape[2:] = [n + growth[i % len(growth)] for i, n in enumerate(shape[2:])]
-            inputs.append(torch.rand(shape, generator=generator).to(getattr(torch, spec["dtype"])))
-        return tuple(inputs)
+    def tensor(spec: dict[str, Any], batch: int | None, growth: tuple[int, ...]) -> Tensor:
+        dtype = getattr(torch, spec["dtype"])
+        shape = [batch or spec["shape"][0], *spec["shape"][1:]][: len(spec["shape"])]
+        are_tokens = len(shape) == 2 and "name" in spec and not dtype.is_floating_point
+        first = 1 if are_tokens else 2
+        shape[first:] = [n + growth[i % len(growth)] for i, n in enumerate(shape[first:])]
+        if are_tokens:  # as a mask, this pads every other row; one with no padding may take a shortcut
+            return (torch.arange(shape[1]) < shape[1] - torch.arange(shape[0])[:, None] % 2).to(dtype)
+        return torch.rand(shape, generator=generator).to(dtype)
+
+    def make(batch: int | None, growth: tuple[int, ...]) -> Example:
+        made = [(spec.get("name"), tensor(spec, batch, growth)) for spec in specs]
+        return Example(tuple(x for name, x in made if name is None), {n: x for n, x in made if n is not None})
 
     # A traced axis of length 1 would be fixed at 1.
     return [make(2 if composed.dynamic else None, (0,)), make(3, (0,)), make(1, (32, 64)), make(1, (5, 3))]
 
 
-def _compare(model: OneHead, runner: Runner, examples: list[tuple[Tensor, ...]]) -> Iterator[str]:
-    for i, inputs in enumerate(examples):
-        shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
+def _compare(model: OneHead, runner: Runner, examples: list[Example]) -> Iterator[str]:
+    for i, example in enumerate(examples):
+        shapes = " and ".join(str(tuple(x.shape)) for x in example.tensors)
         try:
             with torch.no_grad():
-                expected = tensors_in(model(*inputs))
-        except (RuntimeError, ValueError, AssertionError):
+                expected = tensors_in(model(*example.inputs, **example.named))
+        except (RuntimeError, ValueError, AssertionError, IndexError):
             yield f"{shapes}: the network itself does not take this size"
             continue
         try:
-            found = runner(*inputs)
+            found = runner(example)
         except Exception as error:
             if i == 0:
                 raise
@@ -141,22 +152,23 @@ def _write_program(program: Any, path: Path) -> Runner:
         torch.export.save(program, file)
     with path.open("rb") as file:
         loaded = torch.export.load(file).module()
-    return lambda *inputs: [tensor.detach() for tensor in tensors_in(loaded(*inputs))]
+    return lambda example: [tensor.detach() for tensor in tensors_in(loaded(*example.inputs, **example.named))]
 
 
 def _write_onnx(program: Any, path: Path) -> Runner:
     runtime = require("onnxruntime", "export")
     require("onnxscript", "export")
     inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
-    names = {"input_names": _names("input", len(inputs)), "output_names": _names("output", len(outputs))}
+    keywords = list(program.example_inputs[1])
+    names = {"input_names": keywords or _names("input", len(inputs)), "output_names": _names("output", len(outputs))}
     converted: Any = torch.onnx.export(program, dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
     converted.save(path)
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # a refused size is reported by the caller
     session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
-    def run(*values: Tensor) -> list[Tensor]:
-        feed = {name: value.numpy() for name, value in zip(names["input_names"], values, strict=True)}
+    def run(example: Example) -> list[Tensor]:
+        feed = {name: value.numpy() for name, value in zip(names["input_names"], example.tensors, strict=True)}
         return list(
             map(torch.from_numpy, session.run(None, {spec.name: feed[spec.name] for spec in session.get_inputs()}))
         )

@@ -17,7 +17,7 @@ from ..supervision._errors import SupervisionError
 from ..supervision._plan import Plan
 from ..supervision._rescale import resize
 from ..supervision._tree import Node, gather
-from ..training._module import Orders, give_orders, heads_of, trained_inputs
+from ..training._module import Orders, give_orders, heads_of, inferred, trained_inputs
 from . import _command
 from ._arguments import CommandLine
 from ._paths import local
@@ -52,7 +52,7 @@ def predict(composed: DictConfig, line: CommandLine) -> None:
         )
     output.mkdir(parents=True, exist_ok=True)
     pick = _Pick(composed.get("head"))
-    give_orders(module, Orders(pick=pick))
+    give_orders(module, Orders(pick=pick, picks_any=pick.pattern is not None))
     predict_file = getattr(module, "predict_file", None)
     if predict_file is None:
         predict_file = partial(_predict_array, module, pick)
@@ -109,7 +109,8 @@ def _predict_array(module: Any, pick: _Pick, source: Path, destination: Path) ->
             raise ValueError(f"it has shape {tuple(x.shape)}, but the network was trained on samples like {shapes}.")
         x = x.to(getattr(torch, dtype))
     x = x[None].to(module.device)
-    head = pick(heads_of(module, module.infer(x), x)).value
+    inputs = {trained[0]["name"]: x} if trained and "name" in trained[0] else x
+    head = pick(heads_of(module, inferred(module, (inputs,), all_heads=pick.pattern is not None), x)).value
     if not isinstance(head, Tensor):
         path = destination.with_name(f"{destination.name}.npz")
         arrays: dict[str, Any] = {name: part[0].float().cpu().numpy() for name, part in gather(head).items()}

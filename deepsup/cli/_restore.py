@@ -9,12 +9,13 @@ from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf
 
 from ..heads._side_heads import WithSideHeads
+from ..supervision._errors import SupervisionError, listing
 from ..supervision._plan import Plan
 from ..supervision._select import one
 from ..supervision._tree import Node
 from ..training._record import read_record
 from . import _checkpoints
-from ._build import build, build_module
+from ._build import build, build_module, unused_groups
 from ._config import key_of, lay_over, typed_overrides
 from ._paths import anchor_paths, local
 
@@ -56,6 +57,8 @@ def restore(composed: DictConfig, *, with_data: bool = False) -> Restored:
     # The other overrides are the command's own.
     overrides = [each for each in typed_overrides() if re.fullmatch(r"data|(?!trainer\.)\w+\..*", key_of(each))]
     config = lay_over(stored, composed, overrides)
+    if any(key_of(each).startswith("module.") for each in overrides) and "module" in unused_groups(config):
+        raise ValueError("This checkpoint's model is a module itself, so module. keys are not read. Use model. keys.")
     anchor_paths(config)
     data, module = build(config) if with_data else (None, build_module(config))  # seeded, and in training's order
     _checkpoints.load_into(module, checkpoint, path)
@@ -67,7 +70,14 @@ def restore(composed: DictConfig, *, with_data: bool = False) -> Restored:
 
 def pick_head(plan: Plan, pattern: str | None) -> Node:
     """The head that a command's ``head=`` names, or else the main one."""
-    return plan.require_main() if pattern is None else one(plan.selection.as_they_came(), "head", pattern)
+    if pattern is None:
+        return plan.require_main()
+    if absent := plan.lacks([pattern]):
+        raise SupervisionError(
+            f"head={pattern} means {listing(absent)}, which the network returns in training only. Add "
+            "module.eval_heads=true, or the name of the submodule whose training flag decides."
+        )
+    return one(plan.selection.as_they_came(), "head", pattern)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -34,8 +34,12 @@ def refuse_joint_losses(criterion: DeepSupervisionLoss, who: str) -> None:
 def with_batch_divisor(entry: Entry, samples: Samples, count: int) -> SampleLoss:
     """A loss for each sample whose mean over all ranks' ``count`` samples is the loss of their whole batch."""
     traits = samples[0][1].traits
-    if entry.spec.per_sample:
+    if entry.spec.per_sample or (traits.is_masked_mean and samples[0][1].mask is None):
         return entry.score_on
+    if traits.is_masked_mean:
+        whole = sum_over_ranks(torch.stack([prepared.mask.float().mean() for _, prepared in samples]).sum())
+        factor = count / (whole + (whole == 0))
+        return lambda value, own: Score(entry.score_on(value, own).loss * own.mask.float().mean() * factor, {})
     if not (traits.is_torchs or traits.is_ours):
         raise SupervisionError(
             f"Head {entry.name!r}: mean_over='batch' needs to know what the loss divides by, which it does for torch's "
@@ -60,7 +64,7 @@ def doubt_mean(entry: Entry, batches_seen: int) -> str | None:
         return None
     prepared, is_due = entry.prepared(), batches_seen < 8 or batches_seen.bit_count() == 1
     traits, name = prepared.traits, loss_name(entry.term.loss)
-    if traits.is_torchs or traits.is_ours:
+    if traits.is_torchs or traits.is_ours or traits.is_masked_mean:
         cause = _known_cause(prepared, is_due)
         return cause and (
             f"With {cause}, {name} on each sample alone does not average to its value on the batch, so the step's "

@@ -1,26 +1,29 @@
 """One head of a network as a ``torch.export`` program, without what only the others need."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from .._torch_private import metadata_assertion
 from ..supervision._nested import tensors_in
 
 
 class OneHead(nn.Module):
-    """The network with the output that ``pick`` takes from its outputs; a container's tensors as a tuple."""
+    """The head that ``run`` gets from the network; a container's tensors as a tuple.
 
-    def __init__(self, network: nn.Module, pick: Callable[[Any], Any]) -> None:
+    ``run`` takes the inputs as a tuple, or as a dict if they come by name.
+    """
+
+    def __init__(self, network: nn.Module, run: Callable[[Any], Any]) -> None:
         super().__init__()
         self.network = network
-        self.pick = pick
+        self.run = run
 
-    def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        head = self.pick(self.network(*inputs))
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
+        head = self.run(named or inputs)
         return head if isinstance(head, Tensor) else tuple(tensors_in(head))
 
 
@@ -31,12 +34,25 @@ class _OneInput(OneHead):
         return super().forward(x)
 
 
-def export_pruned(model: OneHead, example: tuple[Tensor, ...], *, dynamic: bool) -> ExportedProgram:
-    """With ``dynamic``, the batch and spatial axes stay open wherever the network allows."""
-    axes = tuple({axis: Dim.AUTO for axis in range(x.ndim) if axis != 1} for x in example)
-    traced, shapes = (_OneInput(model.network, model.pick).eval(), axes) if len(example) == 1 else (model, (axes,))
+class Example(NamedTuple):
+    """Inputs by position, or else by name."""
+
+    inputs: tuple[Tensor, ...]
+    named: dict[str, Tensor]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.inputs, *self.named.values()]
+
+
+def export_pruned(model: OneHead, example: Example, *, dynamic: bool) -> ExportedProgram:
+    """With ``dynamic``, the batch, spatial and token axes stay open wherever the network allows."""
+    shapes = ShapesCollection()  # type: ignore[no-untyped-call]
+    for x in example.tensors:
+        shapes[x] = {axis: Dim.AUTO for axis in range(x.ndim) if axis != 1 or not x.is_floating_point()}
+    traced = _OneInput(model.network, model.run).eval() if len(example.inputs) == 1 else model
     with torch.no_grad():
-        program: ExportedProgram = torch.export.export(traced, example, dynamic_shapes=shapes if dynamic else None)
+        program: ExportedProgram = torch.export.export(traced, *example, dynamic_shapes=shapes if dynamic else None)
     program = program.run_decompositions({})  # with no in-place operation left, unused ones are plainly dead
     graph = program.graph
     for node in graph.find_nodes(op="call_function", target=metadata_assertion()):

@@ -6,5 +6,6 @@ from ._dice import DiceBCE, DiceCE
 from ._distill import Distill
 from ._external import ExternalLoss
 from ._heatmap import HeatmapMSE
+from ._precomputed import Precomputed
 
-__all__ = ["BalancedBCE", "DiceBCE", "DiceCE", "Distill", "ExternalLoss", "HeatmapMSE"]
+__all__ = ["BalancedBCE", "DiceBCE", "DiceCE", "Distill", "ExternalLoss", "HeatmapMSE", "Precomputed"]

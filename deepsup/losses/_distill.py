@@ -25,6 +25,7 @@ class Distill(nn.Module):
     tensor(0.6931)
     """
 
+    _is_masked_mean = True
     rescale = "area"
 
     def __init__(self, temperature: float = 3.0) -> None:

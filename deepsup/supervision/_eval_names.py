@@ -32,6 +32,8 @@ from ._tree import BARE, Level, Node, Path, name_of, unstack, walk
 
 Keys = tuple[str, ...]
 
+_NO_VALUE = Tensor()
+
 
 @dataclass(frozen=True)
 class Hints:
@@ -40,10 +42,12 @@ class Hints:
     Attributes:
         input_ndim: The most axes that an input of the network has.
         returns_main: The output is that of the network inside ``WithSideHeads``, which training calls ``main``.
+        needs_loss: If not, terms with a teacher or with precomputed losses may all be passed over.
     """
 
     input_ndim: int | None = None
     returns_main: bool = False
+    needs_loss: bool = True
 
 
 class EvalNames:
@@ -53,6 +57,7 @@ class EvalNames:
         selection: The heads of each term. A node has the name and path of the head that it stands for.
         alone: The output is one tensor, which stands for the main head.
         lacks_places: A list or a container of training has come with fewer items, or as one tensor.
+        is_passed_over: No term has a head, and none needs one.
     """
 
     def __init__(self, request: Request, layout: Layout, hints: Hints, *, scoring: bool) -> None:
@@ -69,7 +74,15 @@ class EvalNames:
         self._other_readings = 0
         self.lacks_places = self.alone and len(self._layout.heads) > 1
         self.selection = self._read(None)
-        if not any(self.selection.by_term) and (scoring or not (self.alone or main)):
+        is_empty = not any(self.selection.by_term)
+        is_optional = all(spec.takes_losses or spec.teacher is not None for spec in self._specs)
+        self.is_passed_over = is_empty and is_optional and not hints.needs_loss
+        if is_empty and is_optional and hints.needs_loss:
+            raise SupervisionError(
+                f"There is no loss on the heads that came, {listing(head_names(self.selection.nodes))}: they hold no "
+                "precomputed loss, and no teacher beside a student. Don't call the criterion on this output."
+            )
+        if is_empty and not is_optional and (scoring or not (self.alone or main)):
             raise (NotYetKnown if self.alone and main and self._main_path is None else SupervisionError)(
                 f"No term scores any of the heads that came: {listing(head_names(self.selection.nodes))}. "
                 "Widen a term's heads=, or set main= to the head that the network returns in eval mode."
@@ -82,6 +95,14 @@ class EvalNames:
     def in_training(self, term: int) -> list[str]:
         """The names of a term's heads, if they are known."""
         return self._layout.names[term] if self._layout.names else []
+
+    def absent(self) -> list[Node]:
+        """The heads that training scored, losses aside, and that did not come."""
+        by_term = zip(self._specs, self._layout.names, strict=False)
+        missing = {name for spec, names in by_term if not spec.takes_losses for name in names}
+        missing -= {node.name for node in self.selection.nodes if node.path}
+        places = dict.fromkeys(path[:depth] for path, _ in self._layout.heads for depth in range(1, len(path) + 1))
+        return [Node(_NO_VALUE, name_of(path), path) for path in places if name_of(path) in missing] if missing else []
 
     def is_stranger(self, entry: Entry) -> bool:
         """Whether a scored tensor stands for no head of training, or has other classes than that one."""
@@ -221,7 +242,8 @@ class EvalNames:
         path = path or came.path
         shown = came if self._main is None else Node(came.value, name_of(path), path)
         node = Node(came.value, name_of(path), path, came=shown, depth=0)
-        labelled = [spec for spec in self._specs if spec.teacher is None]  # a lone head has no teacher
+        # A lone head has no teacher, and is no loss unless it is a scalar.
+        labelled = [s for s in self._specs if s.teacher is None and not (s.takes_losses and came.value.ndim)]
         if self._main is None and len(labelled) == 1 and (len(self._specs) == 1 or path is BARE):
             return Selection([node], [[node] * (spec in labelled) for spec in self._specs], set())
         named = self._main is not None or any("main" in spec.heads + spec.exclude for spec in self._specs)

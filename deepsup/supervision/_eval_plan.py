@@ -18,13 +18,17 @@ _TRAIN_FIRST = "Run one training step first, or load the module's checkpoint."
 
 def make_eval_plan(request: Request, layout: Layout, hints: Hints) -> Plan:
     """Weights stand as at progress 0, so that losses compare from epoch to epoch."""
-    return _EvalPlanner(request, EvalNames(request, layout, hints, scoring=True)).plan()
+    names = EvalNames(request, layout, hints, scoring=True)
+    return _unscored(request, names) if names.is_passed_over else _EvalPlanner(request, names).plan()
 
 
 def plan_answer(request: Request, layout: Layout, hints: Hints) -> Plan:
     """The heads of an output that is not to be scored."""
-    names = EvalNames(request, layout, hints, scoring=False)
-    return Plan([], names.selection, False, None, _main_of(request, names), request.doubts)
+    return _unscored(request, EvalNames(request, layout, hints, scoring=False))
+
+
+def _unscored(request: Request, names: EvalNames) -> Plan:
+    return Plan([], names.selection, False, None, _main_of(request, names), request.doubts, names.absent())
 
 
 class _EvalPlanner:
@@ -59,7 +63,7 @@ class _EvalPlanner:
         return plan
 
     def _at(self, progress: float) -> Plan:
-        plan = Plan([], self._names.selection, False, None, self._main, self._request.doubts)
+        plan = Plan([], self._names.selection, False, None, self._main, self._request.doubts, self._names.absent())
         return weighed(plan, self._request, self._all_weights(plan.selection, progress), progress)
 
     def _outcome(self, selection: Selection) -> Any:
@@ -144,6 +148,8 @@ def _main_of(request: Request, names: EvalNames) -> Node | SupervisionError | No
     selection, main = names.selection, request.main
     if names.alone:
         return selection.nodes[0]
+    if main is None and selection.losses.issuperset(selection.scored().values()):  # a loss is no answer
+        return find("main", selection.nodes)[0]  # or else the whole output, such as a detector's boxes
     if main is None:
         return checked_default_main(selection, request.warn)
     if not find(main, selection.nodes) and len(hits := find(main, selection.as_they_came().nodes)) == 1:

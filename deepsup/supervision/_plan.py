@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ._entry import Entry
 from ._errors import SupervisionError, Warn, listing
 from ._layout import Layout
+from ._patterns import covered
 from ._select import Selection, default_main, head_names, names_a_side_head, one, select
 from ._targets import Targets
 from ._tasks import answers, rivals
@@ -40,6 +41,7 @@ class Plan:
         training: Whether the heads carry gradients.
         layout: What eval mode needs to know of this step, if it is a training step.
         doubts: Where nobody stated the main head: what is told of a doubt about it, once somebody uses it.
+        absent: In eval mode, the heads that training scored and that did not come, without their values.
     """
 
     entries: list[Entry]
@@ -48,6 +50,7 @@ class Plan:
     layout: Layout | None
     _main: Node | SupervisionError | None
     doubts: Warn | None = None
+    absent: Sequence[Node] = ()
 
     @property
     def main(self) -> Node | None:
@@ -68,6 +71,10 @@ class Plan:
                 "looks more like it. Name the answer: DeepSupervisionLoss(..., main='<name>')."
             )
         return main
+
+    def lacks(self, patterns: Sequence[str]) -> list[str]:
+        """The names of the absent heads that the patterns match."""
+        return [self.absent[i].name for i in sorted({i for pattern in patterns for i in covered(pattern, self.absent)})]
 
     def main_entries(self) -> list[Entry]:
         """The entries that score the main head, its parts, or a container around it; a teacher's only if no other."""
@@ -121,6 +128,11 @@ def weighed(plan: Plan, request: Request, weights: list[list[float]], progress: 
             entries[name] = Entry(name, node, term, spec, weight, request.targets)
     plan.entries = list(entries.values())
     if request.side_weight != 1:
+        if len(plan.selection.losses) > 1 and request.main is None:
+            request.warn(
+                "side_weight can't tell which precomputed losses are those of side heads. Leave it at 1, and give "
+                "their term weights= by name."
+            )
         spared, factor = (
             answers(plan.entries, plan.main_entries(), request.warn),
             weight_at(request.side_weight, progress),

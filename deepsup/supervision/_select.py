@@ -28,12 +28,14 @@ class Selection:
         by_term: What each term scores.
         stacks: The tensors among ``nodes`` that were cut into heads.
         teachers: The head that teaches each term with ``teacher=``, if it came.
+        losses: The heads that are precomputed losses.
     """
 
     nodes: list[Node]
     by_term: list[list[Node]]
     stacks: set[Node]
     teachers: dict[TermSpec, Node] = field(default_factory=dict)
+    losses: set[Node] = field(default_factory=set)
 
     def heads(self) -> list[Node]:
         return [node for node in self.nodes if isinstance(node.value, Tensor) and node not in self.stacks]
@@ -52,7 +54,11 @@ def select(nodes: list[Node], specs: Sequence[TermSpec], *, strict: bool, cut: U
     """The heads of each term. ``strict`` refuses a pattern that matches nothing."""
     selection = Selection(nodes, [], set())
     for spec in specs:
-        selection.by_term.append(_for_term(selection, spec, strict, cut))
+        heads = _for_term(selection, spec, strict, cut)
+        if spec.takes_losses:  # eval mode may return predictions in their place
+            heads = [node for node in heads if strict or getattr(node.value, "ndim", None) == 0]
+            selection.losses.update(heads)
+        selection.by_term.append(heads)
     return selection
 
 
@@ -75,6 +81,7 @@ def default_main(selection: Selection) -> Node | None:
     if "main" in scored:
         return scored["main"]
     candidates = [scored[node.name] for node in selection.nodes if node.name in scored]
+    candidates = [node for node in candidates if node not in selection.losses] or candidates
     under_main = [node for node in candidates if node.name.startswith("main/")] or [
         node for node in selection.heads() if node.name == "main" or node.name.startswith("main/")
     ]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from torch import nn
@@ -40,6 +40,7 @@ class TermSpec:
     stack_dim: int | None
     per_sample: bool
     prefix: str
+    takes_losses: bool = False
 
     @property
     def takes_all(self) -> bool:
@@ -116,6 +117,7 @@ class Term(nn.Module):
             stack_dim=stack_dim,
             per_sample=per_sample,
             prefix="" if name is None else f"{name}/",
+            takes_losses=Traits(loss).takes_losses,
         )
 
     def extra_repr(self) -> str:
@@ -128,7 +130,7 @@ class Term(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_spec" not in state:  # pickled by version 0.1, as save_hyperparameters() does
-            old = {field.name: state.pop(f"_{field.name}") for field in fields(TermSpec)}
+            old = {field.name: state.pop(f"_{field.name}") for field in fields(TermSpec) if field.default is MISSING}
             old.update(target=_as_source(old["target"]), mask=_as_source(old["mask"]))
             state["_spec"] = TermSpec(**old)
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -150,6 +150,17 @@ class Traits:
         return any(word in name for word in ("bce", "logits", "dice", "focal")) and name != "bceloss"
 
     @property
+    def takes_losses(self) -> bool:
+        """Whether its heads are losses that the network has computed."""
+        return getattr(type(self.loss), "_takes_losses", False)
+
+    @property
+    def is_masked_mean(self) -> bool:
+        """Whether it is known to be a mean over positions that its mask alone weighs."""
+        kind = type(self.loss)
+        return getattr(kind, "_is_masked_mean", False) and kind.forward.__module__.startswith("deepsup.")
+
+    @property
     def spans_batch(self) -> bool:
         """Whether it is batch Dice, which MONAI calls ``batch``."""
         return any(getattr(p, "batch_dice", False) or getattr(p, "batch", None) is True for p in self._parts())

@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from .._lightning_private import as_the_loop_would, running_loaders
 from ..supervision._errors import SupervisionError, listing
+from ..supervision._inputs import as_call
 from ..supervision._nested import as_arguments, tensors_in
 from ._packages import ModuleBase
 
@@ -73,6 +74,8 @@ def without_padding(module: ModuleBase, batch: Any, batch_idx: int, dataloader_i
 
 def explain_missing_inputs(forward: Callable[..., Any], arguments: tuple[Any, ...], error: TypeError) -> None:
     """Raise a clearer error if ``forward`` failed because the batch gave it too few inputs."""
+    if as_call(forward, arguments)[1]:
+        return
     if len(arguments) < len(names := _required(forward)):
         raise SupervisionError(
             f"forward takes {listing(names)}, but the batch gave it {len(arguments)}: only a batch's first item is "

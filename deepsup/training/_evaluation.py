@@ -1,9 +1,16 @@
 """One validation or test: the scores of each loader, and their tags."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from .._lightning_private import logged_step
+from .._torch_private import calls_forward_alone
+from ..supervision._criterion import DeepSupervisionLoss, engine_of
+from ..supervision._engine import Breakdown, Step
+from ..supervision._errors import SupervisionError
 from ..supervision._ranks import from_every_rank
 from ._logging import keeps_tags_as_files, log_scalars
 from ._scores import Scores, Scoring
@@ -42,6 +49,34 @@ class Evaluation:
             self.by_head.append(scores.by_head)
         self._scores = {}
         return results
+
+
+def as_in_training(criterion: DeepSupervisionLoss, outputs: Any, targets: Any, steps: list[Step]) -> Breakdown:
+    """Through the criterion's hooks and a subclass's ``forward``, which may change the targets or the total."""
+    if type(criterion).forward is DeepSupervisionLoss.forward and calls_forward_alone(criterion):
+        return criterion.breakdown(outputs, targets)
+    try:
+        total = criterion(outputs, targets)
+    except (TypeError, RuntimeError) as error:  # it may take more arguments, or need a graph
+        breakdown = criterion.breakdown(outputs, targets)
+        engine_of(criterion).warn(
+            f"Validation leaves out {type(criterion).__name__}.forward, which failed there ({error}). If it changes "
+            "the targets or the loss, override breakdown in its place."
+        )
+        return breakdown
+    breakdown = steps[0].breakdown if len(steps) == 1 else criterion.breakdown(outputs, targets)
+    return replace(breakdown, total=total) if isinstance(total, Tensor) and total.ndim == 0 else breakdown
+
+
+def refuse_monitoring_the_loss(trainer: Any) -> None:
+    """Where validation has none. Lightning would fail an epoch later, or only warn and save nothing."""
+    if any(
+        getattr(each, "monitor", None) == "val/loss" for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)
+    ):
+        raise SupervisionError(
+            "val/loss is monitored, but there is none: in eval mode the network returns no precomputed loss, and no "
+            "teacher beside a student. Give the module metrics, and set monitor to one of them."
+        )
 
 
 def log_results(module: Any, results: dict[str, float]) -> None:

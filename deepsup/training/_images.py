@@ -1,11 +1,12 @@
 """Pictures of the heads in TensorBoard."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..supervision._engine import Step
-from ..supervision._nested import as_arguments
+from ..supervision._nested import as_arguments, tensors_in
 from ._logging import tensorboards
 from ._packages import ModuleBase, Trainer
 from ._pictures import contact_sheet, is_drawable
@@ -66,6 +67,8 @@ class SideOutputImagesMixin(CriterionCallback):
             return
         split: Any = getattr(self._module, "split_batch", None)
         image = as_arguments(split(batch)[0])[0] if split else None
+        if isinstance(image, Mapping):
+            image = max(tensors_in(image), key=torch.Tensor.dim, default=None)
         for sample in range(min(len(heads[0].node.value), self._samples - self._drawn)):
             sheet = contact_sheet(image, heads, sample)
             for writer in tensorboards(self._trainer):

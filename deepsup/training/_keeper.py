@@ -18,7 +18,7 @@ from ..supervision._errors import listing
 from ..supervision._ranks import from_every_rank, this_rank_only
 from ._curves import Curves
 from ._dashboard import lay_out_charts
-from ._evaluation import Evaluation, log_results
+from ._evaluation import Evaluation, log_results, refuse_monitoring_the_loss
 from ._optimizers import Schedule
 from ._packages import ModuleBase, Trainer
 from ._progress import Progress
@@ -121,6 +121,10 @@ class KeeperMixin(CriterionCallback):
             }
             validate = self._score_batch and partial(self._validate_again, self._score_batch)
             rescore_best(pl_module, ratios, validate, engine_of(self._criterion).warn)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        if trainer.state.fn == "fit" and self.evaluation.by_head and "val/loss" not in trainer.callback_metrics:
+            refuse_monitoring_the_loss(trainer)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self.evaluation = Evaluation("test", self._scoring)

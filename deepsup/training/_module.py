@@ -1,7 +1,6 @@
 """The LightningModule."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
@@ -12,26 +11,28 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MetricCollection
 
 from .._lightning_private import config_of_lightning_cli, store_for_loading, trainer_of
-from .._torch_private import calls_forward_alone
 from ..heads._side_heads import WithSideHeads
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion, specs_of
-from ..supervision._engine import Breakdown, Step, steps_inside
-from ..supervision._errors import NotYetKnown, SupervisionError, describe, refuse_assignment, unsaid
+from ..supervision._engine import Step, steps_inside
+from ..supervision._errors import NotYetKnown, SupervisionError, refuse_assignment, unsaid
 from ..supervision._eval_names import Hints
+from ..supervision._inputs import call, forward_of
 from ..supervision._layout import Layout
 from ..supervision._nested import as_arguments, tensors_in
 from ..supervision._patterns import Patterns, as_patterns
 from ..supervision._plan import Plan
 from ..supervision._tree import Node
 from . import _batches, _record
+from ._eval_heads import EvalHeads
+from ._evaluation import as_in_training
 from ._keeper import KeeperMixin
 from ._loading import PointingToLoad
-from ._optimizers import Schedule, make_optimizer, make_scheduler
+from ._optimizers import Schedule, check_factories, make_optimizer, make_scheduler
 from ._packages import ModuleBase, is_a, is_overridden, package_of
 from ._scores import Metrics, Scoring, as_collection
 from ._sharding import shard
 
-_READ_ONCE = ("optimizer", "scheduler", "scheduler_interval", "metrics", "metric_heads", "metrics_at")
+_READ_ONCE = ("optimizer", "scheduler", "scheduler_interval", "metrics", "metric_heads", "metrics_at", "eval_heads")
 
 
 class Orders(NamedTuple):
@@ -41,11 +42,13 @@ class Orders(NamedTuple):
         carried: Further fields of each checkpoint's record.
         metric_heads: In place of the module's.
         pick: The head that ``predict_step`` returns.
+        picks_any: That may be a side head.
     """
 
     carried: dict[str, Any] | None = None
     metric_heads: tuple[str, ...] | None = None
     pick: Callable[[Plan], Node] = Plan.require_main
+    picks_any: bool = False
 
 
 class ModuleMixin(ModuleBase):
@@ -66,12 +69,17 @@ class ModuleMixin(ModuleBase):
         metrics_at: ``"target"`` enlarges a coarse head to its labels for the metrics. ``"head"`` shrinks the labels,
             as for the loss. ``None`` is ``"head"``, with a :class:`SupervisionWarning` where labels shrink, unless
             ``metric_inputs`` is overridden.
+        eval_heads: For a network that returns its side heads only while its own ``training`` flag is set, as
+            ``WithSideHeads`` does: ``True``, or the name of the submodule that has this flag. Validation, tests,
+            pictures and export then get all heads, while the layers stay in eval mode. It is refused unless the
+            heads come, two calls agree, and the main head is unchanged.
     """
 
     _keeper_class: ClassVar[type[KeeperMixin]]
     _metrics_at: Literal["head", "target"] | None = None
     _cli_config: dict[str, Any] | None = None
     _orders = Orders()
+    _eval_heads = EvalHeads(False)
     if not TYPE_CHECKING:
         load_from_checkpoint = PointingToLoad()
 
@@ -86,17 +94,11 @@ class ModuleMixin(ModuleBase):
         metrics: Metrics | None = None,
         metric_heads: Patterns | None = None,
         metrics_at: Literal["head", "target"] | None = None,
+        eval_heads: bool | str = False,
     ) -> None:
         super().__init__()
         require_criterion(criterion)
-        for name, factory in (("optimizer", optimizer), ("scheduler", scheduler)):
-            if factory is not None and not callable(factory):
-                raise TypeError(
-                    f"{name} must be a factory, but is {describe(factory)}. "
-                    "Use functools.partial(cls, ...), or _partial_: true in a config."
-                )
-        if scheduler_interval not in (None, "step", "epoch"):
-            raise ValueError(f"scheduler_interval must be 'step' or 'epoch', but is {scheduler_interval!r}.")
+        check_factories(optimizer, scheduler, scheduler_interval)
         if metrics_at not in (None, "head", "target"):
             raise ValueError(f"metrics_at must be 'head' or 'target', but is {metrics_at!r}.")
         self._cli_config = config_of_lightning_cli(package_of(self))
@@ -110,21 +112,22 @@ class ModuleMixin(ModuleBase):
         self._metrics = (as_collection(metrics),)  # in a tuple, to stay out of the state dict
         self._metric_heads = as_patterns(() if metric_heads is None else metric_heads, "metric_heads")
         self._metrics_at = metrics_at
+        self._eval_heads = EvalHeads(eval_heads)
         self._inputs: list[dict[str, Any]] | None = None
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         if self.model is None:
             raise NotImplementedError(f"{type(self).__name__} has no network. Write forward, or pass model=.")
-        return self.model(*inputs, **named_inputs)
+        return self.model(*inputs, **named_inputs) if named_inputs else call(self.model, inputs)
 
     def infer(self, *inputs: Any) -> Any:
         """The outputs in validation, testing and prediction. Override it for a sliding window, say."""
-        return self(*inputs)
+        return call(self, inputs)
 
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
         """``(inputs, targets)`` of ``(x, y)``, ``(x, y1, y2)`` or a dict with an ``"image"`` key.
 
-        A tuple of inputs is unpacked into ``forward``.
+        A tuple of inputs is unpacked into ``forward``, and so is a mapping of its keywords.
         """
         specs = specs_of(self.criterion)
         named = {key for spec in specs for key in (spec.target, spec.mask) if isinstance(key, str | int)}
@@ -161,7 +164,7 @@ class ModuleMixin(ModuleBase):
         inputs, targets = self.split_batch(batch)
         arguments = as_arguments(inputs)
         self._inputs = self._inputs or _record.describe_inputs(arguments)
-        total: Tensor = self.criterion(_outputs(self, self, arguments), targets)
+        total: Tensor = self.criterion(_outputs(self, partial(call, self, arguments), arguments), targets)
         return total
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor | None:
@@ -173,8 +176,8 @@ class ModuleMixin(ModuleBase):
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """The main head."""
         arguments = as_arguments(self.split_batch(batch)[0])
-        plan = heads_of(self, _outputs(self, self.infer, arguments), arguments)
-        return self._orders.pick(plan).value
+        outputs = inferred(self, arguments, all_heads=self._orders.picks_any)
+        return self._orders.pick(heads_of(self, outputs, arguments)).value
 
     def configure_callbacks(self) -> Any:
         trainer: Any = self.trainer
@@ -247,7 +250,7 @@ class ModuleMixin(ModuleBase):
         keeper, trainer = self._keeper(), trainer_of(self)
         real = batch if trainer is None else _batches.without_padding(self, batch, batch_idx, dataloader_idx)
         inputs, targets = self.split_batch(batch if real is None else real)
-        outputs = _outputs(self, self.infer, as_arguments(inputs))  # on padding too: under FSDP all ranks must run
+        outputs = inferred(self, as_arguments(inputs), all_heads=True)  # on padding too: under FSDP all ranks must run
         if real is None:
             return None
         # The sanity check's scores are thrown away, and the first training step will settle what it has to guess.
@@ -255,7 +258,7 @@ class ModuleMixin(ModuleBase):
         knowing = engine_of(self.criterion).knowing(_hints(self, inputs), unsaid if is_trial else None)
         try:
             with torch.no_grad(), knowing, steps_inside() as steps:
-                breakdown = _as_in_training(self.criterion, outputs, targets, steps)
+                breakdown = as_in_training(self.criterion, outputs, targets, steps)
         except NotYetKnown:
             if is_trial:
                 return None
@@ -265,8 +268,11 @@ class ModuleMixin(ModuleBase):
         if keeper is not None:
             plan, scores, _ = next((step for step in steps if step.breakdown.losses is breakdown.losses), steps[-1])
             samples = _batches.count_samples(inputs, [entry.node.value for entry in plan.entries])
-            keeper.evaluation.scores_of(dataloader_idx).add(Step(plan, scores, breakdown), samples, real)
-        return breakdown.total
+            keeper.evaluation.scores_of(dataloader_idx).add(Step(plan, scores, breakdown), samples, real, targets)
+        return breakdown.total if breakdown.weights else None
+
+    def _knowledge(self) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
+        return self._inputs, self._eval_heads
 
 
 # Not methods, whose names would collide with the attributes of people's subclasses.
@@ -279,40 +285,31 @@ def _network(module: ModuleMixin) -> nn.Module:
 def _own_forward(module: ModuleMixin) -> Callable[..., Any]:
     """The ``forward`` that the user wrote."""
     network = _network(module)
-    return (network.model if isinstance(network, WithSideHeads) else network).forward
+    return forward_of(network.model if isinstance(network, WithSideHeads) else network)
 
 
-def _outputs(module: ModuleMixin, run: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _outputs(module: ModuleMixin, run: Callable[[], Any], arguments: tuple[Any, ...]) -> Any:
     try:
-        return run(*arguments)
+        return run()
     except TypeError as error:
         _batches.explain_missing_inputs(_own_forward(module), arguments, error)
         raise
 
 
-def _as_in_training(criterion: DeepSupervisionLoss, outputs: Any, targets: Any, steps: list[Step]) -> Breakdown:
-    """Through the criterion's hooks and a subclass's ``forward``, which may change the targets or the total."""
-    if type(criterion).forward is DeepSupervisionLoss.forward and calls_forward_alone(criterion):
-        return criterion.breakdown(outputs, targets)
-    try:
-        total = criterion(outputs, targets)
-    except (TypeError, RuntimeError) as error:  # it may take more arguments, or need a graph
-        breakdown = criterion.breakdown(outputs, targets)
-        engine_of(criterion).warn(
-            f"Validation leaves out {type(criterion).__name__}.forward, which failed there ({error}). If it changes "
-            "the targets or the loss, override breakdown in its place."
-        )
-        return breakdown
-    breakdown = steps[0].breakdown if len(steps) == 1 else criterion.breakdown(outputs, targets)
-    return replace(breakdown, total=total) if isinstance(total, Tensor) and total.ndim == 0 else breakdown
-
-
 def _hints(module: ModuleMixin, inputs: Any) -> Hints:
     network, ndim = _network(module), max((tensor.ndim for tensor in tensors_in(inputs)), default=0)
-    return Hints(ndim, returns_main=isinstance(network, WithSideHeads) and not network.eval_heads)
+    return Hints(ndim, returns_main=isinstance(network, WithSideHeads) and not network.eval_heads, needs_loss=False)
 
 
 # What the commands need of a module. They are functions, since any method without an underscore would be public.
+
+
+def inferred(module: ModuleMixin, arguments: tuple[Any, ...], *, all_heads: bool, whole: bool = False) -> Any:
+    """What ``infer`` returns, or with ``whole``, ``forward``. ``all_heads`` applies the module's ``eval_heads``."""
+    run = partial(call, module, arguments) if whole else partial(module.infer, *arguments)
+    if all_heads:
+        run = partial(_knowledge(module)[1].run, module, _network(module), run)
+    return _outputs(module, run, arguments)
 
 
 def heads_of(module: ModuleMixin, outputs: Any, inputs: Any) -> Plan:
@@ -323,8 +320,12 @@ def heads_of(module: ModuleMixin, outputs: Any, inputs: Any) -> Plan:
 
 
 def trained_inputs(module: ModuleMixin) -> list[dict[str, Any]] | None:
-    """The shape and dtype of each input of a training batch."""
-    return module._inputs  # noqa: SLF001
+    """The shape and dtype of each input of a training batch, and its name if they came as a mapping."""
+    return _knowledge(module)[0]
+
+
+def _knowledge(module: ModuleMixin) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
+    return module._knowledge()  # noqa: SLF001
 
 
 def give_orders(module: ModuleMixin, orders: Orders) -> None:

@@ -10,7 +10,19 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from ..supervision._criterion import DeepSupervisionLoss
+from ..supervision._errors import describe
 from ._packages import Trainer, is_overridden
+
+
+def check_factories(optimizer: Any, scheduler: Any, scheduler_interval: str | None) -> None:
+    for name, factory in (("optimizer", optimizer), ("scheduler", scheduler)):
+        if factory is not None and not callable(factory):
+            raise TypeError(
+                f"{name} must be a factory, but is {describe(factory)}. "
+                "Use functools.partial(cls, ...), or _partial_: true in a config."
+            )
+    if scheduler_interval not in (None, "step", "epoch"):
+        raise ValueError(f"scheduler_interval must be 'step' or 'epoch', but is {scheduler_interval!r}.")
 
 
 def make_optimizer(

@@ -1,7 +1,9 @@
 """What deepsup adds to a checkpoint, under ``checkpoint["deepsup"]``: plain data that loads weights-only."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..supervision._nested import is_plain
@@ -33,7 +35,13 @@ def drop_objects(checkpoint: dict[str, Any]) -> None:
 
 
 def describe_inputs(arguments: tuple[Any, ...]) -> list[dict[str, Any]] | None:
-    """Shapes and dtypes from which an export can make an example, if the inputs are all tensors."""
+    """Shapes and dtypes from which an export can make an example, if the inputs are all tensors.
+
+    The tensors of a mapping also have a ``name``.
+    """
+    if len(arguments) == 1 and isinstance(named := arguments[0], Mapping) and all(type(key) is str for key in named):
+        described = describe_inputs(tuple(named.values())) if all(map(torch.is_tensor, named.values())) else None
+        return described and [spec | {"name": name} for name, spec in zip(named, described, strict=True)]
     if not all(isinstance(argument, Tensor) for argument in arguments):
         return None
     return [{"shape": list(x.shape), "dtype": str(x.dtype).removeprefix("torch.")} for x in arguments]

@@ -66,12 +66,15 @@ class Scores:
         self._updates: Counter[str] = Counter()
         self._main: str | None = None
         self._matched: dict[str, None] = {}
+        self._absent: dict[str, None] = {}
         self._entries: dict[str, str] = {}  # the head behind each entry of the breakdown
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def add(self, step: Step, samples: int, batch: Any) -> None:
+    def add(self, step: Step, samples: int, batch: Any, targets: Any) -> None:
         scoring, entries = self._scoring, step.plan.entries
-        self._losses.add(step, samples)
+        if entries:
+            self._losses.add(step, samples)
+        self._absent |= dict.fromkeys(step.plan.lacks(scoring.heads))
         self._entries |= {entry.name: entry.node.label for entry in entries}
         shown = [entry.node.as_it_came() for entry in entries]
         matched = [entries[i].node for i in sorted({i for pattern in scoring.heads for i in covered(pattern, shown)})]
@@ -83,7 +86,11 @@ class Scores:
             raise SupervisionError(f"The main head was {self._main!r} and is now {main.label!r}. Name it with main=.")
         self._main = main.label
         for node in {node.label: node for node in (*reversed(matched), main)}.values():
-            self._update(node, step, samples, batch)
+            # Whoever overrides metric_inputs has stated what the metrics get.
+            warn = scoring.warn if scoring.own_inputs is None else unsaid
+            as_it_came = Pair(node.value, targets, None, [], None)
+            pair = pair_for(node, step.plan, scoring.metrics_at, warn) if entries else as_it_came
+            self._update(node, pair, samples, batch)
 
     def results(self) -> dict[str, float]:
         """Each tag's value over all ranks. Every rank calls this, and gets the same tags in the same order."""
@@ -102,7 +109,12 @@ class Scores:
         matched = list(dict.fromkeys(name for names in matches for name in names))
         if len(main) > 1:
             raise SupervisionError(f"The ranks disagree on the main head: {listing(main)}. Name it with main=.")
-        if main and scoring.heads and not matched:
+        if self._absent:
+            scoring.warn(
+                f"The heads {listing(self._absent)} get no scores, as the network returns them in training only. Give "
+                "the module eval_heads=True (module.eval_heads=true for a command), or narrow metric_heads."
+            )
+        elif main and scoring.heads and not matched:
             scoring.warn(f"metric_heads={list(scoring.heads)} matches no head that is scored in eval mode.")
         for head in dict.fromkeys([*main, *matched]) if scoring.metrics else ():
             for metric, value in _scalars(self._computed(head, is_even=all(u == updates[0] for u in updates))):
@@ -117,10 +129,8 @@ class Scores:
         self.by_head = {head: rows.get(head, {}) for head in matched}
         return results
 
-    def _update(self, node: Node, step: Step, samples: int, batch: Any) -> None:
+    def _update(self, node: Node, pair: Pair, samples: int, batch: Any) -> None:
         scoring = self._scoring
-        # Whoever overrides metric_inputs has stated what the metrics get.
-        pair = pair_for(node, step.plan, scoring.metrics_at, scoring.warn if scoring.own_inputs is None else unsaid)
         try:
             if scoring.own_inputs is not None:
                 inputs: Any = scoring.own_inputs(pair.head, pair.target, batch)
