@@ -1,6 +1,7 @@
 """One head of a network as a ``torch.export`` program, without what only the others need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,19 @@ class _OneInput(OneHead):
         return super().forward(x)
 
 
+class _ByName(OneHead):
+    """Nor can they find ``**named``, so ``forward`` shows each name."""
+
+    def __init__(self, model: OneHead, names: Iterable[str]) -> None:
+        super().__init__(model.network, model.run)
+
+        def forward(**named: Tensor) -> Tensor | tuple[Tensor, ...]:
+            return OneHead.forward(self, **named)
+
+        vars(forward)["__signature__"] = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
+        vars(self)["forward"] = forward
+
+
 class Example(NamedTuple):
     """Inputs by position, or else by name."""
 
@@ -51,6 +65,7 @@ def export_pruned(model: OneHead, example: Example, *, dynamic: bool) -> Exporte
     for x in example.tensors:
         shapes[x] = {axis: Dim.AUTO for axis in range(x.ndim) if axis != 1 or not x.is_floating_point()}
     traced = _OneInput(model.network, model.run).eval() if len(example.inputs) == 1 else model
+    traced = _ByName(model, example.named).eval() if example.named else traced
     with torch.no_grad():
         program: ExportedProgram = torch.export.export(traced, *example, dynamic_shapes=shapes if dynamic else None)
     program = program.run_decompositions({})  # with no in-place operation left, unused ones are plainly dead

@@ -128,7 +128,8 @@ def _for_term(selection: Selection, spec: TermSpec, strict: bool, cut: Unstack) 
 
     chosen, excluded = found("heads", spec.heads), found("exclude", spec.exclude)
     if taught_by:
-        if not (teachers := found("teacher", taught_by)):
+        teachers = found("teacher", taught_by)
+        if not strict and not any(node.path for node in teachers):  # without its head, "main" is the whole output
             return []
         selection.teachers[spec] = _one_teacher(spec, teachers, [node for node in nodes if node not in stacks])
         excluded |= teachers
