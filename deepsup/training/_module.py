@@ -175,8 +175,10 @@ class ModuleMixin(ModuleBase):
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         """The main head."""
-        arguments = as_arguments(self.split_batch(batch)[0])
-        outputs = inferred(self, arguments, all_heads=self._orders.picks_any)
+        return self._predicted_head(as_arguments(self.split_batch(batch)[0]))
+
+    def _predicted_head(self, arguments: tuple[Any, ...], *, whole: bool = False) -> Any:
+        outputs = inferred(self, arguments, all_heads=self._orders.picks_any, whole=whole)
         return self._orders.pick(heads_of(self, outputs, arguments)).value
 
     def configure_callbacks(self) -> Any:

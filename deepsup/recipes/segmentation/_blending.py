@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deepsup import SupervisionWarning
-from deepsup.recipes.segmentation._outputs import Path, Undefined, name_of
+from deepsup.recipes.segmentation._outputs import Address, Undefined, name_of
 from deepsup.recipes.segmentation._tiling import Sides, Window, box_of, fits, scale_of
 
 # MONAI's Gaussian: its deviation as a share of the side, and its least weight.
@@ -19,7 +19,7 @@ _BANDS = 16
 
 
 def collector_for(
-    path: Path, value: Any, count: int, images: Tensor, window: Sides, batch_axis: int
+    path: Address, value: Any, count: int, images: Tensor, window: Sides, batch_axis: int
 ) -> "Blend | Shared":
     """What will put ``value``, an output for ``count`` windows, together."""
     axes = _spatial_axes(value, window)
@@ -49,7 +49,7 @@ class Blend:
         windows: Those that it is made of. Any other is passed over.
     """
 
-    def __init__(self, path: Path, first: Tensor, axes: Sides, images: Tensor, window: Sides) -> None:
+    def __init__(self, path: Address, first: Tensor, axes: Sides, images: Tensor, window: Sides) -> None:
         self._path, self._images, self._size = path, images, tuple(images.shape[2:])
         self._axes = axes, (0, *range(first.ndim - len(window), first.ndim))
         self._first = first.movedim(*self._axes).shape[1:]
@@ -64,10 +64,14 @@ class Blend:
         self._weights: dict[Sides, Tensor] = {}
         self._placed: dict[tuple[Sides, Sides], Tensor] = {}
         self._is_uneven = False
-        if math.prod(self._sides) == 1 or any(min(scale.as_integer_ratio()) > 1 for scale in self.scales):
+        axes_of = zip(self._sides, window, self.scales, self._slides, strict=True)
+        has_two_strides = any(
+            slides and side % own == 0 and side * scale != own for own, side, scale, slides in axes_of
+        )
+        if math.prod(self._sides) == 1 or has_two_strides or any(min(s.as_integer_ratio()) > 1 for s in self.scales):
             warnings.warn(
                 f"The network's {name_of(path)} has the size {self._sides} in a window of {window}, which shows no "
-                "stride, and is taken for a map that spans the window. If it is pooled, or cropped by valid "
+                "stride for certain, so its pixels may be misplaced. If it is pooled, or cropped by valid "
                 "convolutions, set module.window=null; else give module.window a larger multiple of its stride.",
                 SupervisionWarning,
                 stacklevel=1,
@@ -154,7 +158,7 @@ class Blend:
 class Shared:
     """What is no map, such as class logits or ``None``. It has a value only if all windows of a sample agree on it."""
 
-    def __init__(self, path: Path, first: Any, count: int, samples: int, fault: str | None = None) -> None:
+    def __init__(self, path: Address, first: Any, count: int, samples: int, fault: str | None = None) -> None:
         self._path, self._first, self._samples, self._fault = path, first, samples, fault
         self._by_sample = isinstance(first, Tensor) and first.shape[:1] == (count,)
         self._values: dict[int, Tensor] = {}

@@ -1,20 +1,19 @@
 """Scores segmentations at the labels' own size, and writes them to files."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule, SupervisionError, rescale
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule, SupervisionError
 from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
 from deepsup.recipes._metrics import beside
 from deepsup.recipes.segmentation._dice import ForegroundDice
 from deepsup.recipes.segmentation._masks import write_mask
 from deepsup.recipes.segmentation._volumes import VOLUME_SUFFIXES, read_volume, write_label_volume
-from deepsup.recipes.segmentation._windows import needs_windows, slide
+from deepsup.recipes.segmentation._windows import enlarged, needs_windows, slide
 
 
 class SegmentationModule(DeepSupervisionModule):
@@ -50,7 +49,6 @@ class SegmentationModule(DeepSupervisionModule):
         options.setdefault("metrics", {"dice": ForegroundDice(ignore_index)})
         super().__init__(criterion, model, **options)
         self._ignore_index = ignore_index
-        self._patch: Tensor | None = None
         self.spatial_dims, self.window = spatial_dims, window
         self.input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES if spatial_dims == 2 else VOLUME_SUFFIXES
 
@@ -60,36 +58,21 @@ class SegmentationModule(DeepSupervisionModule):
 
     def infer(self, *inputs: Any) -> Any:
         """Every output. On an input larger than ``window``, each map is blended from windows at its own size."""
-        if self._patch is not None:
-            return self(self._patch)
         if self.window is None or not needs_windows(inputs, self.window):
             return self(*inputs)
         return slide(self, inputs[0], self.window)
 
-    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        """The main head. Windows blend no other, unless ``infer`` is overridden, which may need them all."""
-        predict = partial(super().predict_step, batch, batch_idx, dataloader_idx)
-        if self.window is None or getattr(self.infer, "__func__", None) is not SegmentationModule.infer:
-            return predict()
-        inputs = self.split_batch(batch)[0]
-        inputs = inputs if type(inputs) is tuple else (inputs,)
-        if not needs_windows(inputs, self.window):
-            return predict()
-
-        def head_of(patch: Tensor) -> Any:
-            # Only the base class knows which head is asked for, so it picks from what infer gives for this patch.
-            self._patch = patch
-            try:
-                return predict()
-            finally:
-                self._patch = None
-
-        return slide(head_of, inputs[0], self.window, lean=True)
+    def _predicted_head(self, arguments: tuple[Any, ...], *, whole: bool = False) -> Any:
+        """Windows blend no other head, unless ``infer`` is overridden, which may need them all."""
+        predict, is_ours = super()._predicted_head, getattr(self.infer, "__func__", None) is SegmentationModule.infer
+        if self.window is None or not is_ours or not needs_windows(arguments, self.window):
+            return predict(arguments, whole=whole)
+        return slide(lambda patch: predict((patch,), whole=True), arguments[0], self.window, lean=True)
 
     def metric_inputs(self, head: Tensor, target: Tensor, batch: Any) -> tuple[Tensor, Tensor]:
         """The head enlarged to the whole labels, so that all heads are judged on the same pixels."""
         labels = self.split_batch(batch)[1]
-        return rescale(head.float(), labels.shape[2 - head.ndim :], "linear"), labels
+        return enlarged(head.float(), labels.shape[2 - head.ndim :], self.window), labels
 
     @torch.no_grad()
     def predict_file(self, source: Path, destination: Path) -> Path:
@@ -102,7 +85,7 @@ class SegmentationModule(DeepSupervisionModule):
             )
         size, logits = image.shape[1:], self.predict_step((image[None].to(self.device), None))
         del image
-        labels = _top_classes(logits, size).cpu()
+        labels = _top_classes(logits, size, self.window).cpu()
         del logits
         if self.spatial_dims == 2:
             write_mask(labels, path := destination.with_name(destination.name + ".png"))
@@ -111,7 +94,7 @@ class SegmentationModule(DeepSupervisionModule):
         return path
 
 
-def _top_classes(logits: Any, size: torch.Size) -> Tensor:
+def _top_classes(logits: Any, size: torch.Size, window: Sequence[int] | None) -> Tensor:
     """The argmax of logits ``(1, C, *S)`` enlarged to ``size``, with one class enlarged at a time."""
     if not isinstance(logits, Tensor) or logits.ndim != len(size) + 2:
         found = f"has the shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else "holds several"
@@ -121,9 +104,9 @@ def _top_classes(logits: Any, size: torch.Size) -> Tensor:
         )
     classes = logits[0]
     labels = torch.zeros(size, dtype=torch.uint8 if len(classes) <= 256 else torch.int32, device=classes.device)
-    best = rescale(classes[0], size, "linear").clone(memory_format=torch.contiguous_format)
+    best = enlarged(classes[0], size, window).clone(memory_format=torch.contiguous_format)
     for label in range(1, len(classes)):
-        scores = rescale(classes[label], size, "linear")
+        scores = enlarged(classes[label], size, window)
         labels.masked_fill_(scores > best, label)
         best.clamp_(min=scores)
     return labels

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from deepsup import SupervisionError
 
-Path = tuple[Any, ...]
+Address = tuple[Any, ...]
 
 _READ_NO_VALUES = ("__get__", "__len__", "dim", "size", "numel", "is_floating_point", "is_complex", "new_zeros")
 
 
-def map_items(function: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
+def map_items(function: Callable[[Address, Any], Any], value: Any, path: Address = ()) -> Any:
     """Containers of the same kinds as in ``value``, with ``function(path, item)`` in the place of each item."""
     if isinstance(value, list | tuple):
         keys = getattr(value, "_fields", range(len(value)))
@@ -37,13 +37,13 @@ def map_items(function: Callable[[Path, Any], Any], value: Any, path: Path = ())
     return function(path, value)
 
 
-def items_by_path(outputs: Any) -> dict[Path, Any]:
-    items: dict[Path, Any] = {}
+def items_by_path(outputs: Any) -> dict[Address, Any]:
+    items: dict[Address, Any] = {}
     map_items(items.setdefault, outputs)
     return items
 
 
-def name_of(path: Path) -> str:
+def name_of(path: Address) -> str:
     return f"output {'/'.join(map(str, path))!r}" if path else "output"
 
 
@@ -53,7 +53,7 @@ class Undefined(Tensor):
     message: str
 
     @classmethod
-    def like(cls, tensor: Tensor, path: Path, reason: str) -> "Undefined":
+    def like(cls, tensor: Tensor, path: Address, reason: str) -> "Undefined":
         stand_in = tensor.new_full((), torch.nan if tensor.is_floating_point() else 0).expand(tensor.shape)
         undefined = stand_in.as_subclass(cls)
         undefined.message = (

@@ -49,10 +49,9 @@ def _spans(length: int, side: int, step: int, pad: bool) -> list[tuple[int, int]
 
 def scale_of(head_side: int, side: int) -> Fraction:
     """A head's pixels for each of the input's. A side that was halved and rounded counts as halved."""
-    if side % head_side:
-        for stride in (2**halvings for halvings in range(1, side.bit_length())):
-            if fits(head_side, side, Fraction(1, stride)):
-                return Fraction(1, stride)
+    for stride in (2**halvings for halvings in range(side.bit_length())):
+        if fits(head_side, side, Fraction(1, stride)):
+            return Fraction(1, stride)
     return Fraction(head_side, side)
 
 

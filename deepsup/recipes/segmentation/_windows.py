@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from deepsup import SupervisionError
+from deepsup import SupervisionError, rescale
 from deepsup.recipes.segmentation._blending import Blend, collector_for
-from deepsup.recipes.segmentation._outputs import Path, items_by_path, map_items, name_of
-from deepsup.recipes.segmentation._tiling import Sides, Window, box_of, common_steps, tile
+from deepsup.recipes.segmentation._outputs import Address, items_by_path, map_items, name_of
+from deepsup.recipes.segmentation._tiling import Sides, Window, box_of, common_steps, scale_of, tile
 
 _WINDOWS_AT_ONCE = 4
 # On a CPU, torch convolves a batch of one small volume by a route that is far slower and takes more memory.
@@ -67,7 +67,8 @@ def slide(network: Callable[[Tensor], Any], images: Tensor, window: Sequence[int
     for steps, heads in _by_steps(blends, sides).items():
         own = tile(len(images), size, sides, steps)
         if own[-1].sides != sides:
-            if (corner := _try_longer(network, images, own[-1], blends)) is None:
+            is_small = math.prod(own[-1].sides) <= _WINDOWS_AT_ONCE * math.prod(sides)
+            if (corner := _try_longer(network, images, own[-1], blends) if is_small else None) is None:
                 own = tile(len(images), size, sides, steps, pad=True)
             else:
                 ready.append(([own[-1]], corner))
@@ -75,7 +76,7 @@ def slide(network: Callable[[Tensor], Any], images: Tensor, window: Sequence[int
         for blend in heads.values():
             blend.windows = set(own)
 
-    def add(group: list[Window], values: dict[Path, Any]) -> None:
+    def add(group: list[Window], values: dict[Address, Any]) -> None:
         if odd := values.keys() ^ collectors.keys():
             raise SupervisionError(
                 f"The network's {min(map(name_of, odd))} comes in some windows only. Return the same outputs for "
@@ -88,14 +89,27 @@ def slide(network: Callable[[Tensor], Any], images: Tensor, window: Sequence[int
     while ready:
         wanted.difference_update(ready[-1][0])
         add(*ready.pop())
-    for group in _groups(sorted(wanted), at_once):
+    for group in _groups(sorted(wanted), at_once * math.prod(sides)):
         add(group, items_by_path(network(_cut(images, group))))
     return map_items(lambda _, collector: collector.result(), layout)
 
 
+def enlarged(head: Tensor, size: Sequence[int], window: Sequence[int] | None) -> Tensor:
+    """A head at the input's size. Where windows slid, each of its pixels covers one stride, even if that leaves a rest."""
+    covered = list(size)
+    for axis, side in enumerate(window or (), -len(size)):
+        if size[axis] > side and (scale := scale_of(head.shape[axis], size[axis])).numerator == 1:
+            covered[axis] = head.shape[axis] * scale.denominator
+    head = rescale(head, covered, "linear")
+    for axis in range(-len(size), 0):
+        if covered[axis] != size[axis]:
+            head = head.index_select(axis, torch.arange(size[axis], device=head.device).clamp_max(covered[axis] - 1))
+    return head
+
+
 def _stacked_first(
-    network: Callable[[Tensor], Any], images: Tensor, group: list[Window], values: dict[Path, Any]
-) -> set[Path]:
+    network: Callable[[Tensor], Any], images: Tensor, group: list[Window], values: dict[Address, Any]
+) -> set[Address]:
     """The stacks ``(heads, B, C, *S)``. Where heads and windows are as many, another number of windows tells."""
     count = len(group)
     lengths = {
@@ -109,11 +123,11 @@ def _stacked_first(
     return {path for path, length in lengths.items() if len(again.get(path, ())) == length}
 
 
-def _by_steps(blends: dict[Path, Blend], window: Sides) -> dict[Sides, dict[Path, Blend]]:
+def _by_steps(blends: dict[Address, Blend], window: Sides) -> dict[Sides, dict[Address, Blend]]:
     """The heads by the steps of their windows. Coarse heads share theirs, unless that would leave gaps."""
     own = {path: common_steps([blend.scales]) for path, blend in blends.items()}
     shared = common_steps([blend.scales for blend in blends.values()])
-    groups: dict[Sides, dict[Path, Blend]] = defaultdict(dict)
+    groups: dict[Sides, dict[Address, Blend]] = defaultdict(dict)
     for path, steps in own.items():
         shares = max(steps) > 1 and all(step <= side for step, side in zip(shared, window, strict=True))
         groups[shared if shares else steps][path] = blends[path]
@@ -121,22 +135,25 @@ def _by_steps(blends: dict[Path, Blend], window: Sides) -> dict[Sides, dict[Path
 
 
 def _try_longer(
-    network: Callable[[Tensor], Any], images: Tensor, window: Window, heads: dict[Path, Blend]
-) -> dict[Path, Any] | None:
+    network: Callable[[Tensor], Any], images: Tensor, window: Window, heads: dict[Address, Blend]
+) -> dict[Address, Any] | None:
     """The outputs for a longer window, which show how the network rounds an odd side; ``None`` if it takes none."""
     try:
         values = items_by_path(network(_cut(images, [window])))
-    except (RuntimeError, ValueError, AssertionError):  # skip connections that don't fit, or a fixed input size
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # skip connections that don't fit, or a fixed input size
         return None
     return values if all(blend.accepts(values.get(path), [window]) for path, blend in heads.items()) else None
 
 
-def _groups(windows: Iterable[Window], count: int) -> Iterator[list[Window]]:
-    """Batches of about ``count`` windows of one size, evened out so that none is left over alone."""
+def _groups(windows: Iterable[Window], pixels: int) -> Iterator[list[Window]]:
+    """Batches of windows of one size with about so many pixels, evened out so that none is left over alone."""
     by_sides = defaultdict(list)
     for window in windows:
         by_sides[window.sides].append(window)
-    for alike in by_sides.values():
+    for sides, alike in by_sides.items():
+        count = max(round(pixels / math.prod(sides)), 1)
         parts = len(alike) if count == 1 else max(min(math.ceil(len(alike) / count), len(alike) // 2), 1)
         yield from (alike[i * len(alike) // parts : (i + 1) * len(alike) // parts] for i in range(parts))
 

@@ -110,7 +110,7 @@ def test_a_network_of_one_input_size_gets_padded_windows(resizes):
         if resizes:
             x = F.interpolate(x, (8, 8))
         elif x.shape[2:] != (8, 8):
-            raise ValueError("Another size.")
+            raise torch.jit.Error("Another size.")
         return [x, x[..., ::4, ::2]]
 
     images = torch.randn(2, 2, 9, 23)
@@ -182,7 +182,7 @@ def with_class_logits(x):
 
 
 def test_validation_beside_unscored_outputs_is_as_without_windows():
-    images, labels = torch.randn(3, 3, 21, 18), torch.randint(3, (3, 21, 18))
+    images, labels = torch.randn(3, 3, 22, 18), torch.randint(3, (3, 22, 18))
     criterion = partial(DeepSupervisionLoss, DiceCE(), heads=["out", "aux"])
     whole, by_windows = (
         validate(windowed(with_class_logits, window, criterion(), metric_heads="*"), images, labels)
@@ -190,6 +190,28 @@ def test_validation_beside_unscored_outputs_is_as_without_windows():
     )
     assert "val/dice/aux" in whole
     assert by_windows == pytest.approx(whole)
+
+
+@pytest.mark.parametrize("ceil", [False, True])
+def test_a_coarse_head_meets_the_labels_at_its_stride(ceil):
+    ramp = torch.arange(45.0).expand(1, 1, 8, 45)
+    module = windowed(lambda x: pool(x, (1, 8), ceil), (8, 16))
+    head, _ = module.metric_inputs(module.infer(ramp), None, (ramp, ramp[:, 0]))
+    assert head.shape == ramp.shape
+    assert_close(head[..., 4:36], ramp[..., 4:36])
+
+
+def test_a_stride_that_may_be_either_of_two_is_taken_for_halvings_with_a_warning():
+    images = torch.randn(1, 1, 56, 160)
+    with pytest.warns(SupervisionWarning, match="shows no stride"):
+        assert_close(windowed(lambda x: pool(x, (1, 16), True), (56, 56)).infer(images), pool(images, (1, 16), True))
+
+
+@pytest.mark.filterwarnings("ignore::deepsup.SupervisionWarning")
+def test_no_window_is_larger_than_a_usual_pass():
+    module = windowed(lambda x: [x, x.mean((2, 3, 4), keepdim=True)], (8, 8, 8))
+    module.infer(torch.randn(1, 1, 23, 23, 23))
+    assert max(map(np.prod, module.model.shapes)) <= 4 * 8**3
 
 
 def test_class_logits_are_refused_only_where_they_are_read():
@@ -238,7 +260,7 @@ def test_inputs_that_windows_cannot_cover_are_refused():
 def test_a_subclass_predicts_with_its_own_infer_and_split_batch():
     class Centred(SegmentationModule):
         def split_batch(self, batch):
-            return batch["scan"] - batch["scan"].mean(), None
+            return (scan := batch.pop("scan")) - scan.mean(), None
 
     class Summed(SegmentationModule):
         def infer(self, images):
@@ -252,13 +274,13 @@ def test_a_subclass_predicts_with_its_own_infer_and_split_batch():
 
 @pytest.mark.parametrize("classes", [3, 300])
 def test_the_head_that_is_asked_for_is_enlarged_to_the_labels(classes, tmp_path):
-    pixels = np.random.default_rng(0).integers(256, size=(21, 30, 3), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(256, size=(22, 30, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / "in.png")
     layer = partial(F.conv2d, weight=F.normalize(torch.randn(classes, 3, 1, 1)))
     module = windowed(lambda x: [layer(x), layer(pool(x) - 0.5)], (8, 8))
     give_orders(module, Orders(pick=lambda plan: plan.selection.heads()[1]))
     logits = module(torch.from_numpy(pixels).movedim(-1, 0)[None] / 255)[1]
-    expected = F.interpolate(logits, (21, 30), mode="bilinear")[0].argmax(0)
+    expected = F.interpolate(logits, (22, 30), mode="bilinear")[0].argmax(0)
     np.testing.assert_array_equal(Image.open(module.predict_file(tmp_path / "in.png", tmp_path / "out")), expected)
 
 
