@@ -61,7 +61,7 @@ class Example(NamedTuple):
 
 def export_pruned(model: OneHead, example: Example, *, dynamic: bool) -> ExportedProgram:
     """With ``dynamic``, the batch, spatial and token axes stay open wherever the network allows."""
-    shapes = ShapesCollection()  # type: ignore[no-untyped-call]
+    shapes = ShapesCollection()
     for x in example.tensors:
         shapes[x] = {axis: Dim.AUTO for axis in range(x.ndim) if axis != 1 or not x.is_floating_point()}
     traced = _OneInput(model.network, model.run).eval() if len(example.inputs) == 1 else model

@@ -1,7 +1,6 @@
 """Knowledge distillation from one head to another."""
 
 import math
-from numbers import Real
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +29,7 @@ class Distill(nn.Module):
 
     def __init__(self, temperature: float = 3.0) -> None:
         super().__init__()
-        if not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
+        if not isinstance(temperature, int | float) or not 0 < temperature < math.inf:
             raise SupervisionError(f"temperature must be a number above 0, but is {temperature!r}.")
         self.temperature = temperature
         self._check = ValueCheck()

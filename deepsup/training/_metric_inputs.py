@@ -56,6 +56,8 @@ def pair_for(node: Node, plan: Plan, metrics_at: MetricsAt, warn: Warn) -> Pair:
     else:  # a container of heads, or an output that no term scores
         nearby = [entry for entry in plan.entries if entry.node.lies_in(node)] + plan.entries
     entry = next((entry for entry in nearby if not entry.is_teacher()), None)
+    if entry is None and nearby[0].spec.teacher is not None:  # no term has labels for it, so the batch's are taken
+        return Pair(node.value, nearby[0].targets.choose(None), None, [], None)
     if entry is None:
         entry = nearby[0]
         warn(

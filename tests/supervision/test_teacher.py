@@ -135,6 +135,15 @@ def test_a_term_is_passed_over_where_its_teacher_is_absent():
     assert module.validation_step((x, y), 0) is None
 
 
+def test_metrics_get_the_batchs_labels_where_distillation_is_the_only_term():
+    model, x, y = classifier()
+    options = {"metrics": {"acc": MulticlassAccuracy(3, average="micro")}, "metric_heads": "1", "eval_heads": True}
+    module = DeepSupervisionModule(DeepSupervisionLoss(Distill(), teacher="main"), model, **options)
+    (scores,) = trainer().validate(module, DataLoader(TensorDataset(x, y), 8), verbose=False)
+    for tag, head in (("val/acc", "main"), ("val/acc/1", "1")):
+        assert scores[tag] == (model.train()(x)[head].argmax(1) == y).float().mean()
+
+
 def test_a_mask_weighs_pixels_also_sample_by_sample():
     layer, x = nn.Conv1d(2, 3, 1), torch.randn(3, 2, 4)
     teacher, mask = torch.randn(3, 3, 4), torch.tensor([[1.0, 2, 0, 0], [0, 0, 0, 0], [1, 1, 1, 0.5]])
