@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-# Of torch's own hook keys none is negative. A fixed key, unlike a fresh handle, lets torch.compile keep its graph.
-_HOOK_KEY = -1
 _NATIVE = torch._C
 
 
@@ -133,13 +131,24 @@ def padding_of(convolution: Any) -> list[int]:
     return list(convolution._reversed_padding_repeated_twice)
 
 
-def add_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Callable[[], None]:
-    """Like ``register_forward_hook``, but ``torch.compile`` can trace it. Returns what takes the hook off again."""
-    own = module._forward_hooks
-    module._forward_hooks = OrderedDict({**own, _HOOK_KEY: hook})
+def add_forward_hook(module: nn.Module, name: str, hook: Callable[..., Any]) -> Callable[[], None]:
+    """Like ``register_forward_hook``, but ``torch.compile`` can trace it. Returns what takes the hook off again.
+
+    A fixed key, unlike a fresh handle, lets a compiled graph be used again. Hooks that the network adds meanwhile
+    stay, as those of Hugging Face's first call must. Several on one module come off in reverse order.
+    """
+    own: dict[Any, Any] = module._forward_hooks
+    key = f"{name} of {id(module)}"  # the replicas of DataParallel share the dict
+    if not torch.compiler.is_dynamo_compiling():
+        own[key] = hook
+        return lambda: own.pop(key)
+    known = [*own, key]
+    hooks = module._forward_hooks = OrderedDict({**own, key: hook})  # the compiler can't trace a change in place
 
     def remove() -> None:
         module._forward_hooks = own
+        if added := {each: hooks[each] for each in hooks if each not in known}:
+            own.update(added)
 
     return remove
 

@@ -76,7 +76,7 @@ def test_where_code_runs():
 def test_modules_and_optimizers():
     layer = nn.Conv1d(1, 1, 4, padding="same", bias=False)
     assert (of_torch.padding_of(layer), of_torch.parameter_slots(layer)) == ([1, 2], {"weight", "bias"})
-    remove = of_torch.add_forward_hook(layer, lambda *_: "hooked")
+    remove = of_torch.add_forward_hook(layer, "ours", lambda *_: "hooked")
     assert (layer(torch.zeros(1, 1, 4)), of_torch.calls_forward_alone(layer)) == ("hooked", False)
     remove()
     assert of_torch.calls_forward_alone(layer)

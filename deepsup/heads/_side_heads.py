@@ -1,15 +1,23 @@
 """Deep supervision for a network that has none."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..supervision._errors import SupervisionError, describe
-from ..supervision._tree import gather
-from ._conv_head import conv_stages
-from ._taps import check_names, has_channels_last, layer_widths, run_tapped
+from .._preserve import RandomState
+from ..supervision._errors import SupervisionError, describe, listing
+from ..supervision._inputs import forward_of
+from ._fitting import fit_head
+from ._signature import ShowsSignature
+from ._survey import FIRST, LAST, answer_in, example_call, is_batch_first, survey
+from ._taps import Tap, find_taps, run_tapped
+
+Layout = Literal["channels_first", "channels_last"]
 
 
 class WithSideHeads(nn.Module):
@@ -20,13 +28,21 @@ class WithSideHeads(nn.Module):
 
     Args:
         model: Any network.
-        taps: Names of submodules, as in ``model.named_modules()``. Each runs once and returns one tensor.
+        taps: Names of submodules that run once, as :func:`list_taps` shows them. ``"block:0"`` is one item of a tuple
+            or dict.
         out_channels: The heads' output channels, or classes.
         example_input: A batch, from which the taps' shapes are learned, or just its shape as a list. A tuple is
-            unpacked into ``forward``.
-        head: A factory ``(in_channels, out_channels) -> nn.Module``; its module gets the tap's output as it is.
-            By default a 1×1 convolution where the network's output is dense, and else pooling and a linear layer.
+            unpacked into ``forward``, and so is a mapping of its keywords.
+        head: By default a 1×1 convolution where the network's output is dense, and else pooling and a linear layer.
+            ``"conv"`` is a light convolutional head for class logits. A factory's
+            ``(in_channels, out_channels) -> nn.Module`` gets the tap's output as it is.
         eval_heads: Return the heads in eval mode too.
+        layout: Where the channels lie, for all taps or by tap. By default it is proven on the example.
+        pool: How a classifier's default head reads the tokens that ``attention_mask`` counts.
+        detach: The heads learn, and the network trains bit for bit as without them.
+
+    Raises:
+        SupervisionError: If a tap is unknown, doesn't run once, or returns what no head fits.
 
     >>> net = nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 2, 1))
     >>> outputs = WithSideHeads(net, ["1"], 2, [1, 3, 9, 9])(torch.zeros(4, 3, 9, 9))
@@ -40,97 +56,106 @@ class WithSideHeads(nn.Module):
         taps: str | Sequence[str],
         out_channels: int,
         example_input: Any,
-        head: Callable[[int, int], nn.Module] | str | None = None,
+        head: Callable[[int, int], nn.Module] | Literal["conv"] | None = None,
         eval_heads: bool = False,
+        layout: Layout | Mapping[str, Layout] | None = None,
+        pool: Literal["mean", "first", "last"] = "mean",
         detach: bool = False,
     ) -> None:
         super().__init__()
-        self._taps = [taps] if isinstance(taps, str) else [str(tap) for tap in taps]
-        check_names(model, self._taps)
+        if not (head in (None, "conv") or callable(head)):
+            raise ValueError(f"head must be 'conv' or a factory (in_channels, out_channels), but is {head!r}.")
+        if pool not in ("mean", "first", "last"):
+            raise ValueError(f"pool must be 'mean', 'first' or 'last', but is {pool!r}.")
+        names = [taps] if isinstance(taps, str) else [str(tap) for tap in taps]
+        self._taps = find_taps(model, names)
         self.model = model
         self.eval_heads = eval_heads
         self.heads = nn.ModuleDict()
-        output, features, widths = self._try_out(example_input)
-        self._detach = detach
-        with torch.random.fork_rng([], enabled=detach):
-            self._add_heads(output, features, widths, head, out_channels)
+        self._detach, self._readers, self._parameter_names = detach, [], list(_positional(model))
+        # Only a head of the user's can draw random numbers, as dropout does.
+        self._seeds = torch.Generator().manual_seed(torch.initial_seed()) if detach and callable(head) else None
+        output, features = survey(model, self._taps, example_call(model, example_input), _stated(layout, names))
+        with _random_state_kept() if detach else nullcontext():
+            for name, feature in features.items():
+                if not is_batch_first(feature.value, output):
+                    raise SupervisionError(
+                        f"The tap {name!r} returns {describe(feature.value)}, but the output is "
+                        f"{describe(answer_in(output))}. Choose a submodule whose output has the batch axis first."
+                    )
+                made, reader = fit_head(name, feature, answer_in(output), head, pool, out_channels)
+                self.heads[f"on_{name.replace('.', '/')}"] = made.to(feature.value.device, feature.value.dtype)
+                self._readers.append(reader)
 
-    def _add_heads(self, output: Tensor, features: list[Tensor], widths: Any, head: Any, out_channels: int) -> None:
-        for tap, feature in zip(self._taps, features, strict=True):
-            if feature.ndim < 2 or len(feature) != len(output):
-                raise SupervisionError(
-                    f"The tap {tap!r} returns {describe(feature)}, but the output is {describe(output)}. "
-                    "Choose a submodule whose output has the batch axis first."
-                )
-            last = feature.ndim > 2 and has_channels_last(feature.shape, widths[tap])
-            if head is None:
-                made = _fitting_head(tap, feature, output, last, out_channels)
-            elif head == "conv":
-                first = feature.movedim(-1, 1) if last else feature
-                stages, width = conv_stages(first.shape[1], first.shape[2:])
-                made = nn.Sequential(*[_ChannelsFirst()] * last, *stages, _Mean(), nn.Linear(width, out_channels))
-            else:
-                made = head(feature.shape[-1 if last else 1], out_channels)
-            self.heads[f"on_{tap.replace('.', '/')}"] = made.to(feature.device, feature.dtype)
-
+    @ShowsSignature
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         if not (self.training or self.eval_heads):
             return self.model(*inputs, **named_inputs)
-        output, features = run_tapped(self.model, self._taps, *inputs, **named_inputs)
-        if self._detach:
-            features = [feature.detach() for feature in features]
-        return {"main": output} | {
-            tap: head(x) for tap, head, x in zip(self._taps, self.heads.values(), features, strict=True)
-        }
+        output, features = run_tapped(self.model, self._taps, inputs, named_inputs, self._copy)
+        outputs = {"main": output}
+        for tap, head, reader, x in zip(self._taps, self.heads.values(), self._readers, features, strict=True):
+            if reader is not None:
+                x = reader(x, (inputs, named_inputs), self._mask(tap, inputs, named_inputs))
+            outputs[tap.name] = _on_its_own_stream(head, x, self._seeds)
+        return outputs
+
+    @cached_property
+    def config(self) -> Any:
+        """The network's, if it has one."""
+        return self.model.config
 
     def strip(self) -> nn.Module:
         """The plain network, with its trained weights."""
         return self.model
 
-    def _try_out(self, example: Any) -> tuple[Tensor, list[Tensor], dict[str, list[tuple[int, bool]]]]:
-        like = next(self.model.parameters(), torch.empty(0))
-        modes = [(module, module.training) for module in self.model.modules()]
-        try:
-            self.model.eval()  # so that BatchNorm keeps its statistics
-            with torch.no_grad(), torch.random.fork_rng([]), layer_widths(self.model, self._taps) as widths:
-                output, features = run_tapped(self.model, self._taps, *_as_inputs(example, like))
-        finally:
-            for module, training in modes:
-                module.training = training
-        return next(iter(gather(output).values())), features, widths
+    def _copy(self, _: Tap, feature: Tensor) -> Tensor:
+        """The network may go on to change it in place."""
+        return (feature.detach() if self._detach else feature).clone()
+
+    def _mask(self, tap: Tap, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        given = dict(zip(self._parameter_names, inputs, strict=False)) | named
+        if inputs and isinstance(inputs[0], Mapping):
+            given = {**inputs[0], **given}
+        is_decoder = "decoder_attention_mask" in self._parameter_names and "decoder" in tap.module.split(".")
+        return given.get("decoder_attention_mask" if is_decoder else "attention_mask")
 
 
-def _as_inputs(example: Any, like: Tensor) -> tuple[Any, ...]:
-    def is_shape(value: Any) -> bool:
-        return isinstance(value, Sequence) and len(value) > 0 and all(isinstance(n, int) for n in value)
-
-    several = type(example) is tuple or (isinstance(example, Sequence) and all(map(is_shape, example)))
-    inputs = example if several and not is_shape(example) else [example]
-    return tuple(like.new_zeros(tuple(value)) if is_shape(value) else value for value in inputs)
+def _positional(model: nn.Module) -> Iterator[str]:
+    parameters = inspect.signature(forward_of(model)).parameters.values()
+    return (parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD)
 
 
-def _fitting_head(tap: str, feature: Tensor, output: Tensor, last: bool, out_channels: int) -> nn.Module:
-    channels = feature.shape[-1 if last else 1]
-    layout = [_ChannelsFirst()] if last else []
-    if output.ndim <= 2:
-        return nn.Sequential(*layout, _Mean(), nn.Linear(channels, out_channels))
-    if feature.ndim != output.ndim or feature.ndim > 5:
-        raise SupervisionError(
-            f"The tap {tap!r} returns {describe(feature)}, which no 1×1 convolution turns into a map like the "
-            f"output {describe(output)}. Choose another tap, or pass head=."
+def _stated(layout: Any, names: list[str]) -> dict[str, str]:
+    if layout is None:
+        return {}
+    stated = (
+        {str(name): each for name, each in layout.items()}
+        if isinstance(layout, Mapping)
+        else dict.fromkeys(names, layout)
+    )
+    if not all(name in names and each in (FIRST, LAST) for name, each in stated.items()):
+        raise ValueError(
+            f"layout must be {FIRST!r} or {LAST!r}, or a dict of those by tap ({listing(names)}), but is {layout!r}."
         )
-    if last and feature.ndim == 3:  # a label for each token
-        return nn.Linear(channels, out_channels)
-    return nn.Sequential(*layout, (nn.Conv1d, nn.Conv2d, nn.Conv3d)[feature.ndim - 3](channels, out_channels, 1))
+    return stated
 
 
-class _ChannelsFirst(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.movedim(-1, 1)
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    state = RandomState.now()
+    try:
+        yield
+    finally:
+        state.restore()
 
 
-class _Mean(nn.Module):
-    """Over all positions or tokens."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.flatten(2).mean(2) if x.ndim > 2 else x
+def _on_its_own_stream(head: nn.Module, x: Tensor, seeds: torch.Generator | None) -> Any:
+    """A mere fork of the global stream would repeat the same dropout masks for as long as nothing else draws."""
+    if seeds is None or torch.compiler.is_exporting():
+        return head(x)
+    seed = int(torch.randint(2**31, (), generator=seeds, device="cpu"))
+    with torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type):
+        torch.default_generator.manual_seed(seed)
+        if not x.is_cpu:
+            torch.get_device_module(x.device).manual_seed(seed)
+        return head(x)

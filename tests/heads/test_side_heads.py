@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 import weakref
 from functools import partial
@@ -11,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule, SupervisionError, WithSideHeads, gather
 from tests.toys import gradient_of, trainer
@@ -121,8 +123,8 @@ def test_bad_taps(taps, message):
         WithSideHeads(Small(), taps, 2, [1, 2, 4])
 
 
-def test_a_tap_that_returns_a_tuple_is_refused():
-    with pytest.raises(SupervisionError, match="'0' returns 2 tensors"):
+def test_a_tap_that_returns_a_tuple_is_told_its_items():
+    with pytest.raises(SupervisionError, match=r"'0' returns 2 tensors.*Choose from '0:0', '0:1'"):
         WithSideHeads(nn.Sequential(nn.GRU(2, 2, batch_first=True)), "0", 2, [1, 3, 2])
 
 
@@ -146,3 +148,133 @@ def test_a_network_with_a_dict_keeps_its_names_and_stays_the_main_head():
     assert (run.logger.curves["head_weight/main/out"][0], run.logger.curves["head_weight/block"][0]) == (2, 0)
     assert run.callback_metrics["val/loss"] == 2 * run.callback_metrics["head_loss/val/main/out"]
     assert run.predict(module, data)[0].shape == (3, 2, 2)
+
+
+def test_it_exports_with_the_networks_own_argument_names():
+    model, x = small(), torch.randn(3, 2, 4)
+    assert inspect.signature(model.forward) == inspect.signature(Small().forward)
+    for strict in (False, True):
+        assert_close(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
+    program = torch.export.export(model, (x,), dynamic_shapes={"x": {0: torch.export.Dim.AUTO}})
+    assert_close(program.module()(x[:2]), model(x[:2]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_hooks_that_the_network_adds_while_it_runs_stay(compiled):
+    class Hooking(Small):
+        def forward(self, x):
+            if self.training and not handles:
+                torch.compiler.disable(lambda: handles.append(self.block.register_forward_hook(hook)))()
+            return super().forward(x)
+
+    handles, hook = [], lambda *_: None
+    model = WithSideHeads(Hooking(), "block", 2, [1, 2, 4])
+    (torch.compile(model, backend="eager") if compiled else model)(torch.randn(3, 2, 4))
+    assert list(model.model.block._forward_hooks.values()) == [hook]
+    if not compiled:
+        handles[0].remove()
+        assert not model.model.block._forward_hooks
+
+
+def test_the_trial_runs_leave_no_trace_but_weights_made_in_the_first_call():
+    class Remembering(Small):
+        smallest = 99
+
+        def forward(self, x):
+            self.smallest = min(self.smallest, x.shape[-1])
+            return super().forward(x)
+
+    class Building(Remembering):
+        def forward(self, x):
+            if not hasattr(self, "late"):
+                self.late = nn.Conv1d(2, 2, 1)
+            return self.late(super().forward(x))
+
+    assert WithSideHeads(Remembering(), "block", 2, [1, 2, 4]).model.smallest == 99
+    built = WithSideHeads(Building(), "block", 2, [1, 2, 4]).model
+    assert ("late.weight" in built.state_dict(), built.smallest, built.block.training) == (True, 4, True)
+    lazy = WithSideHeads(nn.Sequential(nn.LazyConv1d(4, 1), nn.LazyConv1d(2, 1)), "0", 2, [1, 3, 4])
+    assert lazy.model[0].weight.shape == (4, 3, 1)
+
+
+def test_a_seeded_program_gets_the_head_that_a_bare_layer_would_be():
+    network = Small()
+    torch.manual_seed(3)
+    expected = nn.Conv1d(4, 2, 1)
+    torch.manual_seed(3)
+    assert torch.equal(WithSideHeads(network, "block", 2, [1, 2, 4]).heads["on_block"][0].weight, expected.weight)
+
+
+def dropping_head(channels, classes):
+    return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(channels * 8, classes))
+
+
+@pytest.mark.parametrize("head", [None, "conv", dropping_head])
+def test_detached_heads_learn_and_the_network_trains_as_without_them(head):
+    def fit(wrap):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.Dropout(), nn.Flatten(), nn.Linear(32, 3))
+        model = wrap(network)
+        before = copy.deepcopy(model)
+        data = DataLoader(list(zip(torch.randn(8, 2, 8), torch.randint(3, (8,)), strict=True)), 4, shuffle=True)
+        trainer(max_epochs=2).fit(DeepSupervisionModule(DeepSupervisionLoss(nn.CrossEntropyLoss()), model), data)
+        assert not any(map(torch.equal, before.parameters(), model.parameters()))
+        return network.state_dict()
+
+    wrap, plain = partial(WithSideHeads, taps="1", out_channels=3, example_input=[1, 2, 8], head=head), fit(lambda n: n)
+    assert_close(fit(partial(wrap, detach=True)), plain, rtol=0, atol=0)
+    assert not torch.equal(fit(wrap)["0.weight"], plain["0.weight"])
+
+
+def test_a_detached_head_draws_a_new_dropout_mask_at_each_call():
+    model, x = small(head=lambda *_: nn.Dropout(), detach=True), torch.randn(9, 2, 4)
+    assert not torch.equal(model(x)["block.0"], model(x)["block.0"])
+    model.eval_heads = True
+    assert_close(torch.export.export(pickle.loads(pickle.dumps(model.eval())), (x,)).module()(x), model(x))
+
+
+def test_the_keys_and_shapes_of_released_checkpoints_stay():
+    def saved(*layers, example):
+        state = WithSideHeads(nn.Sequential(*layers), "0", 3, example).heads.state_dict()
+        return {key: value.shape for key, value in state.items() if "weight" in key}
+
+    conv, linear = nn.Conv1d(2, 4, 1), nn.Linear(5, 4)
+    assert saved(conv, example=[1, 2, 5]) == {"on_0.0.weight": (3, 4, 1)}
+    assert saved(conv, nn.Flatten(), example=[1, 2, 5]) == {"on_0.1.weight": (3, 4)}
+    assert saved(linear, example=[1, 2, 5]) == {"on_0.weight": (3, 4)}
+    assert saved(linear, example=[1, 2, 2, 5]) == {"on_0.1.weight": (3, 4, 1, 1)}
+    assert saved(linear, nn.Flatten(), example=[1, 2, 5]) == {"on_0.2.weight": (3, 4)}
+
+
+@pytest.mark.parametrize(("size", "end"), [((32,), (4,)), ((28, 3), (4, 3)), ((4, 4), (4, 4)), ((4, 16, 9), (4, 4, 5))])
+def test_the_conv_head_halves_each_long_side(size, end):
+    x = torch.randn(2, 3, *size)
+    conv = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(size) - 1]
+    model = WithSideHeads(nn.Sequential(conv(3, 6, 1), nn.Flatten()), "0", 5, x, head="conv")
+    assert model.heads["on_0"][:-2](model.model[0](x)).shape == (2, 128, *end)
+    assert model(x)["0"].shape == (2, 5)
+
+
+def test_conv_heads_cost_a_few_percent_of_a_resnet():
+    network, x = torchvision.models.resnet18(num_classes=10), torch.randn(2, 3, 64, 64)
+    counts = []
+    for model in (network, WithSideHeads(network, ["layer1", "layer2", "layer3"], 10, x, head="conv")):
+        with FlopCounterMode(display=False) as counter:
+            model(x)
+        counts.append(counter.get_total_flops())
+    assert 1.005 < counts[1] / counts[0] < 1.04
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"head": "linear"}, "head must be 'conv' or a factory"),
+        ({"pool": "max"}, "pool must be"),
+        ({"pool": "first"}, "Leave pool= out"),
+        ({"layout": "NCHW"}, "layout must be"),
+        ({"layout": {"block": "channels_last"}}, r"by tap \('block.0'\)"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        small(**options)
