@@ -41,7 +41,9 @@ def count(run: Callable[[], object], *, triton: bool = False) -> Count:
     with ExitStack() as stack:
         if triton:
             stack.enter_context(
-                mock.patch.multiple(_FUSED, _DEVICES=("meta",), _trusted=set(), _agrees=lambda *_: True)
+                mock.patch.multiple(
+                    _FUSED, _DEVICES=("meta",), _trusted=set(), _compare=mock.DEFAULT, _made_up=lambda *given: given
+                )
             )
             stack.enter_context(mock.patch(_START, lambda *_, **arguments: counted.add(arguments)))
         with counted:

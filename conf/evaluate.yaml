@@ -8,16 +8,19 @@ ckpt_path: null
 split: null  # val or test; null is test where there is one
 heads: "**"  # the heads to score
 output: null  # a .csv or .json file for the table
+plot: null  # a .png, .svg or .pdf file for a classifier's exits: accuracy against FLOPs
 run_dir: .
 
 hydra:
   help:
     template: |
-      deepsup-evaluate prints the scores of each head of a checkpoint.
+      deepsup-evaluate prints the scores, parameters and FLOPs of each head of a checkpoint,
+      and for a classifier what early exits save.
 
         ckpt_path=FILE       required
         split=val            or test, the default
         heads=PATTERN        fewer heads than all
         output=FILE.csv      or FILE.json: write the table too
+        plot=FILE.png        draw a classifier's exits
         data.root=FOLDER     or any other key of the checkpoint's config
         trainer.devices=2    or any other argument of Lightning's Trainer

@@ -7,6 +7,8 @@ from .checking._check import check
 from .checking._report import Problem, Report
 from .gradients._head_gradients import head_gradients
 from .gradients._sample_gradients import SampleGradients
+from .heads._early_exit import EarlyExit
+from .heads._list_taps import list_taps
 from .heads._side_heads import WithSideHeads
 from .supervision._criterion import DeepSupervisionLoss
 from .supervision._engine import Breakdown
@@ -25,6 +27,7 @@ __all__ = [
     "Breakdown",
     "DeepSupervisionLoss",
     "DeepSupervisionModule",
+    "EarlyExit",
     "GradientLogger",
     "PerSampleBackward",
     "Problem",
@@ -38,6 +41,7 @@ __all__ = [
     "check",
     "gather",
     "head_gradients",
+    "list_taps",
     "load",
     "rescale",
 ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 ROOT = Path(__file__).parents[1]
-RECIPES = [f"deepsup.recipes.{task}" for task in ("detection", "edges", "keypoints", "segmentation")]
+RECIPES = [f"deepsup.recipes.{task}" for task in ("classification", "detection", "edges", "keypoints", "segmentation")]
 MODULES = ["deepsup", "deepsup.losses", "deepsup.lightning", *RECIPES]
 
 

@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from ..supervision._inputs import call
 from ..supervision._nested import as_arguments
 from ..training._module import ModuleMixin
 from ..training._packages import is_a
@@ -52,7 +53,7 @@ def _count_heads(config: DictConfig) -> int:
         config.criterion.combine = None
     data, module = build(config)
     arguments, targets = first_batch(module, data)
-    return len(module.criterion.breakdown(module(*arguments), targets).weights)
+    return len(module.criterion.breakdown(call(module, arguments), targets).weights)
 
 
 def build_data(config: DictConfig) -> Any:
@@ -88,7 +89,10 @@ def build_module(config: DictConfig) -> Any:
     """The LightningModule: ``model`` itself if that is one, and else ``module`` around it."""
     node, parts = _module_and_parts(config)
     built = {part: instantiate(config[part], _convert_="all") for part in parts if config.get(part)}
-    return instantiate(node, _convert_="all", _partial_=True)(**built)
+    factory = instantiate(node, _convert_="all", _partial_=True)
+    # A key that is null says nothing, and a subclass may be older than it.
+    options = {key: value for key, value in factory.keywords.items() if value is not None or _takes(node, key)}
+    return factory.func(*factory.args, **options, **built)
 
 
 def unused_groups(config: DictConfig) -> list[str]:
@@ -103,10 +107,13 @@ def _module_and_parts(config: DictConfig) -> tuple[DictConfig, list[str]]:
     node = config.model if _is_module(config.model) else config.module
     if not _is_module(node):
         raise TypeError(f"{node.get('_target_')} is no subclass of deepsup.DeepSupervisionModule. Derive it from that.")
-    parameters = inspect.signature(get_object(node._target_)).parameters
-    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     offered = [part for part in _PARTS if part not in node and config.get(part) is not node]
-    return node, [part for part in offered if open_ended or part in parameters]
+    return node, [part for part in offered if _takes(node, part)]
+
+
+def _takes(node: DictConfig, key: str) -> bool:
+    parameters = inspect.signature(get_object(node._target_)).parameters
+    return key in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def first_batch(module: Any, data: Any) -> tuple[tuple[Any, ...], Any]:

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Sized
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ..supervision._errors import listing
 from ..supervision._patterns import as_patterns
+from ..supervision._ranks import from_every_rank
 from ..training._keeper import KeeperMixin
 from ..training._module import Orders, give_orders
 from . import _command
@@ -16,6 +18,7 @@ from ._arguments import CommandLine
 from ._build import check_facts
 from ._config import key_of, typed_overrides
 from ._data import paths_in
+from ._head_costs import Exits, HeadCosts, draw_exits
 from ._paths import local
 from ._report import as_json, number, say, say_what_was_scored, show_table
 from ._restore import restore
@@ -35,6 +38,11 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         raise ValueError(f"output must name a .csv or a .json file, but is {output.name}.")
     if output is not None and output.name == "scores.json" and output.with_name("config.yaml").exists():
         raise ValueError(f"{output} is that run's own record. Choose another file with output=.")
+    plot = None if composed.get("plot") is None else local("plot", composed.plot)
+    if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"plot must name a .png, .svg or .pdf file, but is {plot.name}.")
+    if plot is not None and not find_spec("matplotlib"):
+        raise ValueError("plot= needs matplotlib: pip install matplotlib")
     module, data, config, record = restore(composed, with_data=True)
     data.setup = SameSplit(data, record)
     check_facts(data, record["from_data"])
@@ -42,28 +50,66 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
     if split not in ("val", "test") or not has_loader(data, split):
         splits = [name for name in ("val", "test") if has_loader(data, name)]
         raise ValueError(f"{type(data).__name__} has no split {split!r}. It has: {listing(splits)}.")
-    give_orders(module, Orders(metric_heads=as_patterns(composed.heads, "heads")))
+    orders = Orders(metric_heads=as_patterns(composed.heads, "heads"))
+    give_orders(module, orders)
     module.criterion.side_weight = 1.0  # the table shows unweighted losses, of heads that were switched off too
-    trainer = build_trainer(composed, module)
+    costs = HeadCosts(orders)
+    trainer = build_trainer(composed, module, last=[costs])
     results = (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
+    tables = next(c for c in trainer.callbacks if isinstance(c, KeeperMixin)).evaluation.by_head
+    dataset = getattr(trainer.test_dataloaders if split == "test" else trainer.val_dataloaders, "dataset", None)
+    exits = costs.exits if costs.exits is not None and any(costs.exits.answers.values()) else None
+    can_calibrate = split == "test" and has_loader(data, "val") and not getattr(data, "tests_on_val", False)
+    if all(from_every_rank(exits is not None)) and exits is not None and can_calibrate:
+        trainer.validate(module, datamodule=data, verbose=False)
+        exits.gather()
     if not trainer.is_global_zero:
         return
     if not any(results):
         raise ValueError(f"The {split} split is empty. Check data.root, or choose the other split.")
-    tables = next(c for c in trainer.callbacks if isinstance(c, KeeperMixin)).evaluation.by_head
     for table in tables:
         if not table:
             raise ValueError(f"heads={composed.heads} matches no head that the network returns in eval mode.")
-        columns = _columns(table)
-        show_table(["head", *columns], ([head, *map(number, map(row.get, columns))] for head, row in table.items()))
-    dataset = getattr(trainer.test_dataloaders if split == "test" else trainer.val_dataloaders, "dataset", None)
+        for head in table.keys() & costs.costs.keys():
+            table[head] |= costs.costs[head]._asdict()
+        _show("head", table)
+    if costs.failure is not None:
+        say(f"The heads' parameters and FLOPs could not be counted: {costs.failure}.")
     size = f"has {len(dataset):,} samples" if isinstance(dataset, Sized) else "was scored"
     say(f"The {split} split {size}.")
     say_what_was_scored(trainer, data, config, [split])
     _say_what_is_left_of_training(OmegaConf.create(record["config"]), config)
     if output is not None:
-        _write(output, tables)
-        say(f"Wrote {output}")
+        _write(output, "head", tables)
+    if exits is not None and can_calibrate and all(exits.answers.values()):
+        _report_exits(exits, output, plot)
+    elif exits is not None:
+        say(
+            "Exits are reported where thresholds can be set on a validation split, and tried on another: the test split."
+        )
+    elif plot is not None:
+        say("There is no plot: it shows exits, which need side heads of class logits that cost less than the main one.")
+
+
+def _report_exits(exits: Exits, output: Path | None, plot: Path | None) -> None:
+    table = exits.table()
+    say("\nEarly exits on the test split, with thresholds set on the validation split for each max_drop:")
+    _show("max_drop", table)
+    if output is not None:
+        _write(output.with_stem(f"{output.stem}-exits"), "max_drop", [table])
+    if plot is None:
+        say("plot=FILE.png draws this table.")
+    else:
+        draw_exits(table, plot)
+        say(f"Wrote {plot}")
+
+
+def _show(rows: str, table: Table) -> None:
+    def cell(column: str, value: float | None) -> str:
+        return f"{value:,.0f}" if value is not None and column in ("parameters", "flops") else number(value)
+
+    columns = _columns(table)
+    show_table([rows, *columns], ([name, *(cell(c, row.get(c)) for c in columns)] for name, row in table.items()))
 
 
 def _say_what_is_left_of_training(before: DictConfig, now: DictConfig) -> None:
@@ -81,7 +127,7 @@ def _columns(table: Table) -> list[str]:
     return list(dict.fromkeys(name for scores in table.values() for name in scores))
 
 
-def _write(path: Path, tables: list[Table]) -> None:
+def _write(path: Path, rows: str, tables: list[Table]) -> None:
     """In full precision. Several loaders share the table, and their columns end as their tags do."""
     joined: Table = {}
     for index, table in enumerate(tables):
@@ -94,5 +140,6 @@ def _write(path: Path, tables: list[Table]) -> None:
             file.write(as_json(joined))
         else:
             columns = _columns(joined)
-            rows: list[Any] = [[head, *map(scores.get, columns)] for head, scores in joined.items()]
-            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([["head", *columns], *rows])
+            lines: list[Any] = [[head, *map(scores.get, columns)] for head, scores in joined.items()]
+            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([[rows, *columns], *lines])
+    say(f"Wrote {path}")

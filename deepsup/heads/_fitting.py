@@ -23,7 +23,7 @@ class TokenPool(NamedTuple):
     pool: str | None
 
     def __call__(self, x: Tensor, call: Call, mask: Any) -> Tensor:
-        fits = isinstance(mask, Tensor) and mask.shape == (len(x), x.shape[self.axis]) and self.pool is not None
+        fits = isinstance(mask, Tensor) and mask.shape == (x.shape[0], x.shape[self.axis]) and self.pool is not None
         if isinstance(mask, Tensor) and not fits and not torch.compiler.is_compiling() and not mask.all():
             warnings.warn(
                 f"The head on {self.tap!r} pools padding too: it can't apply an attention mask of shape "

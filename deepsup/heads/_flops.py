@@ -1,28 +1,26 @@
-"""Floating-point operations as torch counts them: those of convolutions, matrix products and attention, 2 for each
-multiply-add."""
+"""FLOPs as torch counts them: those of convolutions, matrix products and attention, at 2 for each multiply-add."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+
+if TYPE_CHECKING:
+    from torch.utils.flop_counter import FlopCounterMode
 
 
 @contextmanager
-def counting() -> Iterator[FlopCounterMode]:
+def counting() -> Iterator["FlopCounterMode"]:
     """Torch has no count for its fused attention on a CPU, so inside, attention is plain matrix products."""
+    from torch.utils.flop_counter import FlopCounterMode  # it imports Triton
+
     was_fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            counter.mod_tracker.__exit__()  # without gradients, its hooks fail on a view of a parameter
             yield counter
     finally:
         torch.backends.mha.set_fastpath_enabled(was_fast)
-
-
-def flops_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
-    with torch.no_grad(), counting() as counter:
-        function(*args, **kwargs)
-    return counter.get_total_flops()

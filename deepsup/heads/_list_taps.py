@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from ..supervision._tree import is_head
@@ -54,8 +53,7 @@ def list_taps(model: nn.Module, example_input: Any) -> list[TapInfo]:
         items = [item for item, tensor in offered(output).items() if is_head(tensor)]
         runs[name].append(([None] if None in items else items, counter.get_total_flops()))
 
-    # With gradients off, torch's counter fails on a module that is given a view of a parameter.
-    with trial(model), torch.enable_grad(), ExitStack() as hooks, counting() as counter:
+    with trial(model), ExitStack() as hooks, counting() as counter:
         for name, module in model.named_modules():
             if name not in ("", "main"):
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._preserve import RandomState
 from ..supervision._errors import SupervisionError, describe, listing
 from ..supervision._inputs import forward_of
-from ._fitting import fit_head
+from ._fitting import _ChannelsFirst, _Mean, fit_head  # noqa: F401  the pickles of version 0.1 look for them here
 from ._signature import ShowsSignature
 from ._survey import FIRST, LAST, answer_in, example_call, is_batch_first, survey
 from ._taps import Tap, find_taps, run_tapped
@@ -107,6 +107,12 @@ class WithSideHeads(nn.Module):
     def strip(self) -> nn.Module:
         """The plain network, with its trained weights."""
         return self.model
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_readers" not in state:  # pickled by version 0.1, as save_hyperparameters() does
+            taps = [Tap(name, name) for name in state["_taps"]]
+            state |= {"_taps": taps, "_readers": [None] * len(taps), "_detach": False, "_seeds": None}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def _copy(self, _: Tap, feature: Tensor) -> Tensor:
         """The network may go on to change it in place."""

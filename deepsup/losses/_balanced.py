@@ -38,4 +38,4 @@ class BalancedBCE(DenseLoss):
         pixels = PixelLoss("sigmoid", fit_target(head, target), fit_mask(head, mask, self._check), self.ignore_index)
         pixels = pixels.cleaned(head, self._check)
         share = by_sample(times(pixels.target, pixels.weight)) / divisor(counted(pixels.target, pixels.weight))
-        return Stage(pixels._replace(on=1 - share, off=share), head, self._check)
+        return Stage(pixels._replace(on=1 - share, off=share, is_clean=True), head, self._check)

@@ -12,14 +12,13 @@ from torch import Tensor
 
 from ..supervision._rescale import Size
 from . import _passes
-from ._kernel import Tile
 from ._pixels import PixelLoss
-from ._targets import flat, has_own_memory
+from ._targets import can_hold, flat, has_own_memory
 
 _SWITCH = "DEEPSUP_TRITON"
 _DEVICES = ("cuda",)
 _MOST_CHANNELS = 512  # a program holds all of a pixel's channels in registers
-_COMPARED = 2**16  # pixels of a sample
+_COMPARED = 2**13  # pixels
 
 _trusted: set[Hashable] = set()
 _failed: set[torch.device] = set()
@@ -49,8 +48,7 @@ def forward(pixels: PixelLoss, head: Tensor, size: Size) -> Tensor | None:
             return None
         launch = Launch(pixels, head, size)
         if launch.variant not in _trusted:
-            if not _agrees(pixels, head, size):
-                return None
+            _compare(*_made_up(pixels, head, size))
             _trusted.add(launch.variant)
         return launch.sums()
 
@@ -83,37 +81,45 @@ def _guarded(run: Callable[[], Tensor | None], device: torch.device) -> Tensor |
         return None
 
 
-def _agrees(pixels: PixelLoss, head: Tensor, size: Size) -> bool:
-    """Compare both kernels with the torch path, and raise if they differ. False where the values can't tell."""
+def _compare(pixels: PixelLoss, head: Tensor, size: Size) -> None:
+    """Raise unless both kernels agree with the torch path."""
     from ._launch import Launch
 
-    pixels, head, size = _excerpt(pixels, head, size)
     kernel, known = pixels.prepared(head)
     sums, kept = _passes.forward(kernel, head, size, keep=True)
-    own = torch.cat(sums, 1)
+    launch, own = Launch(pixels, head, size), torch.cat(sums, 1)
+    if not torch.allclose(launch.sums(), torch.cat([own, *known], 1), rtol=1e-3, atol=1e-6 * math.prod(size)):
+        raise ArithmeticError("their sums differ from the torch path's")
     slopes = torch.arange(own.numel(), dtype=own.dtype, device=own.device).cos().view_as(own)
     gradient = _passes.backward(kernel, head, size, slopes, kept)
-    largest = gradient.abs().max().item()
-    if not (own.isfinite().all() and 0 < largest < math.inf):
-        return False
-    launch, expected = Launch(pixels, head, size), torch.cat([own, *known], 1)
-    if not torch.allclose(launch.sums(), expected, rtol=1e-3, atol=1e-6 * math.prod(size)):
-        raise ArithmeticError("their sums differ from the torch path's")
+    largest = gradient.abs().max().clamp_min(1e-3)
     error = gradient.div_(largest).sub_(launch.gradient(slopes / largest)).abs_().max()  # float16 can hold that
     if not error <= 1e-3 + torch.finfo(head.dtype).eps:
         raise ArithmeticError("their gradient differs from the torch path's")
-    return True
 
 
-def _excerpt(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Tensor, Size]:
-    """Little enough to cost no memory, and aligned as the whole is, so that the same compiled code runs on it."""
-    count = math.prod(size)
-    if head.shape[2:] != size or count < 2 * _COMPARED:
-        return Tile(slice(2), slice(None)).cut(pixels), head[:2], size
-    start = (count - _COMPARED) // 32 * 16  # the middle, where the objects are
-    tile = Tile(slice(2), slice(start, start + _COMPARED + count % 16))
-    head = tile(flat(head))
-    return tile.cut(pixels), head, (head.shape[2],)
+def _made_up(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Tensor, Size]:
+    """One sample of this kind, dtype and layout. The real values may tell nothing: NaN, all ignored, or all right."""
+    generator = torch.Generator(head.device).manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.rand(1, *shape, generator=generator, dtype=torch.float32, device=head.device)
+
+    (_, classes, *small), count = head.shape, math.prod(size)
+    if tuple(small) == size:
+        count = min(count, _COMPARED + count % 16)  # Triton compiles apart for multiples of 16
+        small, size = [count], (count,)
+    logits = noise(*small, classes).movedim(-1, 1) if flat(head).stride(1) == 1 else noise(classes, *small)
+    dtype, weight = pixels.target.dtype, pixels.weight
+    values = min(classes, 100) if pixels.has_labels and dtype != torch.bool else 2
+    target = noise(pixels.target.shape[1], count).mul_(values).floor_().clamp_max_(values - 1).to(dtype)
+    if pixels.ignore_index is not None and can_hold(dtype, pixels.ignore_index):
+        target[..., 1::7] = pixels.ignore_index
+    if weight is not None:
+        weight = noise(weight.shape[1], min(weight.shape[2], count))
+    on, off = (None if factor is None else noise(*factor.shape[-2:])[0] for factor in (pixels.on, pixels.off))
+    made = pixels._replace(target=target, weight=weight, on=on, off=off, is_clean=False)
+    return made, (8 * logits - 4).to(head.dtype), size
 
 
 @functools.cache

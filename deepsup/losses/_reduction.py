@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..supervision._ranks import sum_over_ranks
@@ -72,10 +73,11 @@ class Reduction(NamedTuple):
         """``sums`` is ``(B, H, any)``: for each sample and head the kernel's sums, and then the known ones."""
         if self.dice is not None:
             return self._with_dice(self.dice, sums, exchange)
-        total, pixels = exchange(sums.sum(0)).unbind(1)
+        classes = sums.shape[2] // 3  # 0, unless the kernel gives Dice's sums unasked
+        total, pixels = exchange(sums.sum(0)[:, 2 * classes :: classes + 1]).unbind(1)
         scale = self._scale(pixels)
         losses, slopes = total * scale, _for_each_sample(_by(scale, exchange.ranks), sums)
-        return Reduced(losses, losses, pixels, slopes)
+        return Reduced(losses, losses, pixels, F.pad(slopes, (2 * classes, 0)) if classes else slopes)
 
     def _with_dice(self, dice: Dice, sums: Tensor, exchange: Exchange) -> Reduced:
         batch, classes, pooled = len(sums), sums.shape[2] // 3, sums.sum(0)

@@ -51,7 +51,7 @@ class Stage:
         return self.together([(self, head)], reduction).losses[0]
 
     def group(self, head: Tensor) -> Hashable:
-        alone = id(head) if self._by_formula else None
+        alone = id(head) if self._by_formula else None  # formulas that were stacked would share a graph
         return head.shape[:2], sum_dtype(head), head.device, head.requires_grad, self._pixels.dice, alone
 
     def together(self, group: Sequence[tuple["Stage", Tensor]], reduction: Reduction | None = None) -> Scored:
@@ -61,12 +61,21 @@ class Stage:
             reduced = reduction(_stacked([stage.formula(head) for stage, head in group]), exchange)
             return Scored([loss.clone() for loss in reduced.losses], reduced.pixel_terms, reduced.pixels)
         keep = first.requires_grad and torch.is_grad_enabled()
+        group = [(stage, stage.held(head, keep)) for stage, head in group]
         passes = [stage.forward(bare(head.detach()), keep) for stage, head in group]
         sums = _stacked([each.sums for each in passes])
         reduced = reduction(sums, exchange)
         shared = _Shared(reduction, exchange, sums, reduced.losses.unbind(), reduced.slopes.unsqueeze(3).unbind(1))
         losses = [_Loss.apply(head, passes[index], shared, index) for index, (_, head) in enumerate(group)]
         return Scored(losses, reduced.pixel_terms, reduced.pixels)
+
+    def held(self, head: Tensor, keep: bool) -> Tensor:
+        """A head to be enlarged is copied: torch's own enlarging lets its owner change it before the backward."""
+        if head.shape[2:] == self.size:
+            return head
+        if self._is_fused:  # a warp's lanes then read along the channels
+            return head.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+        return head.clone() if keep else head
 
     def forward(self, head: Tensor, keep: bool) -> _Pass:
         if self._is_fused and (fused := _fused.forward(self._pixels, head, self.size)) is not None:

@@ -113,7 +113,7 @@ def _pixel_losses(x, t, w, on, off, smoothing, channel, classes, KIND: tl.conste
     return p, losses, slopes
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["programs"])
 def sums(
     out, programs, head, target, weight, on, off, small, large, classes, pixels, smoothing,
     KIND: tl.constexpr, DICE: tl.constexpr, LABELS: tl.constexpr, WEIGHS_CHANNELS: tl.constexpr,
@@ -165,7 +165,7 @@ def _reached(source, place, small, large, reach):
     return pixel, share
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["programs"])
 def gradient(
     out, programs, slopes, reach, places, head, target, weight, on, off, small, large, classes, pixels, smoothing,
     KIND: tl.constexpr, DICE: tl.constexpr, LABELS: tl.constexpr, WEIGHS_CHANNELS: tl.constexpr,

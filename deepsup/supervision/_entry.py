@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._torch_private import version_of
 from ._errors import SupervisionError, describe
@@ -129,6 +130,8 @@ class Entry:
         size = prepared.enlarge_to
         if not isinstance(value, Tensor) or not (prepared.traits.is_ours or size not in (None, value.shape[2:])):
             return None
+        if not prepared.traits.is_ours and _is_traced(value):
+            return None
         if prepared.stages is None:
             if size is not None:  # only its shape, dtype and device are read
                 value = value.new_empty(()).expand(*value.shape[:2], *size)
@@ -227,6 +230,13 @@ def scores_of(entries: Sequence[Entry]) -> dict[str, Score]:
         for index, (entry, prepared, _) in enumerate(group):
             scores[entry.name] = entry.as_score(scored, index, prepared)
     return scores
+
+
+def _is_traced(head: Tensor) -> bool:
+    """By what can follow torch's own operations alone."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # a tenth of a second that most never need
+
+    return torch.jit.is_tracing() or get_proxy_mode() is not None or unpack_dual(head).tangent is not None
 
 
 def _beside(head: Any, scalar: Tensor) -> Tensor:

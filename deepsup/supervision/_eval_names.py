@@ -76,6 +76,7 @@ class EvalNames:
         self.selection = self._read(None)
         is_empty = not any(self.selection.by_term)
         is_optional = all(spec.takes_losses or spec.teacher is not None for spec in self._specs)
+        is_optional |= hints.returns_main and any(spec.takes_losses for spec in self._specs)  # a wrapped detector
         self.is_passed_over = is_empty and is_optional and not hints.needs_loss
         if is_empty and is_optional and hints.needs_loss:
             raise SupervisionError(

@@ -63,6 +63,13 @@ def _coco(root):
     write_coco(root, coco_content())
 
 
+def _class_folders(root):
+    for split, count in (("train", 5), ("test", 2)):
+        for i in range(count):
+            write_image(root / f"{split}/left/{i}.png", box=(i, 4, i + 6, 12))
+            write_image(root / f"{split}/right/{i}.png", box=(i + 14, 4, i + 20, 12))
+
+
 _WRITERS = {
     None: _bsds500,
     "hed_bsds500": _bsds500,
@@ -70,4 +77,5 @@ _WRITERS = {
     "unet3d": _volumes,
     "hourglass": _deeplabcut,
     "grid_detector": _coco,
+    "classifier": _class_folders,
 }

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, random_split
 
+from deepsup import DeepSupervisionModule
+
 
 class Slow(Dataset):
     def __init__(self, count):
@@ -99,3 +101,10 @@ def write_samples(folder, noise=0.0):
 
 def one_layer(in_channels, classes, **options):
     return nn.Conv2d(in_channels, classes, 1, **options)
+
+
+class FixedArguments(DeepSupervisionModule):
+    """Takes what the configs of version 0.1 gave."""
+
+    def __init__(self, criterion, model, optimizer, scheduler, metrics, metric_heads):
+        super().__init__(criterion, model, optimizer=optimizer, scheduler=scheduler, metrics=metrics)

@@ -58,7 +58,9 @@ def test_case_28_onnx_has_one_output_and_no_side_heads(tmp_path):
     (tmp_path / "conf/model/tapped.yaml").write_text(SIDE_HEADS)
     shutil.copytree(ROOT / "examples/own_project", tmp_path, dirs_exist_ok=True)
     checkpoint = trained(tmp_path, "--config-dir", "conf", "experiment=discs", "model=tapped")
-    assert re.search(r"main +[\d.]+ +[\d.]+ *\n +1 +[\d.]+ +[\d.]+", succeed(tmp_path, "evaluate", checkpoint))
+    assert re.search(
+        r"main +[\d.]+ +[\d.]+ +50 .*\n +1 +[\d.]+ +[\d.]+ +50 ", succeed(tmp_path, "evaluate", checkpoint)
+    )
     succeed(tmp_path, "export", checkpoint)
     graph = onnx.load(tmp_path / "my model.onnx").graph
     assert [output.name for output in graph.output] == ["output"]

@@ -117,3 +117,9 @@ def test_a_requeued_sweep_finds_its_jobs_again(tmp_path):
         job = setting(SLURM_JOB_ID="5", SLURM_RESTART_COUNT=restarts)
         out = command(tmp_path, "train", *DISCS, "-m", "debug=quick", "seed=0,1", prepare=job).ok
     assert (out.count("Resuming"), len(list(tmp_path.rglob("last.ckpt")))) == (2, 2)
+
+
+def test_a_module_need_not_take_keys_that_are_null(tmp_path):
+    options = ("module=default", "module._target_=tests.cli.project.FixedArguments", "debug=quick", "test=false")
+    assert command(tmp_path, "train", *options).ok
+    assert "eval_heads" in command(tmp_path, "train", *options, "module.eval_heads=true").err

@@ -201,7 +201,7 @@ def test_the_traceback_comes_on_request(tmp_path):
 
 def test_help_lists_experiments_and_overrides(tmp_path):
     out = succeed(tmp_path, "train", "--help")
-    assert "experiment: grid_detector, hed_bsds500, hourglass, unet2d, unet3d" in out
+    assert "experiment: classifier, grid_detector, hed_bsds500, hourglass, unet2d, unet3d" in out
     assert "trainer.max_epochs" in out
 
 

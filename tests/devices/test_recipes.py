@@ -20,6 +20,7 @@ RECIPES = {
     "unet2d": "data.patch_size=[8,8] model.widths=[4,4,4] callbacks=[early_stopping,gradients] balance=anneal",
     "unet3d": "data.patch_size=[8,8,8] model.widths=[4,4,4] model.depths=null",
     "hourglass": "data.size=32 model.stacks=2 model.widths=[8,8]",
+    "classifier": "data.size=16 model.model.widths=[4,4,4] model.model.depth=2",
     "grid_detector": "data.size=32 model.widths=[4,4,4]",
 }
 SHORT_RUN = (

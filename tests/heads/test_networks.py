@@ -40,6 +40,15 @@ def test_it_trains_with_side_heads_and_keeps_its_own_outputs(name):
     assert_close(gather(outputs_of(model.eval(), inputs)), gather(outputs_of(plain.eval(), inputs)), rtol=0, atol=0)
 
 
+def test_a_detector_without_its_side_heads_in_eval_mode_has_no_validation_loss():
+    case = NETWORKS["torchvision Faster R-CNN"]
+    (inputs, labels), run = case.batch(), trainer(num_sanity_val_steps=1)
+    model = WithSideHeads(case.build(), list(case.heads), 3, inputs)
+    data = DataLoader([(inputs, labels)], batch_size=None, collate_fn=lambda batch: batch)
+    run.fit(DeepSupervisionModule(DeepSupervisionLoss(case.terms()), model), data, data)
+    assert ("train/loss" in run.callback_metrics, "val/loss" in run.callback_metrics) == (True, False)
+
+
 def test_the_manual_shows_these_networks():
     table = "| network | taps, and the shapes of their heads | further arguments |\n| --- | --- | --- |\n"
     for name, case in NETWORKS.items():

@@ -51,7 +51,10 @@ class Card:
 def launch(kind, classes, small, large, dtype, channels_last, options):
     large, dice = large or small, kind in ("softmax", "sigmoid")
     head = torch.empty(2, *small, classes, dtype=dtype).movedim(-1, 1)
-    head, count = head if channels_last else torch.empty(head.shape, dtype=dtype), torch.Size(large).numel()
+    head, count = (
+        head if channels_last or large != small else torch.empty(head.shape, dtype=dtype),
+        torch.Size(large).numel(),
+    )
     labels = kind in ("softmax", "cross-entropy")
     target = torch.empty(2, 1, count, dtype=torch.long) if labels else torch.empty(2, classes, count)
     pixels = PixelLoss("softmax" if labels else kind, target, None, dice=dice)

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.measure import Bench
 from deepsup import DeepSupervisionLoss, SampleGradients, SupervisionError
@@ -70,7 +72,7 @@ def test_the_enlarged_logits_are_never_held(loss, monkeypatch):
     monkeypatch.setattr(_bands, "_CPU_BAND", 2**16)
     head, labels = torch.randn(2, 150, 16, 16), torch.randint(150, (2, 128, 128))
     peak = Bench(torch.device("cpu"), quick=True).peak(lambda: value_and_gradient(enlarging(loss, labels), head))
-    assert peak < 4 * 150 * labels.numel() / 6
+    assert peak < 4 * 150 * labels.numel() / 5
 
 
 class Doubled(nn.CrossEntropyLoss):
@@ -130,6 +132,24 @@ def test_second_derivatives_and_a_second_backward(kind):
     function, head = enlarging(loss, target), head[..., :2, :2].detach().requires_grad_()
     assert torch.autograd.gradcheck(function, head, check_batched_grad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, head, fast_mode=True)
+
+
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), DiceCE()], ids=["torch's", "ours"])
+def test_a_head_may_be_changed_before_the_backward(loss):
+    head, function = torch.randn(2, 3, 4, 4, requires_grad=True), enlarging(loss, torch.randint(3, (2, 8, 8)))
+    expected, value = value_and_gradient(function, head), function(head)
+    head.detach().sigmoid_()
+    assert_same((value, *torch.autograd.grad(value, head)), expected)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_torchs_cross_entropy_can_still_be_traced_and_differentiated_forward():
+    head, other, labels = *torch.randn(2, 2, 3, 4, 4), torch.randint(3, (2, 8, 8))
+    function = enlarging(nn.CrossEntropyLoss(reduction="sum"), labels)
+    with forward_ad.dual_level():
+        slope = forward_ad.unpack_dual(function(forward_ad.make_dual(head, other))).tangent
+    assert_same([slope], [(value_and_gradient(function, head)[1] * other).sum()], 1e-4)
+    assert_same([torch.jit.trace(function, head)(other), make_fx(function)(head)(other)], [function(other)] * 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

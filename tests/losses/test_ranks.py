@@ -38,3 +38,16 @@ def test_case_19_ranks_equal_one_process_in_training_and_keep_to_themselves_outs
         assert_same(values, [value] * len(SHARES))
         assert_same([torch.cat(gradients) / len(SHARES)], [gradient])
         assert_same([ranks[0][1][index]], [by_formula(loss, *(tensor[SHARES[0]] for tensor in tensors))])
+
+
+def _labels_or_probabilities():
+    torch.manual_seed(1)
+    loss, head, labels = problem("few classes", dice_weight=0)
+    own = slice(dist.get_rank(), dist.get_rank() + 1)
+    target = (labels == torch.arange(3).view(3, 1, 1)).float() if dist.get_rank() else labels
+    return value_and_gradient(loss, head[own], target[own]), value_and_gradient(partial(by_formula, loss), head, labels)
+
+
+def test_one_rank_may_have_labels_and_another_probabilities():
+    for rank, ((value, gradient), (expected, whole)) in enumerate(on_ranks(2, _labels_or_probabilities)):
+        assert_same([value, gradient[0] / 2], [expected, whole[rank]])

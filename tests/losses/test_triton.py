@@ -41,6 +41,8 @@ from deepsup.losses._launch import Launch  # noqa: E402
 from tests.losses.compiling import CASES  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    pytest.importorskip("triton", "3.8", reason="older interpreters fail with NumPy 2.4")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 EXAMPLES = 2 if DEVICE == "cuda" else 12  # on a card, each is compiled
 SCALE = 2**10  # as a GradScaler's
@@ -67,7 +69,7 @@ def kernels_only():
     """They are taken on trust, and the torch path is gone."""
     with (
         first_use(),
-        mock.patch.object(_fused, "_agrees", return_value=True),
+        mock.patch.object(_fused, "_compare"),
         mock.patch.multiple(_passes, forward=None, backward=None),
     ):
         yield
@@ -78,7 +80,7 @@ def on_device(*tensors):
 
 
 def assert_kernels_give(expected, function, head):
-    """``expected`` and ``function`` take a head. The gradient comes in its dtype and layout."""
+    """``expected`` and ``function`` take a head."""
     with kernels_only():
         value, gradient = value_and_gradient(lambda z: SCALE * function(z), head.to(DEVICE))
     theirs = value_and_gradient(lambda z: SCALE * expected(z), head.double())
@@ -235,15 +237,26 @@ def _step(head=None, size=(5, 4)):
     return [part.cpu() for part in got], value_and_gradient(partial(by_formula, loss), head, labels)
 
 
-def test_kernels_are_compared_with_the_torch_path_once_and_only_where_the_values_can_tell(monkeypatch):
+def test_kernels_are_compared_with_the_torch_path_once_and_on_few_pixels(monkeypatch):
     monkeypatch.setattr(_fused, "_COMPARED", 16)
     with first_use(), mock.patch.object(_passes, "forward", wraps=_passes.forward) as torch_path:
-        _step(torch.full((2, 3, 5, 4), torch.nan))
-        assert not _fused._trusted
-        torch_path.reset_mock()
         for _ in range(2):
             assert_same(*_step(size=(9, 9)))
-    assert [call.args[1].shape for call in torch_path.call_args_list] == [(2, 3, 17)]
+    assert [call.args[1].shape for call in torch_path.call_args_list] == [(1, 3, 17)]
+
+
+@every_kind
+@settings(max_examples=max(EXAMPLES // 2, 2))
+@given(data=st.data())
+def test_the_comparison_raises_no_false_alarm_whatever_the_batch_holds(kind, data):
+    pick = picker(data)
+    small, large = pick(((5, 4), (5, 4)), ((1, 1), (1, 1)), SIZES[1])
+    loss, head, target, mask = any_problem(kind, pick, large)
+    head = torch.zeros(*head.shape[:2], *small, dtype=pick(*TOLERANCE), device=DEVICE)
+    head[:, 0] = pick(16, torch.nan)
+    with first_use():
+        enlarging(loss, *on_device(torch.zeros_like(target), mask))(head)
+        assert (len(_fused._trusted), _fused._failed) == (1, set())
 
 
 def _wrong(method):

@@ -35,3 +35,8 @@ def test_a_criterion_among_the_hyperparameters_opens():
     with torch.no_grad():
         assert criterion(outputs["seg"][1], targets).item() == pytest.approx(stored["alone"])
     assert criterion(outputs, targets).item() == pytest.approx(stored["total"])
+
+
+def test_side_heads_among_the_hyperparameters_open():
+    stored = torch.load(Path(__file__).parents[1] / "fixtures/format-1-side-heads.pt", weights_only=False)
+    torch.testing.assert_close(stored["model"](stored["x"]), stored["outputs"])

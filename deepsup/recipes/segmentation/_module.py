@@ -59,7 +59,7 @@ class SegmentationModule(DeepSupervisionModule):
     def infer(self, *inputs: Any) -> Any:
         """Every output. On an input larger than ``window``, each map is blended from windows at its own size."""
         if self.window is None or not needs_windows(inputs, self.window):
-            return self(*inputs)
+            return super().infer(*inputs)
         return slide(self, inputs[0], self.window)
 
     def _predicted_head(self, arguments: tuple[Any, ...], *, whole: bool = False) -> Any:

@@ -1,0 +1,13 @@
+_target_: deepsup.DeepSupervisionLoss
+loss_or_terms:
+  - _target_: deepsup.Term
+    loss:
+      _target_: torch.nn.CrossEntropyLoss
+  - _target_: deepsup.Term
+    loss:
+      _target_: deepsup.losses.Distill
+      temperature: 3.0
+    teacher: main
+    name: distill
+main: main
+side_weight: 1.0
