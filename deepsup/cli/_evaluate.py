@@ -85,7 +85,7 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         _report_exits(exits, output, plot)
     elif exits is not None:
         say(
-            "Exits are reported where thresholds can be set on a validation split, and tried on another: the test split."
+            "Exits are reported where thresholds can be set on a validation split, and tried on another: test."
         )
     elif plot is not None:
         say("There is no plot: it shows exits, which need side heads of class logits that cost less than the main one.")

@@ -1,4 +1,4 @@
-"""What ``deepsup-evaluate`` says of each head beside its scores: what it costs, and for a classifier what exits save."""
+"""What ``deepsup-evaluate`` says of each head beside its scores: its cost, and what exits save a classifier."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field

@@ -156,16 +156,20 @@ class EarlyExit(nn.Module):
         tolerance = 1e-4 if like.is_cpu and like.dtype.itemsize >= 4 else 3e-2  # a GPU may round to TF32
         if not (logits - wanted).abs().max() <= tolerance * wanted.abs().max():
             raise SupervisionError(
-                "EarlyExit's answers on a shrinking batch differ from the network's on the whole one. Its samples depend "
-                "on each other, as under BatchNorm without running statistics, or it is random, as with "
+                "EarlyExit's answers on a shrinking batch differ from the network's on the whole one. Its samples "
+                "depend on each other, as under BatchNorm without running statistics, or it is random, as with "
                 "F.dropout(x, training=self.training). Take that out of forward."
             )
 
     def _count_flops(self) -> list[int]:
         one = _varied(self._example, 1, self._like())
-        with trial(self.model), _giving_heads(self.model, self._names, one):
-            with counting() as counter, CostTracker(self.model, counter) as tracker:
-                heads = [(head, None) for head in _Heads(self.model, self._names, one)(_in_order(one))]
+        with (
+            trial(self.model),
+            _giving_heads(self.model, self._names, one),
+            counting() as counter,
+            CostTracker(self.model, counter) as tracker,
+        ):
+            heads = [(head, None) for head in _Heads(self.model, self._names, one)(_in_order(one))]
         alone = [tracker.cost_of([head]).flops for head in heads]
         if alone != sorted(alone):
             raise SupervisionError(f"The heads {listing(self._names)} cost {alone} FLOPs. List them cheapest first.")

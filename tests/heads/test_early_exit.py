@@ -221,7 +221,7 @@ def test_bad_inputs_are_named(made):
         exits.calibrate([(x, torch.rand(9, 3))])
     with pytest.raises(SupervisionError, match="there are none"):
         exits.calibrate([])
-    with pytest.raises(SupervisionError, match="0.005 for half a point"):
+    with pytest.raises(SupervisionError, match=r"0\.005 for half a point"):
         exits.calibrate([(x, torch.zeros(9).long())], max_drop=1)
 
 

@@ -38,5 +38,5 @@ def test_a_criterion_among_the_hyperparameters_opens():
 
 
 def test_side_heads_among_the_hyperparameters_open():
-    stored = torch.load(Path(__file__).parents[1] / "fixtures/format-1-side-heads.pt", weights_only=False)
+    stored = torch.load(FIXTURES / "format-1-side-heads.pt", weights_only=False)
     torch.testing.assert_close(stored["model"](stored["x"]), stored["outputs"])

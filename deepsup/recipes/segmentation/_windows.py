@@ -95,7 +95,7 @@ def slide(network: Callable[[Tensor], Any], images: Tensor, window: Sequence[int
 
 
 def enlarged(head: Tensor, size: Sequence[int], window: Sequence[int] | None) -> Tensor:
-    """A head at the input's size. Where windows slid, each of its pixels covers one stride, even if that leaves a rest."""
+    """A head at the input's size. Where windows slid, each of its pixels covers one stride, whatever is left."""
     covered = list(size)
     for axis, side in enumerate(window or (), -len(size)):
         if size[axis] > side and (scale := scale_of(head.shape[axis], size[axis])).numerator == 1:
