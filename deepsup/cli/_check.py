@@ -2,6 +2,7 @@
 
 import sys
 
+from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from ..checking._check import check
@@ -9,7 +10,7 @@ from ..heads._list_taps import list_taps
 from ..heads._side_heads import WithSideHeads
 from . import _command
 from ._arguments import CommandLine
-from ._build import build_run, first_batch
+from ._build import build_data, build_run, first_batch
 from ._runs import open_run
 
 
@@ -19,14 +20,24 @@ def main() -> None:
 
 def check_run(composed: DictConfig, line: CommandLine) -> None:
     with open_run(composed, line, leads=False) as run:
+        if is_wrapped := run.config.get("taps") and _wraps_a_network(run.config.get("model")):
+            build_data(run.config)  # before the wrapper, whose taps may be the very thing that is sought
+            parts = instantiate(run.config.model, _target_=dict, _convert_="all")
+            print(list_taps(parts["model"], parts["example_input"]), end="\n\n")
         data, module = build_run(run)
     for remark in run.remarks:
         print(remark)
     inputs, targets = first_batch(module, data)
-    if run.config.get("taps"):
+    if run.config.get("taps") and not is_wrapped:
         network = module if module.model is None else module.model
         print(list_taps(network.strip() if isinstance(network, WithSideHeads) else network, inputs), end="\n\n")
     report = check(module, module.criterion, inputs, targets, surrogate=list(run.config.get("surrogate") or ()))
     print(report)
     if report.problems:
         sys.exit(1)
+
+
+def _wraps_a_network(node: DictConfig | None) -> bool:
+    return (
+        node is not None and node.get("_target_") == "deepsup.WithSideHeads" and {"model", "example_input"} <= {*node}
+    )

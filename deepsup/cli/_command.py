@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
+from importlib.resources import files
 from pathlib import Path
 
 import hydra
@@ -49,6 +50,7 @@ def run(task: Callable[[DictConfig, CommandLine], object], config_name: str) -> 
     def job(config: DictConfig) -> object:
         _reach(line.code_folders)  # again, as a launcher may run this in a process of its own
         _quieten()
+        _warn_of_hidden_configs()
         try:
             return task(config, line)
         except Exception as error:
@@ -63,6 +65,16 @@ def run(task: Callable[[DictConfig, CommandLine], object], config_name: str) -> 
 
     job.__module__ = "__main__"  # or Hydra looks for the configs beside this file
     hydra.main("pkg://deepsup.conf", config_name, version_base="1.3")(job)()
+
+
+def _warn_of_hidden_configs() -> None:
+    """Hydra takes ours before those of --config-dir, and says nothing."""
+    runtime = HydraConfig.get().runtime
+    for folder in (source.path for source in runtime.config_sources if source.provider == "command-line"):
+        for name in (f"{group}/{option}.yaml" for group, option in runtime.choices.items()):
+            ours, theirs = files("deepsup.conf").joinpath(name), Path(folder, name)
+            if ours.is_file() and theirs.is_file() and ours.read_bytes() != theirs.read_bytes():
+                warnings.warn(f"{theirs} is not read, as deepsup has a {name} of its own. Rename yours.", stacklevel=1)
 
 
 def _reach(folders: list[Path]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..supervision._errors import listing
+from ..supervision._errors import first_line, listing
 from ..supervision._patterns import as_patterns
 from ..supervision._ranks import from_every_rank
 from ..training._keeper import KeeperMixin
@@ -56,42 +56,62 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
     costs = HeadCosts(orders)
     trainer = build_trainer(composed, module, last=[costs])
     results = (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
-    tables = next(c for c in trainer.callbacks if isinstance(c, KeeperMixin)).evaluation.by_head
-    dataset = getattr(trainer.test_dataloaders if split == "test" else trainer.val_dataloaders, "dataset", None)
+    if trainer.is_global_zero:
+        if not any(results):
+            raise ValueError(f"The {split} split is empty. Check data.root, or choose the other split.")
+        tables = _report_heads(trainer, costs, composed.heads)
+        dataset = getattr(trainer.test_dataloaders if split == "test" else trainer.val_dataloaders, "dataset", None)
+        size = f"has {len(dataset):,} samples" if isinstance(dataset, Sized) else "was scored"
+        say(f"The {split} split {size}.")
+        say_what_was_scored(trainer, data, config, [split])
+        _say_what_is_left_of_training(OmegaConf.create(record["config"]), config)
+        if output is not None:
+            _write(output, "head", tables)
+
     exits = costs.exits if costs.exits is not None and any(costs.exits.answers.values()) else None
-    can_calibrate = split == "test" and has_loader(data, "val") and not getattr(data, "tests_on_val", False)
-    if all(from_every_rank(exits is not None)) and exits is not None and can_calibrate:
-        trainer.validate(module, datamodule=data, verbose=False)
+    if all(from_every_rank(exits is not None)) and exits is not None:
+        can_calibrate = split == "test" and has_loader(data, "val") and not getattr(data, "tests_on_val", False)
+        failure = _validate(trainer, module, data) if can_calibrate else None
         exits.gather()
-    if not trainer.is_global_zero:
-        return
-    if not any(results):
-        raise ValueError(f"The {split} split is empty. Check data.root, or choose the other split.")
+        if trainer.is_global_zero:
+            _report_exits(exits, failure, output, plot)
+    elif plot is not None and trainer.is_global_zero:
+        say("There is no plot: it shows exits, which need side heads of class logits that cost less than the main one.")
+
+
+def _report_heads(trainer: Any, costs: HeadCosts, heads: Any) -> list[Table]:
+    tables = next(c for c in trainer.callbacks if isinstance(c, KeeperMixin)).evaluation.by_head
     for table in tables:
         if not table:
-            raise ValueError(f"heads={composed.heads} matches no head that the network returns in eval mode.")
+            raise ValueError(f"heads={heads} matches no head that the network returns in eval mode.")
         for head in table.keys() & costs.costs.keys():
             table[head] |= costs.costs[head]._asdict()
         _show("head", table)
     if costs.failure is not None:
         say(f"The heads' parameters and FLOPs could not be counted: {costs.failure}.")
-    size = f"has {len(dataset):,} samples" if isinstance(dataset, Sized) else "was scored"
-    say(f"The {split} split {size}.")
-    say_what_was_scored(trainer, data, config, [split])
-    _say_what_is_left_of_training(OmegaConf.create(record["config"]), config)
-    if output is not None:
-        _write(output, "head", tables)
-    if exits is not None and can_calibrate and all(exits.answers.values()):
-        _report_exits(exits, output, plot)
-    elif exits is not None:
-        say(
-            "Exits are reported where thresholds can be set on a validation split, and tried on another: test."
-        )
-    elif plot is not None:
-        say("There is no plot: it shows exits, which need side heads of class logits that cost less than the main one.")
+    return tables
 
 
-def _report_exits(exits: Exits, output: Path | None, plot: Path | None) -> None:
+def _validate(trainer: Any, module: Any, data: Any) -> str | None:
+    """Why it failed, if it did. Many data modules make their validation split in the stage "fit" alone."""
+    try:
+        try:
+            trainer.validate(module, datamodule=data, verbose=False)
+        except AttributeError:
+            data.setup("fit")
+            trainer.validate(module, datamodule=data, verbose=False)
+    except Exception as error:
+        return first_line(error)
+    return None
+
+
+def _report_exits(exits: Exits, failure: str | None, output: Path | None, plot: Path | None) -> None:
+    if failure is not None:
+        say(f"Exits are not reported, as the validation split, which sets their thresholds, failed: {failure}.")
+        return
+    if not exits.are_apart():
+        say("Exits are reported where thresholds can be set on a validation split, and tried on another: test.")
+        return
     table = exits.table()
     say("\nEarly exits on the test split, with thresholds set on the validation split for each max_drop:")
     _show("max_drop", table)
@@ -106,6 +126,8 @@ def _report_exits(exits: Exits, output: Path | None, plot: Path | None) -> None:
 
 def _show(rows: str, table: Table) -> None:
     def cell(column: str, value: float | None) -> str:
+        if value is not None and column.startswith("threshold/"):
+            return f"{value:.7g}"
         return f"{value:,.0f}" if value is not None and column in ("parameters", "flops") else number(value)
 
     columns = _columns(table)

@@ -1,5 +1,6 @@
 """What ``deepsup-evaluate`` says of each head beside its scores: its cost, and what exits save a classifier."""
 
+import copy
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,16 +10,18 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
+from .._preserve import RandomState
 from ..heads._costs import Cost, CostTracker
 from ..heads._flops import counting
 from ..heads._thresholds import Answers, choose
 from ..supervision._criterion import engine_of
 from ..supervision._engine import Step
+from ..supervision._errors import first_line
 from ..supervision._nested import tensors_in
 from ..supervision._plan import Plan
 from ..supervision._ranks import from_every_rank
 from ..supervision._tree import Node
-from ..training._module import Orders, give_orders
+from ..training._module import ModuleMixin, Orders, give_orders
 
 MAX_DROPS = (0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 
@@ -35,6 +38,13 @@ class Exits:
     flops: list[float]
     plain_flops: float
     answers: dict[str, list[Answers]] = field(default_factory=lambda: {"val": [], "test": []})
+
+    def are_apart(self) -> bool:
+        """Whether both splits have answers, and not the same ones."""
+        val, test = (
+            torch.cat([torch.empty(0), *(part.confidence[-1] for part in parts)]) for parts in self.answers.values()
+        )
+        return bool(len(val) and len(test)) and not torch.equal(val, test)
 
     def gather(self) -> None:
         """Every rank calls this."""
@@ -93,15 +103,17 @@ class HeadCosts(pl.Callback):
             self._note(plan, tracker)
             raise _Seen
 
-        self.failure = f"{type(module).__name__}.predict_step does not call that of DeepSupervisionModule"
+        random = RandomState.now()
         give_orders(module, self._orders._replace(pick=note, picks_any=True))
         try:
+            own = copy.deepcopy(batch)  # it is scored next, and split_batch or forward may change it
             with suppress(_Seen), counting() as counter, CostTracker(module, counter) as tracker:
-                module.predict_step(batch)
+                ModuleMixin.predict_step(module, own)
         except Exception as error:  # the scores are worth having without the costs
-            self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}"
+            self.failure = first_line(error)
         finally:
             give_orders(module, self._orders)
+            random.restore()
 
     def _note(self, plan: Plan, tracker: CostTracker) -> None:
         def cost_of(*nodes: Node) -> Cost:
@@ -109,7 +121,7 @@ class HeadCosts(pl.Callback):
             return Cost(parameters, round(flops / samples))
 
         samples = len(tensors_in(plan.selection.heads()[0].value)[0])
-        self.costs, self.failure = {node.label: cost_of(node) for node in plan.selection.nodes}, None
+        self.costs = {node.label: cost_of(node) for node in plan.selection.nodes}
         main = plan.main
         if main is None or not isinstance(main.value, Tensor) or main.value.ndim != 2 or main.value.shape[1] < 2:
             return
@@ -122,11 +134,16 @@ class HeadCosts(pl.Callback):
 
 
 def _answers(step: Step, heads: list[str]) -> list[Answers]:
-    """None unless every head is scored against the main head's class numbers."""
-    labels = step.plan.main_entries()[0].prepared().target
+    """Of the samples that count; none unless every head is scored against the main head's class numbers."""
+    main = step.plan.main_entries()[0].prepared()
+    labels, void = main.target, main.traits.ignore_index
     scored = {entry.node.label: entry.node.value for entry in step.plan.entries if entry.prepared().target is labels}
-    is_class = isinstance(labels, Tensor) and labels.ndim == 1 and not labels.is_floating_point()
-    return [Answers.of([scored[head] for head in heads], labels)] if is_class and scored.keys() >= set(heads) else []
+    if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point() or set(heads) - set(scored):
+        return []
+    labels = labels.long() if void is None else labels.long().masked_fill(labels.long() == void, -1)
+    if isinstance(main.mask, Tensor):
+        labels = labels.masked_fill(main.mask.reshape(len(labels), -1).eq(0).all(1), -1)
+    return [Answers.of([scored[head] for head in heads], labels)]
 
 
 def draw_exits(table: dict[str, dict[str, float]], path: Path) -> None:

@@ -45,6 +45,7 @@ class CostTracker(TorchDispatchMode):
         parts = (
             [] if reads_shape_only else [self._sources.get(t.untyped_storage(), 0) for t in tensors_in((args, kwargs))]
         )
+        parts = parts[:1] if name.endswith("_as") else parts  # of the other, type_as and the like read no value
         bits = self._new_item(Cost(0, flops)) if flops else 0
         for part in parts:
             bits |= part

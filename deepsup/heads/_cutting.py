@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
-from ..supervision._errors import SupervisionError
+from ..supervision._errors import SupervisionError, first_line
 
 Values = dict[str, Tensor]
 
@@ -64,10 +64,9 @@ def cut(network: nn.Module, example: list[Tensor], names: Sequence[str]) -> Cut:
         program = torch.export.export(network, (example,), dynamic_shapes=([{0: Dim.DYNAMIC}] * len(example),))
         program = program.run_decompositions({})  # else a write through a view would be lost with its stage
     except Exception as error:
-        cause = (str(error).strip().splitlines() or [""])[0]
         raise SupervisionError(
-            f"EarlyExit needs the network's graph at any batch size, and torch.export failed: {type(error).__name__}: "
-            f"{cause.rstrip('.')}. Take Python's decisions on values out of forward, and write x.shape[0] for len(x)."
+            f"EarlyExit needs the network's graph at any batch size, and torch.export failed: {first_line(error)}. "
+            "Take Python's decisions on values out of forward, and write x.shape[0] for len(x)."
         ) from error
     nodes = {node.name: node for node in program.graph.nodes}
     inputs = [nodes[str(name)] for name in program.graph_signature.user_inputs]

@@ -49,13 +49,14 @@ class EarlyExit(nn.Module):
         model: nn.Module,
         heads: Sequence[str],
         example_input: Any,
-        thresholds: Sequence[float] | Tensor | None = None,
+        thresholds: Sequence[float | None] | Tensor | None = None,
     ) -> None:
         super().__init__()
         self.model, self._names = model, [heads] if isinstance(heads, str) else [str(head) for head in heads]
         if len(set(self._names)) < max(len(self._names), 2):
             raise SupervisionError(f"heads must name two or more different heads, but is {listing(self._names)}.")
-        given = torch.as_tensor([math.inf] * (len(self._names) - 1) if thresholds is None else thresholds).float()
+        levels = [None] * (len(self._names) - 1) if thresholds is None else thresholds
+        given = torch.tensor([math.inf if level is None else float(level) for level in levels], dtype=torch.float32)
         if given.shape != (len(self._names) - 1,) or not ((given >= 0) & ((given <= 1) | given.isinf())).all():
             raise SupervisionError(
                 f"thresholds needs a probability, or inf, for each of {listing(self._names[:-1])}, but is {thresholds}."
@@ -88,6 +89,13 @@ class EarlyExit(nn.Module):
             answers.append(Answers.of(self._all_logits(on_device), labels))
         chosen = choose(Answers.joined(answers), self.flops, max_drop)
         self.thresholds = chosen.to(self.thresholds.device)
+        return self
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "EarlyExit":
+        """Thresholds follow the device alone: in bfloat16, 0.9985 is 1."""
+        exact = self.thresholds
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.thresholds = exact.to(self.thresholds.device)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -243,13 +251,13 @@ def _shown(call: Call) -> str:
 
 
 def _varied(example: Call, count: int, like: Tensor) -> Call:
-    """Different samples like the example: noise is added to real numbers, and tokens are shifted."""
+    """Different samples like the example: real numbers move halfway to noise in 0..1, and tokens are shifted."""
     generator = torch.Generator().manual_seed(0)
 
     def vary(one: Tensor) -> Tensor:
         if one.is_floating_point():
-            noise = torch.randn(count, *one.shape[1:], generator=generator)
-            return (one.cpu() + noise).to(like.device, like.dtype if like.numel() else one.dtype)
+            noise = torch.rand(count, *one.shape[1:], generator=generator)
+            return ((one.cpu() + noise) / 2).to(like.device, like.dtype if like.numel() else one.dtype)
         return torch.cat([one.roll(shift, -1) for shift in range(count)]).to(like.device)
 
     varied: Call = map_tensors(vary, example)

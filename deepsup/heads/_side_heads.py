@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._preserve import RandomState
+from .._torch_private import running_backward
 from ..supervision._errors import SupervisionError, describe, listing
 from ..supervision._inputs import forward_of
 from ._fitting import _ChannelsFirst, _Mean, fit_head  # noqa: F401  the pickles of version 0.1 look for them here
@@ -159,6 +160,11 @@ def _on_its_own_stream(head: nn.Module, x: Tensor, seeds: torch.Generator | None
     """A mere fork of the global stream would repeat the same dropout masks for as long as nothing else draws."""
     if seeds is None or torch.compiler.is_exporting():
         return head(x)
+    if running_backward() is not None and head.training:
+        raise SupervisionError(
+            "Under detach=True, a head of your own has a random stream that activation checkpointing can't replay. "
+            "Checkpoint the network's blocks, and not the whole wrapper."
+        )
     seed = int(torch.randint(2**31, (), generator=seeds, device="cpu"))
     with torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type):
         torch.default_generator.manual_seed(seed)

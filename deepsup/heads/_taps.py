@@ -87,4 +87,8 @@ def _read(
             f"The tap {tap.name!r} runs inside reentrant checkpointing, where its output has no gradient. "
             "Call checkpoint(..., use_reentrant=False)."
         )
+    if tensors[tap.item].is_nested:
+        raise SupervisionError(
+            f"The tap {tap.name!r} returns a nested tensor. Give nn.TransformerEncoder enable_nested_tensor=False."
+        )
     kept.append(keep(tap, tensors[tap.item]))

@@ -26,7 +26,12 @@ class Answers(NamedTuple):
                 f"Exits need one class number for each sample, but the labels are {describe(labels)}."
             )
         labels = labels.to(stacked.device)
-        counted = (labels >= 0) & (labels < stacked.shape[2])  # any other label is one to ignore
+        if (labels >= stacked.shape[2]).any():
+            raise SupervisionError(
+                f"The heads have {stacked.shape[2]} classes, but a label is {int(labels.max())}. Count classes from 0, "
+                "and mark a sample without one by a negative label."
+            )
+        counted = labels >= 0
         return cls(confidence(stacked)[:, counted].cpu(), (stacked.argmax(2) == labels)[:, counted].cpu())
 
     @classmethod
@@ -60,7 +65,8 @@ def choose(answers: Answers, flops: Sequence[float], max_drop: float) -> Tensor:
     def mean_cost(thresholds: Tensor) -> float:
         exits = answers.exits(thresholds)
         lost = answers.right[-1].double() - answers.right_at(exits).double()
-        return costs[exits].mean().item() if lost.sum() + lost.norm() <= max_drop * len(lost) else math.inf
+        margin = (lost.count_nonzero() + (exits < len(flops) - 1).any()).sqrt()  # a few samples may lose none by luck
+        return costs[exits].mean().item() if lost.sum() + margin <= max_drop * len(lost) else math.inf
 
     best = min([torch.full((len(flops) - 1,), math.inf), *_candidates(answers, costs)], key=mean_cost)
     for head in range(len(best)):  # what is left of max_drop goes to one head after the other

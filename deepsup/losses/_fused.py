@@ -105,18 +105,22 @@ def _made_up(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Te
     def noise(*shape: int) -> Tensor:
         return torch.rand(1, *shape, generator=generator, dtype=torch.float32, device=head.device)
 
+    def noise_like(real: Tensor, *size: int) -> Tensor:
+        channels = real.shape[1]
+        return noise(*size, channels).movedim(-1, 1) if real.stride(1) == 1 else noise(channels, *size)
+
     (_, classes, *small), count = head.shape, math.prod(size)
     if tuple(small) == size:
         count = min(count, _COMPARED + count % 16)  # Triton compiles apart for multiples of 16
         small, size = [count], (count,)
-    logits = noise(*small, classes).movedim(-1, 1) if flat(head).stride(1) == 1 else noise(classes, *small)
+    logits = noise_like(flat(head), *small)
     dtype, weight = pixels.target.dtype, pixels.weight
     values = min(classes, 100) if pixels.has_labels and dtype != torch.bool else 2
-    target = noise(pixels.target.shape[1], count).mul_(values).floor_().clamp_max_(values - 1).to(dtype)
+    target = noise_like(pixels.target, count).mul_(values).floor_().clamp_max_(values - 1).to(dtype)
     if pixels.ignore_index is not None and can_hold(dtype, pixels.ignore_index):
         target[..., 1::7] = pixels.ignore_index
     if weight is not None:
-        weight = noise(weight.shape[1], min(weight.shape[2], count))
+        weight = noise_like(weight, min(weight.shape[2], count))
     on, off = (None if factor is None else noise(*factor.shape[-2:])[0] for factor in (pixels.on, pixels.off))
     made = pixels._replace(target=target, weight=weight, on=on, off=off, is_clean=False)
     return made, (8 * logits - 4).to(head.dtype), size

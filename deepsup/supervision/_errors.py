@@ -52,6 +52,11 @@ def listing(names: Iterable[object]) -> str:
     return ", ".join(quoted) or "none"
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough for a sentence of ours."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '').rstrip('.')}"
+
+
 def describe(value: Any) -> str:
     """A tensor's shape, or else the value's type."""
     return str(tuple(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"

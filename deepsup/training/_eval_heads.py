@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..heads._all_heads import all_heads, require_all_heads
+from ..supervision._nested import map_tensors
 
 
 class EvalHeads:
@@ -36,11 +37,17 @@ class _Called(BaseException):
     """Ends an inference early. It is no ``Exception``, which that code may catch."""
 
 
+def _on_copies(network: nn.Module, *call: Any) -> Any:
+    """A network may change its inputs in place."""
+    arguments, keywords = map_tensors(torch.clone, call)
+    return network(*arguments, **keywords)
+
+
 def _first_call(network: nn.Module, infer: Callable[[], Any]) -> Callable[[], Any]:
     """The first call that ``infer`` makes of the network: one window of many, say."""
 
     def stop(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        raise _Called(partial(network, *arguments, **keywords))
+        raise _Called(partial(_on_copies, network, arguments, keywords))
 
     try:
         with network.register_forward_pre_hook(stop, with_kwargs=True, prepend=True):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deepsup import EarlyExit, load
-from deepsup.recipes.classification import ClassificationData
+from deepsup.recipes.classification import ClassificationData, ClassificationModule
 from tests.cli.commands import command
 from tests.cli.made_up import write_data
 from tests.heads.test_flops import flops_of
@@ -43,15 +43,53 @@ def test_evaluate_gives_each_heads_cost_and_what_early_exit_gives(folder):
     assert row["accuracy"] == (logits.argmax(1) == labels).double().mean()
 
 
+class Staged(ClassificationData):
+    """Has a validation split only after ``setup("fit")``."""
+
+    def setup(self, stage):
+        if stage == "fit":
+            self.held_out = super().val_dataloader()
+
+    def val_dataloader(self):
+        return self.held_out
+
+
+class Changing(ClassificationModule):
+    def split_batch(self, batch):
+        return batch[0].add_(0.5), batch.pop()
+
+    def predict_step(self, batch, batch_idx):
+        raise NotImplementedError
+
+
+def test_other_peoples_loops_and_void_labels(folder):
+    theirs = (f"data._target_={__name__}.Staged", f"module._target_={__name__}.Changing", "data.cache=false")
+    void = "+criterion.loss_or_terms.0.loss.ignore_index=0"
+    assert command(folder, "evaluate", CHECKPOINT, "output=t.json", *theirs, void).ok
+    heads, table = (json.loads((folder / name).read_text()) for name in ("t.json", "t-exits.json"))
+    images, labels = next(iter(ClassificationData(size=16, batch_size=512).test_dataloader()))
+    found = load(folder / "run/checkpoints/last.ckpt").model.strip()(images + 0.5).argmax(1)
+    expected = (found == labels)[labels != 0].double().mean().item()
+    assert [heads["main"]["accuracy"], table["no exits"]["accuracy"]] == pytest.approx([expected] * 2)
+
+
+def test_taps_are_listed_before_they_are_known_and_a_hidden_config_is_named(tmp_path):
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/classifier.yaml").write_text("name: mine")
+    done = command(tmp_path, "check", "--config-dir=conf", "experiment=classifier", "model.taps=[nothing]", "taps=true")
+    assert "layer2.1.conv2" in done.out
+    assert "classifier.yaml is not read" in done.err
+
+
 def test_exits_are_not_scored_where_they_were_calibrated(folder):
     out = command(folder, "evaluate", CHECKPOINT, "split=val", "trainer.limit_val_batches=1", "data.cache=false").ok
     assert "max_drop" not in out
     assert "tried on another" in out
 
 
-@pytest.mark.parametrize("choice", ["timm model.model.model_name=test_resnet", "torchvision"])
+@pytest.mark.parametrize("choice", ["timm_with_heads model.model.model_name=test_resnet", "torchvision_with_heads"])
 def test_other_networks_train_on_class_folders_and_predict(choice, tmp_path):
-    pytest.importorskip(choice.split()[0])
+    pytest.importorskip(choice.partition("_")[0])
     root = write_data("classifier", tmp_path / "data")
     options = ("debug=quick", "run_dir=run", f"data.root={root}", *f"model={choice}".split())
     assert "accuracy/layer3" in command(tmp_path, "train", "experiment=classifier", *options).ok

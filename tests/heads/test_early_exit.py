@@ -219,6 +219,8 @@ def test_bad_inputs_are_named(made):
         exits(x[:, :5])
     with pytest.raises(SupervisionError, match="one class number for each sample"):
         exits.calibrate([(x, torch.rand(9, 3))])
+    with pytest.raises(SupervisionError, match="Count classes from 0"):
+        exits.calibrate([(x, torch.full((9,), 3))])
     with pytest.raises(SupervisionError, match="there are none"):
         exits.calibrate([])
     with pytest.raises(SupervisionError, match=r"0\.005 for half a point"):
@@ -232,7 +234,21 @@ def test_calibration_keeps_the_accuracy_that_it_promises(made, max_drop):
     accuracy = (exits.model(x).argmax(1) == labels).float().mean()
     logits, left = exits.calibrate(zip(x.split(64), labels.split(64), strict=True), max_drop)(x)
     assert (logits.argmax(1) == labels).float().mean() >= accuracy - max_drop
-    assert left.min() < 2
+    assert left.min() < 2 or not max_drop
+
+
+def test_a_few_samples_that_lose_nothing_prove_nothing():
+    answers = Answers(torch.rand(2, 30), torch.ones(2, 30, dtype=torch.bool))
+    assert choose(answers, [1, 2], 0.005).isinf().all()
+    assert choose(answers, [1, 2], 0.05) <= answers.confidence[0].min()
+
+
+def test_thresholds_stay_exact_in_half_precision_and_inputs_stay_positive():
+    exits = EarlyExit(chain(), ["0", "1", "2"], [1, 6], [0.9985, None]).bfloat16()
+    assert exits.thresholds.tolist() == pytest.approx([0.9985, torch.inf])
+    model = nn.Sequential(nn.Identity(), chain())
+    model[0].forward, model[1].forward = torch.log, lambda x: [head(x) for head in model[1].heads]
+    assert EarlyExit(model, ["0", "1"], [1, 6]).flops == [36, 72]
 
 
 def simulated(count, seed):

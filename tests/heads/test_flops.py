@@ -35,7 +35,7 @@ def test_a_head_costs_what_it_depends_on(mode, stacked):
         features = first(x)
         deep = torch.zeros_like(side := early(features)).repeat(1, 2, 1, 1)
         deep[:] = second(features)
-        heads = [side, late(deep)]
+        heads = [side.type_as(deep), late(deep)]
         heads = list(enumerate(torch.stack(heads, 1).unbind(1))) if stacked else [(None, head) for head in heads]
 
     def alone(*layers):

@@ -278,3 +278,11 @@ def test_conv_heads_cost_a_few_percent_of_a_resnet():
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):
         small(**options)
+
+
+def test_a_detached_head_of_ones_own_is_not_recomputed_with_other_random_numbers():
+    model, x = small(head=lambda *_: nn.Dropout(), detach=True), torch.randn(9, 2, 4)
+    model.heads["on_block/0"] = nn.Sequential(nn.Dropout(), nn.Linear(4, 1))
+    outputs = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False)
+    with pytest.raises(SupervisionError, match="can't replay"):
+        outputs["block.0"].sum().backward()

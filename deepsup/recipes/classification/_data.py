@@ -1,6 +1,8 @@
 """Pictures with one class each."""
 
 import itertools
+import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from deepsup.recipes.classification._listings import read_classes, split_folder
 
 _Item = tuple[Path, int]
 _SCENES = {"train": 2048, "val": 512, "test": 512}
+_log = logging.getLogger(__name__)
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which most pretrained networks expect
 
 
@@ -84,13 +87,16 @@ class ClassificationData(LabelledData[_Item]):
             )
         if len(self._names) < 2:
             raise ValueError(f"{root / (name or '')} has only the class {self._names[0]!r}. Give it two or more.")
+        if len({label.casefold().removesuffix(".0") for label in found}) < len(found):
+            _log.warning(f"Some classes of {root / (name or '')} differ only in case, or in a '.0'. They stay apart.")
         numbers = {label: number for number, label in enumerate(self._names)}
         return Labels(self._names, {path: (path, numbers[label]) for path, label in classes.items()})
 
     def _loader(self, split: str, items: list[_Item] | None) -> DataLoader[tuple[Tensor, int]]:
         samples, trains = _Samples(self, split, items), split == "train"
         # BatchNorm can't train on a last batch of one picture.
-        drop_last = trains and len(samples) > self.batch_size > 1 and len(samples) % self.batch_size == 1
+        own = math.ceil(len(samples) / (self.trainer.world_size if self.trainer else 1))
+        drop_last = trains and own > self.batch_size > 1 and own % self.batch_size == 1
         return make_loader(samples, self.batch_size, self.num_workers, shuffle=trains, drop_last=drop_last)
 
 

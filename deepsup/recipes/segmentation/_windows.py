@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from deepsup import SupervisionError, rescale
 from deepsup.recipes.segmentation._blending import Blend, collector_for
 from deepsup.recipes.segmentation._outputs import Address, items_by_path, map_items, name_of
-from deepsup.recipes.segmentation._tiling import Sides, Window, box_of, common_steps, scale_of, tile
+from deepsup.recipes.segmentation._tiling import Sides, Window, box_of, common_steps, fits, scale_of, tile
 
 _WINDOWS_AT_ONCE = 4
 # On a CPU, torch convolves a batch of one small volume by a route that is far slower and takes more memory.
@@ -98,8 +99,10 @@ def enlarged(head: Tensor, size: Sequence[int], window: Sequence[int] | None) ->
     """A head at the input's size. Where windows slid, each of its pixels covers one stride, whatever is left."""
     covered = list(size)
     for axis, side in enumerate(window or (), -len(size)):
-        if size[axis] > side and (scale := scale_of(head.shape[axis], size[axis])).numerator == 1:
-            covered[axis] = head.shape[axis] * scale.denominator
+        own, length = head.shape[axis], size[axis]
+        stride = max(round(1 / scale_of(own, length)), 1)
+        if length > side and fits(own, length, Fraction(1, stride)):
+            covered[axis] = own * stride
     head = rescale(head, covered, "linear")
     for axis in range(-len(size), 0):
         if covered[axis] != size[axis]:

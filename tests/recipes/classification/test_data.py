@@ -42,10 +42,27 @@ def test_bare_class_folders_hold_out_every_fifth_and_skip_what_is_hidden(tmp_pat
     assert listed(data)["val"] == {"2/deep/b.png": "2"}
 
 
+@pytest.mark.parametrize(
+    ("files", "classes", "remark"),
+    [
+        (["cat/0.png", "dog/0.png", "val/cat/0.png"], ["cat", "dog"], ""),
+        (["cat/0.png", "dog/0.png", "test/0.png"], ["cat", "dog"], "named like a split"),
+        (["cat/0.png", "dog/0.png", "eel/0.gif"], ["cat", "dog"], "eel, which has no file"),
+        (["valid/0.png", "invalid/0.png"], ["invalid", "valid"], ""),
+        (["1/0.png", "1.0/0.png"], ["1", "1.0"], "differ only in"),
+    ],
+)
+def test_which_folders_are_classes(files, classes, remark, tmp_path, caplog):
+    pictures(tmp_path, *files)
+    assert ClassificationData(tmp_path).class_names == classes
+    assert remark in caplog.text if remark else not caplog.text
+
+
 ROWS = [(f"{i}.png", label) for i, label in enumerate(["café, noir", "NA", "NA", "café, noir", "NA"])]
 TABLES = {
     "plain": ("file,label\n", 'images/{},"{}"\n', "utf-8"),
     "from Excel": ("Filename;Class\r\n", "images\\{};{}\r\n;\r\n", "cp1252"),
+    "with Excel's hint": ("sep=;\n", "{};{}\n", "utf-8"),
     "with a mark": ("file\tlabel\n", "{}\t{}\n", "utf-16"),
     "no header": ("", '{}, "{}"\n', "utf-8-sig"),
     "from pandas": (",label,path\n", '0,"{1}",/home/someone/set/images/{0}\n', "utf-8"),
@@ -78,6 +95,8 @@ def test_a_table_overrules_the_folders_and_the_test_folder_may_lack_a_class(tmp_
         (["train/a/0.png"], None, "only the class 'a'"),
         (["0.png"], None, "no class folders and no CSV"),
         (["a/0.png", "b/0.png"], "file,label\n", "both folders and t.csv"),
+        ([f"seg_{split}/{kind}/0.png" for split in ("train", "test") for kind in "ab"], None, "look like splits"),
+        (["0.png", "1.png"], 'file,label\n0.png,"a\n1.png,b\n', "line 3 needs one file and one label"),
         (["0.png"], "id,score\n0.png,1\n", "needs the columns 'file' and 'label'"),
         (["0.png"], "file,label\n0.png,\n", "line 2 needs one file and one label"),
         (["0.png"], "file,label\n0.png,a, b\n", "line 2 needs one file and one label"),
