@@ -236,7 +236,8 @@ def _is_traced(head: Tensor) -> bool:
     """By what can follow torch's own operations alone."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # a tenth of a second that most never need
 
-    return torch.jit.is_tracing() or get_proxy_mode() is not None or unpack_dual(head).tangent is not None
+    is_recorded = bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+    return is_recorded or get_proxy_mode() is not None or unpack_dual(head).tangent is not None
 
 
 def _beside(head: Any, scalar: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ def _is_visible(name: str) -> bool:
 
 
 def _from_folders(folders: list[Path]) -> dict[Path, str]:
-    classes = {}
+    classes: dict[Path, str] = {}
     for folder in folders:
         visible = [file for file in sorted(folder.rglob("*")) if all(map(_is_visible, file.relative_to(folder).parts))]
         if not (pictures := [file for file in visible if file.suffix.lower() in IMAGE_SUFFIXES]):
