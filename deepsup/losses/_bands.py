@@ -15,10 +15,9 @@ from ..supervision._rescale import Size
 from ._kernel import Tile
 from ._targets import sum_dtype
 
-_CPU_BAND = (
-    2**20
-)  # elements for each thread. Rows that two bands share are enlarged for both, so thinner ones are slower
-_DEVICE_BAND = 2**23
+# Elements, on a CPU for each thread. Rows that two bands share are enlarged for both, so thinner bands are slower.
+_CPU_BAND, _DEVICE_BAND = 2**20, 2**23
+_MANY_CHANNELS = 32  # from here on a CPU is quicker with the channels last, where it copies whole pixels
 
 
 class _Axis(NamedTuple):
@@ -74,26 +73,30 @@ class Band(NamedTuple):
     tile: Tile  # its place among the enlarged pixels
     source: tuple[slice, slice, slice]  # its place in the head
     axes: list[_Axis]  # the innermost first, while there are few rows
+    channel_axis: int  # while it is enlarged
 
     def enlarge(self, head: Tensor) -> Tensor:
         """``(b, C, rows, ...)``, in at least float32, and always a new tensor."""
-        values = head[self.source].to(sum_dtype(head)).contiguous()
+        values = head[self.source].to(sum_dtype(head)).movedim(1, self.channel_axis).contiguous()
         for axis in self.axes:
             values = axis.enlarge(values)
-        return values
+        return values.movedim(self.channel_axis, 1)
 
     def send_back(self, gradient: Tensor, total: Tensor) -> None:
         """Add the band's gradient, which this spends, to the head's."""
+        gradient = gradient.movedim(1, self.channel_axis)
         for axis in reversed(self.axes):
             gradient = axis.send_back(gradient)
-        total[self.source].add_(gradient)
+        total[self.source].add_(gradient.movedim(self.channel_axis, 1))
 
 
 def bands(head: Tensor, size: Size) -> Iterator[Band]:
     """Cover a ``(B, C, *S)`` head, enlarged to ``size``, with bands along its first spatial axis."""
     (batch, channels), (height, *rest) = head.shape[:2], size
-    rows = _Axis.of(head, 2, height)
-    inner = [_Axis.of(head, axis, new) for axis, new in enumerate(rest, 3) if new != head.shape[axis]][::-1]
+    channel_axis, top = (-1, 1) if head.is_cpu and channels >= _MANY_CHANNELS else (1, 2)
+    laid = head.movedim(1, channel_axis)
+    rows = _Axis.of(laid, top, height)
+    inner = [_Axis.of(laid, axis, new) for axis, new in enumerate(rest, top + 1) if new != laid.shape[axis]][::-1]
     row = math.prod(rest)
     fitting = max(1, (_CPU_BAND * torch.get_num_threads() if head.is_cpu else _DEVICE_BAND) // (channels * row))
     samples, step = max(1, fitting // height), math.ceil(height / math.ceil(height / fitting))
@@ -102,4 +105,5 @@ def bands(head: Tensor, size: Size) -> Iterator[Band]:
         source, axis = rows.between(start, stop)
         for first in range(0, max(batch, 1), samples):
             which = slice(first, first + samples)
-            yield Band(Tile(which, slice(start * row, stop * row)), (which, slice(None), source), [*inner, axis])
+            tile = Tile(which, slice(start * row, stop * row))
+            yield Band(tile, (which, slice(None), source), [*inner, axis], channel_axis)

@@ -34,7 +34,7 @@ class DenseSoftmax(NamedTuple):
 
     def forward(self, head: Tensor, work: Tensor) -> Sums:
         target = times(one_hot(self.target, work.shape[1], work.dtype), self.weight)
-        log_p = head.log_softmax(1, work.dtype)
+        log_p = _log_softmax(head, work)
         p = _exp(log_p, out=work)
         entropy = by_sample(times_(log_p.clamp_min_(_lowest(p)).mul_(target), self.class_weight)).neg_()
         return by_class(torch.mul(p, target, out=log_p)), by_class(times(p, self.weight)), entropy
@@ -61,7 +61,7 @@ class IndexedSoftmax(NamedTuple):
         return overlap, by_class(times(p, self.weight)), entropy
 
     def forward(self, head: Tensor, work: Tensor) -> Sums:
-        log_p = head.log_softmax(1, work.dtype)
+        log_p = _log_softmax(head, work)
         p, picked = _exp(log_p, out=work), log_p.gather(1, self.labels)
         entropy = by_class(picked if self.share is None else picked.clamp_min_(_lowest(p)) * self.share).neg_()
         overlap = class_sums(self.labels, times_(_exp(picked, out=picked), self.weight), p.shape[1])
@@ -88,7 +88,7 @@ class CrossEntropy(NamedTuple):
         return (self._entropy(head.log_softmax(1)),)
 
     def forward(self, head: Tensor, work: Tensor) -> Sums:
-        log_p = head.log_softmax(1, work.dtype)
+        log_p = _log_softmax(head, work)
         if self.spread is None:
             _exp(log_p, out=work).mul_(self.share)
         else:
@@ -130,6 +130,11 @@ def class_sums(labels: Tensor, values: Tensor, classes: int) -> Tensor:
     shape = batch, _DEPTH, (pixels + spare) // _DEPTH
     bins = values.new_zeros(batch, classes, shape[2])
     return by_class(bins.scatter_add(1, labels.reshape(shape), values.reshape(shape)))
+
+
+def _log_softmax(head: Tensor, work: Tensor) -> Tensor:
+    """In the layout of ``work``."""
+    return head.mT.log_softmax(2, work.dtype).mT if work.stride(1) == 1 else head.log_softmax(1, work.dtype)
 
 
 def _exp(values: Tensor, out: Tensor) -> Tensor:

@@ -30,6 +30,10 @@ from tests.losses.formulas import (
 )
 
 
+def any_bands(pick):
+    return mock.patch.multiple(_bands, _CPU_BAND=pick(2**20, 300, 20), _MANY_CHANNELS=pick(1, 1000))
+
+
 @every_kind
 @settings(max_examples=30)
 @given(data=st.data())
@@ -39,7 +43,7 @@ def test_our_losses_equal_the_formula_on_the_enlarged_head(kind, data):
     loss, head, target, mask = any_problem(kind, pick, large)
     head = torch.randn(*head.shape[:2], *small, dtype=torch.float64)
     expected = value_and_gradient(lambda z: by_formula(loss, enlarged(z, large), target, mask), head)
-    with mock.patch.object(_bands, "_CPU_BAND", pick(2**20, 300, 20)):
+    with any_bands(pick):
         got = value_and_gradient(enlarging(loss, target, mask), pick(head, channels_last(head)))
     assert_same(got, expected, 1e-7)
 
@@ -63,7 +67,7 @@ def test_torchs_cross_entropy_keeps_its_values_and_never_sees_the_head(data):
     loss, labels = any_cross_entropy(pick, classes, large, torch.float64)
     head = torch.randn(len(labels), classes, *small, dtype=torch.float64)
     expected = value_and_gradient(lambda z: loss(enlarged(z, large), labels), head)
-    with mock.patch.object(_bands, "_CPU_BAND", pick(2**20, 300, 20)), mock.patch.object(F, "interpolate", None):
+    with any_bands(pick), mock.patch.object(F, "interpolate", None):
         assert_same(value_and_gradient(enlarging(loss, labels), head), expected, 1e-7)
 
 
