@@ -8,6 +8,7 @@ output: predictions
 head: null
 overwrite: false
 device: null
+probabilities: false
 
 hydra:
   help:
@@ -15,8 +16,9 @@ hydra:
       deepsup-predict writes a checkpoint's result for each input, at the input's own size.
 
         ckpt_path=FILE    required
-        input=PATH        required: a file, or a folder of them
+        input=PATH        required: a file, a folder, or a pattern such as 'scans/**/*_t1.nii.gz'
         output=FOLDER     default: predictions
         head=NAME         a side head; default: the main head
+        probabilities=true  for a segmentation, also save each class's probability
         overwrite=true    replace results of the same name
         device=cpu        default: a GPU if there is one

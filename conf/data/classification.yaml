@@ -9,5 +9,6 @@ std: [0.229, 0.224, 0.225]
 shift: 0.125  # training moves a picture by up to this share of its side
 flip: true  # training mirrors half of the pictures
 cache: false  # keep every picture in memory
+verify: true  # read every picture before training, to name a broken one
 batch_size: 64
 num_workers: 0

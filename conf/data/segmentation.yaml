@@ -1,11 +1,25 @@
 _target_: deepsup.recipes.segmentation.SegmentationData
-root: null  # holds images/ with labels/, or imagesTr/ with labelsTr/; null draws synthetic cases
-val_root: null  # a second such folder, validated and tested whole; null takes every fifth case of root
+root: null  # the data set's folder; null draws synthetic cases
+images: null  # a folder or a pattern, from root; null looks for the usual names
+labels: null
+val_root: null  # a second such folder, for validation; null takes root's own split, or else a fold
+test_root: null  # a third, for the test; null takes root's own split, or else the validation cases
+fold: null  # from 0; of splits_final.json if there is one; null is the last
+folds: null  # null is 5
 patch_size: [64, 64]  # two sides for pictures, three for NIfTI volumes
 num_classes: null  # background included; null counts them in the label files
+class_names: null  # null takes them from dataset.json or labelmap.txt
+label_values: null  # the number or the colour that the files hold for each class; null finds and prints them
 ignore_index: null  # the label of unlabelled pixels, such as 255
+in_channels: null  # how many bands of a picture to read; null is 3 for grey and colour, else all
+intensity_window: null  # the stored values that become 0 and 1, such as [-1000, 400] for CT
+mean: null  # of each channel, subtracted last
+std: null
+transform: null  # torchvision's or MONAI's, for every split and for prediction
+augment: null  # the same, for training
 flip_axes: []  # the axes along which a training patch may be mirrored
 warp: 0.0  # how far a training patch may be turned (in radians), zoomed and sheared
 cache: false  # keep every case in memory
+verify: true  # read every file before training, to name a broken one
 batch_size: 8
 num_workers: 0

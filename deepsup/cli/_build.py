@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ..supervision._inputs import call
 from ..supervision._nested import as_arguments
+from ..training._batches import only_labels
 from ..training._module import ModuleMixin
 from ..training._packages import is_a
 from ._checkpoints import load_into
@@ -121,7 +122,7 @@ def first_batch(module: Any, data: Any) -> tuple[tuple[Any, ...], Any]:
     data.prepare_data()
     data.setup("fit")
     inputs, targets = module.split_batch(next(iter(data.train_dataloader())))
-    return as_arguments(inputs), targets
+    return as_arguments(inputs), only_labels(targets, module.criterion)
 
 
 def _is_module(node: Any) -> bool:

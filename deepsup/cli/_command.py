@@ -18,8 +18,11 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 
 from ._arguments import CommandLine, read_command_line
 from ._config import is_sweep
+from ._report import say
 
-_EXTRAS = {"torchjd": "balance", "lightning": "lightning", "timm": "recipes", "monai": "recipes"}
+_EXTRAS = {"torchjd": "balance", "lightning": "lightning"} | dict.fromkeys(
+    ("timm", "monai", "segmentation_models_pytorch"), "recipes"
+)
 # Lightning's and torch's remarks on what the commands do on purpose, or on their own insides.
 _NOISE = (
     ".*does not have many workers",
@@ -88,6 +91,19 @@ def _quieten() -> None:
     for package in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         for part in ("utilities.rank_zero", "utilities.seed", "utilities.distributed", "accelerators.cuda"):
             logging.getLogger(f"{package}.{part}").setLevel(logging.WARNING)
+    readers = logging.getLogger("deepsup.recipes")
+    readers.handlers, readers.propagate = [_Plainly()], False
+    readers.setLevel(logging.INFO)
+
+
+class _Plainly(logging.Handler):
+    """What the recipes say of the user's files, without a time and a logger's name."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            print(f"Warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            say(record.getMessage())
 
 
 def _explain(error: BaseException) -> str:

@@ -46,7 +46,7 @@ def as_plain(node: Any) -> Any:
     for key in raw if isinstance(raw, dict) else range(len(raw)):
         if isinstance(raw[key], dict | list):
             raw[key] = as_plain(node[key])
-        elif isinstance(raw[key], str) and re.search(r"(?<!\\)\$\{[\w.]+:", raw[key]):
+        elif isinstance(raw[key], str) and re.search(r"(?<!\\)\$\{(?!oc\.select:data\.)[\w.]+:", raw[key]):
             value = node[key]
             raw[key] = (
                 OmegaConf.to_container(value, resolve=True) if isinstance(value, DictConfig | ListConfig) else value

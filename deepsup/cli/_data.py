@@ -15,7 +15,7 @@ from ._paths import exists, leaves
 
 # How samples are loaded, and how the recipes vary them for training: the validation split stays what it was.
 _LOADING = re.compile(
-    r"batch_size|workers|pin_memory|prefetch|shuffle|drop_last|cache|augment"
+    r"batch_size|workers|pin_memory|prefetch|shuffle|drop_last|cache|augment|verify"
     r"|^data\.(download|flip|flip_axes|warp|zoom|zoom_jitter|degrees|shift|brightness)$"
 )
 _IN_THE_RUN = re.compile(r"\$\{(run_dir|hydra:runtime\.output_dir|hydra:run\.dir)\}")

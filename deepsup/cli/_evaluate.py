@@ -20,7 +20,7 @@ from ._config import key_of, typed_overrides
 from ._data import paths_in
 from ._head_costs import Exits, HeadCosts, draw_exits
 from ._paths import local
-from ._report import as_json, number, say, say_what_was_scored, show_table
+from ._report import as_json, is_of_a_class, number, say, say_what_was_scored, show_table
 from ._restore import restore
 from ._same_split import SameSplit
 from ._trainer import build_trainer, has_loader
@@ -130,8 +130,13 @@ def _show(rows: str, table: Table) -> None:
             return f"{value:.7g}"
         return f"{value:,.0f}" if value is not None and column in ("parameters", "flops") else number(value)
 
-    columns = _columns(table)
+    columns = [column for column in _columns(table) if not is_of_a_class(column)]
     show_table([rows, *columns], ([name, *(cell(c, row.get(c)) for c in columns)] for name, row in table.items()))
+    by_class = [column for column in _columns(table) if is_of_a_class(column)]
+    for score in dict.fromkeys(column.partition("/")[0] for column in by_class):
+        own = [column for column in by_class if column.startswith(f"{score}/")]
+        lines = ([column.partition("/")[2], *(number(row.get(column)) for row in table.values())] for column in own)
+        show_table([f"{score.removeprefix('class_')} by class", *(f"{rows} {name}" for name in table)], lines)
 
 
 def _say_what_is_left_of_training(before: DictConfig, now: DictConfig) -> None:

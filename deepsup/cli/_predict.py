@@ -1,5 +1,6 @@
 """``deepsup-predict``."""
 
+import inspect
 import sys
 from collections import Counter
 from functools import partial
@@ -12,7 +13,9 @@ from omegaconf import DictConfig
 from rich.progress import track
 from torch import Tensor
 
-from ..recipes._files import IMAGE_SUFFIXES, list_files, read_image, stem_of
+from ..recipes._files import IMAGE_SUFFIXES, find_files, of_kind, say_left_out, stem_of
+from ..recipes._pairing import by_case
+from ..recipes._pictures import read_image
 from ..supervision._errors import SupervisionError
 from ..supervision._plan import Plan
 from ..supervision._rescale import resize
@@ -35,34 +38,25 @@ def predict(composed: DictConfig, line: CommandLine) -> None:
     module = restore(composed).module
     module.to(composed.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     source, output = (local(key, composed[key]) for key in ("input", "output"))
-    suffixes = getattr(module, "input_suffixes", (*IMAGE_SUFFIXES, ".npy"))
-    if not source.exists():
-        raise FileNotFoundError(f"There is no file or folder at {source}. Check input=.")
-    files = list_files(source, suffixes) if source.is_dir() else [source]
-    if output.resolve() == files[0].parent.resolve():
-        raise ValueError(f"Results in {output} could overwrite the inputs. Choose another folder with output=.")
-    stems = {file: stem_of(file, suffixes) for file in files}
-    starts = tuple(f"{stem.casefold()}." for stem in stems.values())
-    if not composed.overwrite and (
-        found := [old.name for old in output.glob("*") if old.name.casefold().startswith(starts)]
-    ):
-        raise FileExistsError(
-            f"{output} already has files named like the inputs, such as {found[0]}. "
-            "Choose another folder with output=, or add overwrite=true."
-        )
-    output.mkdir(parents=True, exist_ok=True)
+    predict_file = getattr(module, "predict_file", None)
+    options = {"probabilities": True} if composed.get("probabilities") else {}
+    if options and (predict_file is None or "probabilities" not in inspect.signature(predict_file).parameters):
+        raise ValueError(f"{type(module).__name__} has no predict_file that takes probabilities=. Leave that out.")
+    destinations = _destinations(module, source, output)
+    if not composed.overwrite:
+        _refuse_to_replace(destinations, output)
     pick = _Pick(composed.get("head"))
     give_orders(module, Orders(pick=pick, picks_any=pick.pattern is not None))
-    predict_file = getattr(module, "predict_file", None)
     if predict_file is None:
         predict_file = partial(_predict_array, module, pick)
         say("Pictures go in as floats from 0 to 1, arrays as they are. For other preprocessing, write predict_file.")
 
-    taken, failures = Counter(stem.casefold() for stem in stems.values()), 0
-    for file in track(files, "Predicting", transient=True):
+    failures = 0
+    for file, destination in track(destinations.items(), "Predicting", transient=True):
+        destination.parent.mkdir(parents=True, exist_ok=True)
         try:
             with torch.no_grad():
-                path = predict_file(file, output / (stems[file] if taken[stems[file].casefold()] == 1 else file.name))
+                path = predict_file(file, destination, **options)
         except Exception as error:  # one bad file need not cost the others
             if error is pick.error:
                 raise
@@ -74,9 +68,44 @@ def predict(composed: DictConfig, line: CommandLine) -> None:
                 f"{type(module).__name__}.predict_file does not go through DeepSupervisionModule.predict_step, so "
                 f"head= can't reach it, and {path} is its usual result. Call self.predict_step there."
             )
-    say(f"Wrote results for {len(files) - failures} of {len(files)} files to {output}")
+    say(f"Wrote results for {len(destinations) - failures} of {len(destinations)} files to {output}")
     if failures:
         sys.exit(1)
+
+
+def _destinations(module: Any, source: Path, output: Path) -> dict[Path, Path]:
+    """For each input, its result's path without an extension. Sub-folders are kept."""
+    suffixes = tuple(suffix.lower() for suffix in getattr(module, "input_suffixes", (*IMAGE_SUFFIXES, ".npy")))
+    if not source.exists() and "*" not in str(source):
+        raise FileNotFoundError(f"There is no file or folder at {source}. Check input=.")
+    folder, found = (source.parent, [source]) if source.is_file() else find_files(source)
+    files = found if source.is_file() else of_kind(found, suffixes, source)
+    say_left_out(set(found) - set(files), "they are of another kind.")
+    if source == folder and (top := [file for file in files if file.parent == folder]):
+        below = (file for file in files if file.parent != folder and not file.is_relative_to(output))
+        say_left_out(below, f"the top level has files of its own. To take sub-folders too, set input='{source}/**'.")
+        files = top
+    if any(output.resolve() == place.resolve() for place in {folder, *(file.parent for file in files)}):
+        raise ValueError(f"Results in {output} could overwrite the inputs. Choose another folder with output=.")
+    names = {file: file.with_name(stem_of(file, suffixes)) for file in files}
+    if getattr(module, "_numbers_its_channels", bool)() and (cases := by_case(files)):
+        names = {channels[0]: case for case, channels in cases.items()}
+    taken = Counter(str(name).casefold() for name in names.values())
+    return {
+        file: output / (name if taken[str(name).casefold()] == 1 else file).relative_to(folder)
+        for file, name in names.items()
+    }
+
+
+def _refuse_to_replace(destinations: dict[Path, Path], output: Path) -> None:
+    names = {str(destination).casefold() for destination in destinations.values()}
+    for old in (old for folder in {each.parent for each in destinations.values()} for old in folder.glob("*")):
+        starts = (str(old)[:end] for end, character in enumerate(str(old)) if character == ".")
+        if any(start.casefold() in names for start in starts):
+            raise FileExistsError(
+                f"{output} already has files named like the inputs, such as {old.relative_to(output)}. "
+                "Choose another folder with output=, or add overwrite=true."
+            )
 
 
 class _Pick:

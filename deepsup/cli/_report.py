@@ -42,11 +42,27 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_scores(scores: Mapping[str, float]) -> None:
-    """The main head's scores, by split. Those of other heads are in TensorBoard."""
+    """By split. Where a tag ends in the name of a head or of a class, a column says which it is."""
     splits = [split for split in ("val", "test") if any(tag.startswith(f"{split}/") for tag in scores)]
     names = dict.fromkeys(tag.partition("/")[2] for tag in scores if tag.partition("/")[0] in splits)
-    if names:
-        show_table(["score", *splits], ([n, *(number(scores.get(f"{s}/{n}")) for s in splits)] for n in names))
+
+    def owner(name: str) -> str | None:
+        """A head's tag continues the main head's. A side head's scores by class are left to TensorBoard."""
+        ends = [name[at + 1 :] for at, character in enumerate(name) if character == "/" and name[:at] in names]
+        if is_of_a_class(name):
+            return None if ends else f"class {name.partition('/')[2]}"
+        return f"head {ends[0]}" if ends else "the main head"
+
+    owners = {name: of for name in names if (of := owner(name)) is not None}
+    order = sorted(owners, key=lambda name: ["the", "class", "head"].index(owners[name].split()[0]))
+    rows = [[name, *(number(scores.get(f"{split}/{name}")) for split in splits), owners[name]] for name in order]
+    width = len(splits) + 1 + (len(set(owners.values())) > 1)
+    if rows:
+        show_table(["score", *splits, "of"][:width], (row[:width] for row in rows))
+
+
+def is_of_a_class(score: str) -> bool:
+    return score.startswith("class_") and "/" in score
 
 
 def say_what_was_scored(trainer: Any, data: Any, config: DictConfig, splits: Sequence[str]) -> None:

@@ -98,4 +98,6 @@ def _not_pretrained(node: Any) -> Any:
     node = {key: _not_pretrained(value) for key, value in node.items()}
     if node.get("pretrained") is True and str(node.get("_target_")).startswith(("deepsup.", "timm.")):
         node["pretrained"] = False
+    if "encoder_weights" in node and str(node.get("_target_")).startswith("segmentation_models_pytorch."):
+        node["encoder_weights"] = None
     return node

@@ -1,6 +1,5 @@
 """COCO annotation files."""
 
-import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from deepsup.recipes._files import image_size
-from deepsup.recipes._labels import ImageFinder, read_text
+from deepsup.recipes._files import read_json
+from deepsup.recipes._labels import ImageFinder
+from deepsup.recipes._pictures import image_size
 
 _Item = TypeVar("_Item")
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
@@ -59,7 +59,7 @@ def read_coco(file: Path, root: Path) -> Coco:
     split = file.stem.rpartition("_")[2]
     folders = [root / split, root / "images" / split, *_with_images(file.parent, root)]
     named = [entry for entry in content["images"] if isinstance(entry, dict) and "file_name" in entry]
-    finder = ImageFinder(file, folders, [str(entry["file_name"]) for entry in named])
+    finder = ImageFinder(file, folders, [str(entry["file_name"]) for entry in named], by_name=True)
 
     categories: dict[str, Category] = {}
     for entry in content["categories"]:
@@ -89,10 +89,7 @@ def _with_images(*folders: Path) -> list[Path]:
 
 
 def _load(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(file))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{file} is not valid JSON ({error}). Mend it or export it again.") from None
+    content: Any = read_json(file)
     for key in ("images", "annotations", "categories"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise ValueError(f"{file} has no list of {key!r}. Export the labels in COCO's format.")

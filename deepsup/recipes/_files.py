@@ -1,142 +1,117 @@
-"""Users' folders and pictures, read as people really have them."""
+"""Users' folders: which files they hold, and a word on each that goes unused."""
 
+import json
+import logging
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
-import numpy as np
-import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from torch import Tensor
+from pytorch_lightning.utilities import rank_zero_only
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
+VOLUME_SUFFIXES = (".nii.gz", ".nii")
+SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 
-_MAX_PIXELS = 100_000_000
-_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
-_Item = TypeVar("_Item")
+# What lies beside the data, and is nobody's sample.
+_SIDECARS = (".csv", ".db", ".h5", ".ini", ".json", ".md", ".pickle", ".tfw", ".txt", ".xml", ".yaml", ".yml")
+_log = logging.getLogger("deepsup.recipes")
 
 
-def list_files(folder: str | Path, suffixes: Iterable[str]) -> list[Path]:
-    """The files directly in ``folder`` whose names end in one of ``suffixes``, in any case, sorted by name.
+@rank_zero_only
+def tell(text: str) -> None:
+    _log.info(text)
 
-    Hidden files, such as the ``._photo.jpg`` that macOS leaves beside ``photo.jpg``, are left out.
-    """
-    folder, suffixes = Path(folder).expanduser(), tuple(suffix.lower() for suffix in suffixes)
+
+@rank_zero_only
+def warn(text: str) -> None:
+    _log.warning(text)
+
+
+def say_left_out(files: Iterable[Path], why: str) -> None:
+    if left := sorted(file for file in files if not file.name.lower().endswith(_SIDECARS)):
+        warn(f"Leaving out {len(left):,} file{'s' * (len(left) > 1)} ({examples(left)}): {why}")
+
+
+def examples(items: Iterable[object]) -> str:
+    names = list(map(str, items))
+    return ", ".join(names[:3]) + ", …" * (len(names) > 3)
+
+
+def entries(folder: Path) -> list[Path]:
+    """Sorted by name, without hidden ones, such as the ``._photo.jpg`` that macOS leaves beside ``photo.jpg``."""
+    return [folder / name for name in sorted(os.listdir(folder)) if _is_visible(name)]  # noqa: PTH208
+
+
+def folders_in(folder: Path) -> list[Path]:
+    return [entry for entry in entries(folder) if entry.is_dir()] if folder.is_dir() else []
+
+
+def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """At any depth, in sorted order. Links are followed, except in a circle."""
+    if (real := folder.resolve()) not in above:
+        for entry in entries(folder):
+            yield from files_below(entry, (*above, real)) if entry.is_dir() else [entry]
+
+
+def find_files(place: Path) -> tuple[Path, list[Path]]:
+    """The folder of a pattern such as ``masks/**/*_gt.png`` and its matches, or a folder and all files below it."""
+    fixed = next((i for i, part in enumerate(place.parts) if "*" in part), None)
+    folder = place if fixed is None or place.is_dir() else Path(*place.parts[:fixed])
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}. Check the path.")
-    visible = sorted((path for path in folder.iterdir() if path.name[0] != "."), key=lambda path: path.name)
-    files = [path for path in visible if path.name.lower().endswith(suffixes) and not path.is_dir()]
-    if not files:
-        found = f"It holds {', '.join(path.name for path in visible[:3])}" if visible else "It is empty"
-        raise FileNotFoundError(
-            f"{folder} has no file that ends in {', '.join(suffixes)}. {found}"
-            f"{' and more' if len(visible) > 3 else ''}. Put the files directly in it, or check the path."
-        )
-    return files
+    if folder == place:
+        return folder, list(files_below(folder))
+    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*"}
+    pieces = re.split(r"(\*\*/|\*\*|\*)", composed(place.relative_to(folder).as_posix()))
+    pattern = re.compile("".join(wildcards.get(piece) or re.escape(piece) for piece in pieces), re.IGNORECASE)
+    return folder, [f for f in files_below(folder) if pattern.fullmatch(composed(f.relative_to(folder).as_posix()))]
 
 
-def stem_of(path: Path, suffixes: Iterable[str]) -> str:
+def of_kind(files: list[Path], suffixes: tuple[str, ...], place: Path) -> list[Path]:
+    """Those of the files at ``place`` that end in one of ``suffixes``, in any case. Raises if none does."""
+    if found := [file for file in files if file.name.lower().endswith(suffixes)]:
+        return found
+    held = f"It holds {examples(file.name for file in files)}" if files else "It is empty"
+    raise FileNotFoundError(f"{place} has no file that ends in {', '.join(suffixes)}. {held}. Check the path.")
+
+
+def stem_of(path: Path, suffixes: Iterable[str] = VOLUME_SUFFIXES) -> str:
     """The file's name without the longest of ``suffixes`` that it ends in, such as ``.nii.gz``, or else its own."""
     suffix = max((suffix for suffix in suffixes if path.name.lower().endswith(suffix)), key=len, default=path.suffix)
     return path.name[: len(path.name) - len(suffix)]
 
 
-def read_image(path: str | Path) -> Tensor:
-    """The picture as a viewer shows it: ``(3, H, W)`` floats in [0, 1], upright, without its alpha channel.
-
-    Integers are divided by the largest value of their type, 255 or 65535.
-    """
-    picture = load_upright(path)
-    if picture.mode == "F" or picture.mode.startswith("I"):
-        # Pillow's own conversion would clip these at 255.
-        white = 1 if picture.mode == "F" else 65535
-        grey = torch.from_numpy(np.array(picture, dtype=np.float32))
-        if not (grey.min() >= 0 and grey.max() <= white):
-            raise ValueError(
-                f"{path} has values from {grey.min():g} to {grey.max():g}, where 0 to {white} is expected. "
-                "Save it with 8 or 16 bits a pixel, or as floats from 0 to 1."
-            )
-        return (grey / white).repeat(3, 1, 1)
-    if picture.mode == "P":
-        picture = picture.convert("RGBA")  # straight to RGB, a palette with transparency draws a warning
-    return torch.from_numpy(np.array(picture.convert("RGB"))).permute(2, 0, 1).contiguous() / 255
+def is_volume(path: Path) -> bool:
+    return path.name.lower().endswith(VOLUME_SUFFIXES)
 
 
-def load_upright(path: str | Path) -> Image.Image:
-    """The decoded picture in its own mode, turned as its EXIF orientation says."""
-    with _opened(path) as picture:
-        picture.load()
-        return ImageOps.exif_transpose(picture)
+def composed(name: str) -> str:
+    """macOS writes an accent apart from its letter, and other systems as one character."""
+    return unicodedata.normalize("NFC", name)
 
 
-def image_size(path: str | Path) -> tuple[int, int]:
-    """The height and width that ``read_image`` gives, from the file's header."""
-    return size_and_turn(path)[0]
+def split_of(name: str) -> str | None:
+    """The split that a folder or file of this name holds."""
+    return next((split for split, names in SPLITS.items() if name.lower() in names), None)
 
 
-def size_and_turn(path: str | Path) -> tuple[tuple[int, int], bool]:
-    """``image_size``, and whether an EXIF tag turns or mirrors the picture."""
-    with _opened(path) as picture:
-        width, height = picture.size
-        orientation = picture.getexif().get(ExifTags.Base.Orientation)
-        # Pillow reports a TIFF's size upright already.
-        if picture.format != "TIFF" and orientation in _SIDEWAYS:
-            width, height = height, width
-        return (height, width), orientation in range(2, 9)
-
-
-def is_lossy(path: str | Path) -> bool:
-    """Whether compression may have altered the pixels, going by the file's content and not by its name."""
-    with _opened(path) as picture:
-        if picture.format == "WEBP":
-            return _has_lossy_chunk(Path(path).expanduser())
-        compression = picture.info.get("compression")
-        return picture.format in ("JPEG", "MPO", "AVIF") or compression in ("jpeg", "tiff_jpeg", "webp")
-
-
-def split_fifths(items: Sequence[_Item]) -> tuple[list[_Item], list[_Item]]:
-    """The items for training, and every fifth one (index 4, 9, ...) for validation."""
-    return [item for index, item in enumerate(items) if index % 5 != 4], list(items[4::5])
-
-
-def _has_lossy_chunk(webp: Path) -> bool:
-    """Pillow doesn't say which of its two codecs a WebP file uses."""
-    with webp.open("rb") as file:
-        file.seek(12)
-        while (chunk := file.read(8)) and not chunk.startswith(b"VP8 "):
-            length = int.from_bytes(chunk[4:], "little")
-            file.seek(length + length % 2, os.SEEK_CUR)
-    return bool(chunk)
-
-
-def _refuse_stack(picture: Image.Image) -> None:
-    """A second page of the same size is another slice or channel; a smaller one is only a preview."""
-    if getattr(picture, "is_animated", False):
-        size = picture.size
-        picture.seek(1)
-        if picture.size == size:
-            raise ValueError("it is a stack of pages, and each needs a file of its own")
-        picture.seek(0)
-
-
-@contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def read_text(file: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or Windows' Western encoding, with or without a byte-order mark."""
+    data = file.read_bytes()
     try:
-        with warnings.catch_warnings(), Path(path).expanduser().open("rb") as file:
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # it starts below our limit
-            with Image.open(file) as picture:
-                if picture.width * picture.height > _MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                if picture.format == "TIFF":
-                    _refuse_stack(picture)
-                yield picture
-    except Image.DecompressionBombError:
-        raise ValueError(f"{path} has more than {_MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it.") from None
-    except FileNotFoundError:
-        raise FileNotFoundError(f"There is no image {path}. Check the path.") from None
-    except (OSError, SyntaxError, ValueError) as error:
-        reason = "unknown format" if isinstance(error, UnidentifiedImageError) else error
-        raise ValueError(f"{path} can't be read as an image ({reason}). Replace it or remove it.") from error
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def read_json(file: Path) -> object:
+    try:
+        return json.loads(read_text(file))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{file} is not valid JSON ({error}). Mend it or export it again.") from None
+
+
+def _is_visible(name: str) -> bool:
+    return name[0] != "." and name != "__MACOSX"

@@ -1,10 +1,8 @@
 """Find a project's files of labels and the images that they name, and split those."""
 
-import json
-import logging
 import re
-import unicodedata
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +12,11 @@ from typing import Any, Generic, TypeVar
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from deepsup.recipes._files import split_fifths
+from deepsup.recipes._files import composed, entries, examples, files_below, say_left_out, tell, warn
 from deepsup.recipes._scenes import CLASSES
+from deepsup.recipes._splits import say_what_was_found, split_fold, verify_pictures
 
 _Item = TypeVar("_Item")
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,12 +29,13 @@ class Labels(Generic[_Item]):
 
 def read_splits(
     read: Callable[[str | None], Labels[_Item]], train: str | None, val: str | None, test: str | None
-) -> tuple[list[str], dict[str, list[_Item]]]:
-    """The names, and each split's items. Validation defaults to every fifth image, and test to validation.
+) -> tuple[list[str], dict[str, dict[Path, _Item]]]:
+    """The names, and each split's items by image. Validation defaults to every fifth image, and test to validation.
 
     An image that several files name goes to test before validation, and to validation before training.
     """
     first = read(train)
+    named = set(first.items)
 
     def images_of(file: str | None) -> dict[Path, _Item]:
         if file is None:
@@ -47,32 +46,37 @@ def read_splits(
                 f"{file} names {labels.names}, but the training labels name {first.names}. "
                 "Give both the same names in the same order."
             )
+        named.update(labels.items)
         return _resolved(labels)
 
     validated, tested = images_of(val), images_of(test)
     trained = _without(_resolved(first), {**validated, **tested}, "training")
     if val is None:
-        trained, held_out = split_fifths(trained)
+        trained, held_out = map(dict, split_fold(list(trained.items())))
     else:
         same = validated.keys() == tested.keys()
         held_out = _without(validated, {} if same else tested, "validation")
         tested = {path: tested[path] for path in validated} if same else tested
-    return first.names, {"train": trained, "val": held_out, "test": list(tested.values()) or held_out}
+    beside = (entry for folder in {path.parent for path in named} if folder.is_dir() for entry in entries(folder))
+    say_left_out((each for each in beside if each not in named and each.is_file()), "they have no labels.")
+    return first.names, {"train": trained, "val": held_out, "test": tested or held_out}
 
 
 def _resolved(labels: Labels[_Item]) -> dict[Path, _Item]:
     return {path.resolve(): item for path, item in labels.items.items()}
 
 
-def _without(images: dict[Path, _Item], taken: dict[Path, _Item], split: str) -> list[_Item]:
-    kept = [item for path, item in images.items() if path not in taken]
+def _without(images: dict[Path, _Item], taken: dict[Path, _Item], split: str) -> dict[Path, _Item]:
+    kept = {path: item for path, item in images.items() if path not in taken}
     if len(kept) < len(images):
-        _log.warning(f"Leaving out of {split} the images that another split holds: {len(images) - len(kept)}.")
+        warn(f"Leaving out of {split} the images that another split holds: {len(images) - len(kept)}.")
     return kept
 
 
 class LabelledData(LightningDataModule, ABC, Generic[_Item]):
     """The three splits of a folder with files of labels, or of the synthetic scenes where ``root`` is None."""
+
+    verify = True
 
     def __init__(
         self, root: str | Path | None, labels: str | None, val_labels: str | None, test_labels: str | None
@@ -83,6 +87,7 @@ class LabelledData(LightningDataModule, ABC, Generic[_Item]):
         self.root = None if root is None else Path(root).expanduser()
         self.synthetic = root is None
         self._files = labels, val_labels, test_labels
+        self._is_verified = False
 
     @property
     def tests_on_val(self) -> bool:
@@ -92,6 +97,9 @@ class LabelledData(LightningDataModule, ABC, Generic[_Item]):
     def train_dataloader(self) -> DataLoader[Any]:
         items = self._items("train")
         self._items("val")  # fail now, and not at the first validation
+        if self.verify and not self._is_verified:
+            verify_pictures(list({path: None for images in self._splits[1].values() for path in images}))
+            self._is_verified = True
         return self._loader("train", items)
 
     def val_dataloader(self) -> DataLoader[Any]:
@@ -109,15 +117,20 @@ class LabelledData(LightningDataModule, ABC, Generic[_Item]):
         """A loader of ``items``, or of scenes for ``None``."""
 
     @cached_property
-    def _splits(self) -> tuple[Sequence[str], dict[str, list[_Item]]]:
+    def _splits(self) -> tuple[Sequence[str], dict[str, dict[Path, _Item]]]:
         if (root := self.root) is None:
             return CLASSES, {}
-        return read_splits(lambda name: self._read(root, name), *self._files)
+        names, splits = read_splits(lambda name: self._read(root, name), *self._files)
+        own = {split: list(images) for split, images in splits.items() if split != "test" or images != splits["val"]}
+        say_what_was_found(root, own)
+        return names, splits
 
     def _items(self, split: str) -> list[_Item] | None:
         splits = self._splits[1]
-        if self.synthetic or splits[split]:
-            return splits.get(split)
+        if self.synthetic:
+            return None
+        if splits[split]:
+            return list(splits[split].values())
         if split != "train" and self._files[1] is None:
             raise ValueError(
                 f"Every fifth image is for validation, but there are only {len(splits['train'])} to split. "
@@ -155,30 +168,27 @@ def choose_file(root: Path, name: str | None, *patterns: str) -> Path:
     return files[0]
 
 
-def read_text(file: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows' Western encoding, with or without a byte-order mark."""
-    data = file.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
 class ImageFinder:
     """Finds the images that ``file`` names, whatever system wrote the names.
 
     All come from the first of ``folders`` that holds any of ``names``, so a namesake elsewhere never
     stands in for a missing image. Absolute names are placed in this way for each of their folders.
+
+    Args:
+        by_name: Where no folder holds any, an image is the only file of its name below them.
     """
 
-    def __init__(self, file: Path, folders: Iterable[Path], names: Iterable[str]) -> None:
-        self._file = file
+    def __init__(self, file: Path, folders: Iterable[Path], names: Iterable[str], *, by_name: bool = False) -> None:
+        self._file, self._goes_by_name = file, by_name
         self._folders = [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
         self._listings: dict[Path, dict[str, Path]] = {}
         groups: dict[tuple[str, ...] | None, list[str]] = {}
         for name in names:
             groups.setdefault(_origin(name), []).append(name)
         self._places = {origin: self._place(group) for origin, group in groups.items()}
+        self._claims = Counter(
+            _folded(name) for group in groups.values() for each in set(group) for name in _parts(each)[-1:]
+        )
 
     def find(self, name: str) -> Path:
         searched = self._folders
@@ -187,10 +197,25 @@ class ImageFinder:
             if (path := self._follow(folder, _parts(name)[skipped:])).is_file():
                 return path
             searched = [folder]
+        elif self._goes_by_name and (namesakes := self._by_name.get(last := _folded("".join(_parts(name)[-1:])))):
+            if len(namesakes) == self._claims[last] == 1:
+                return next(iter(namesakes.values()))
+            raise FileNotFoundError(
+                f"{self._file} names the image {name}, which is not there, and its name alone is not unique: see "
+                f"{examples(namesakes.values())}. Give each image's path from {searched[0]}."
+            )
         raise FileNotFoundError(
             f"{self._file} names the image {name}, which is not in {' or '.join(map(str, searched))}"
             f"{', where others of its images are' if place else ''}. Restore the image, or remove its labels."
         )
+
+    @cached_property
+    def _by_name(self) -> dict[str, dict[Path, Path]]:
+        tell(f"The paths in {self._file} lead to no image, so images are looked for by their names alone.")
+        found: dict[str, dict[Path, Path]] = {}
+        for file in (file for folder in self._folders for file in files_below(folder)):
+            found.setdefault(_folded(file.name), {}).setdefault(file.resolve(), file)
+        return found
 
     def _place(self, names: list[str]) -> tuple[Path, int] | None:
         """The folder that holds the images, and how many of a name's first parts to skip there."""
@@ -225,4 +250,4 @@ def _origin(name: str) -> tuple[str, ...] | None:
 
 def _folded(name: str) -> str:
     """Windows ignores case, and macOS writes an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return composed(name).casefold()

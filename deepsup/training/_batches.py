@@ -8,10 +8,13 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from .._batch_labels import labels_among
 from .._lightning_private import as_the_loop_would, running_loaders
+from ..supervision._criterion import DeepSupervisionLoss, specs_of
 from ..supervision._errors import SupervisionError, listing
 from ..supervision._inputs import as_call
 from ..supervision._nested import as_arguments, tensors_in
+from ..supervision._traits import Traits
 from ._packages import ModuleBase
 
 
@@ -34,6 +37,19 @@ def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any
         inputs, targets = batch, None
     # DataLoader turns tuples into lists, so a list is several arguments unless forward takes it as one.
     return (tuple(inputs) if isinstance(inputs, list) and len(_required(forward)) != 1 else inputs), targets
+
+
+def only_labels(targets: Any, criterion: DeepSupervisionLoss) -> Any:
+    """Without further items, such as file names, if no term names one and each loss is known to need one tensor."""
+    if isinstance(targets, Tensor):
+        return targets
+    for term, spec in zip(criterion.terms, specs_of(criterion), strict=True):
+        traits, home = Traits(term.loss), type(term.loss).__module__.partition(".")[0]
+        takes_a_tensor = traits.is_torchs or traits.is_ours or home in ("monai", "segmentation_models_pytorch")
+        is_plain = spec.teacher is not None or (spec.target is None and spec.rescale != "given" and takes_a_tensor)
+        if not is_plain or spec.mask is not None or spec.per_sample:
+            return targets
+    return labels_among(targets)
 
 
 def count_samples(inputs: Any, heads: list[Any]) -> int:

@@ -44,13 +44,20 @@ def _on_copies(network: nn.Module, *call: Any) -> Any:
 
 
 def _first_call(network: nn.Module, infer: Callable[[], Any]) -> Callable[[], Any]:
-    """The first call that ``infer`` makes of the network: one window of many, say."""
+    """The first call of the network that succeeds inside ``infer``: one window of many, say."""
+    calls: list[Any] = []
 
-    def stop(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        raise _Called(partial(_on_copies, network, arguments, keywords))
+    def note(_: nn.Module, *call: Any) -> None:
+        calls[:] = map_tensors(torch.clone, call)
+
+    def stop(*_: Any) -> None:
+        raise _Called(partial(_on_copies, network, *calls))
 
     try:
-        with network.register_forward_pre_hook(stop, with_kwargs=True, prepend=True):
+        with (
+            network.register_forward_pre_hook(note, with_kwargs=True, prepend=True),
+            network.register_forward_hook(stop),
+        ):
             infer()
     except _Called as called:
         first: Callable[[], Any] = called.args[0]

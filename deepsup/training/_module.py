@@ -64,7 +64,7 @@ class ModuleMixin(ModuleBase):
             given the length of the run.
         scheduler_interval: When the scheduler steps. By default at each step if it spans the run or is cyclic,
             and else at each epoch.
-        metrics: torchmetrics for the main head: one, a list, a dict or a collection.
+        metrics: torchmetrics or MONAI's, for the main head: one, a list, a dict or a collection.
         metric_heads: Patterns of further heads to score with ``metrics``.
         metrics_at: ``"target"`` enlarges a coarse head to its labels for the metrics. ``"head"`` shrinks the labels,
             as for the loss. ``None`` is ``"head"``, with a :class:`SupervisionWarning` where labels shrink, unless
@@ -162,7 +162,7 @@ class ModuleMixin(ModuleBase):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, targets = self.split_batch(batch)
-        arguments = as_arguments(inputs)
+        arguments, targets = as_arguments(inputs), _batches.only_labels(targets, self.criterion)
         self._inputs = self._inputs or _record.describe_inputs(arguments)
         total: Tensor = self.criterion(_outputs(self, partial(call, self, arguments), arguments), targets)
         return total
@@ -252,6 +252,7 @@ class ModuleMixin(ModuleBase):
         keeper, trainer = self._keeper(), trainer_of(self)
         real = batch if trainer is None else _batches.without_padding(self, batch, batch_idx, dataloader_idx)
         inputs, targets = self.split_batch(batch if real is None else real)
+        targets = _batches.only_labels(targets, self.criterion)
         outputs = inferred(self, as_arguments(inputs), all_heads=True)  # on padding too: under FSDP all ranks must run
         if real is None:
             return None

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,17 +15,30 @@ from ..supervision._patterns import covered
 from ..supervision._ranks import from_every_rank
 from ..supervision._tree import Node
 from ._loss_means import LossMeans
+from ._metric_forms import for_torchmetrics
 from ._metric_inputs import MetricsAt, Pair, pair_for
 from ._metric_labels import check_ignored, guess_at_logits, ignore_too, want_one_column
 from ._metric_ranks import merge_by_hand
+from ._monai_metrics import MonaiMetric, is_monais
 
-Metrics = Metric | MetricCollection | Mapping[str, Metric] | Sequence[Metric]
+
+class _Monais(Protocol):
+    def aggregate(self) -> Any: ...
+
+
+Metrics = Metric | _Monais | MetricCollection | Mapping[str, Metric | _Monais] | Sequence[Metric | _Monais]
 
 
 def as_collection(metrics: Metrics | None) -> MetricCollection | None:
     if metrics is None or isinstance(metrics, MetricCollection):
         return metrics
-    members: Any = dict(metrics) if isinstance(metrics, Mapping) else metrics
+    members: Any = dict(metrics) if isinstance(metrics, Mapping) else [metrics] if is_monais(metrics) else metrics
+    if isinstance(members, Sequence) and any(map(is_monais, members)):
+        if len(named := {type(member).__name__: member for member in members}) < len(members):
+            raise ValueError("Two of the metrics are of one class. Give them as a dict, with a name for each.")
+        members = named
+    if isinstance(members, dict):
+        members = {name: MonaiMetric(member) if is_monais(member) else member for name, member in members.items()}
     return MetricCollection(members, compute_groups=False) if isinstance(members, Metric) or members else None
 
 
@@ -138,6 +151,7 @@ class Scores:
                 inputs = pair.unmasked(is_flat=pair.mask is not None and want_one_column(self._metrics_of(node.label)))
             if inputs is not None and len(inputs) == 2 and all(isinstance(each, Tensor) for each in inputs):
                 self._leave_out_void(node, pair, inputs[1])
+                inputs = self._in_their_forms(node, pair, *inputs)
                 inputs = self._as_probabilities(node, pair, inputs[0]), inputs[1]
             if inputs is not None:
                 self._metrics_of(node.label).update(*inputs)
@@ -161,6 +175,15 @@ class Scores:
         for index in {void, *(traits.ignore_index_of_a_part for traits in pair.losses)}:
             if index is not None:
                 check_ignored(metrics, target, index, warn)
+
+    def _in_their_forms(self, node: Node, pair: Pair, head: Tensor, labels: Tensor) -> Any:
+        metrics, is_prepared = self._metrics_of(node.label), self._scoring.own_inputs is not None
+        activation = next(filter(None, (traits.activation for traits in pair.losses)), None)
+        activation = activation if not is_prepared or head is pair.head else None
+        for metric in metrics.values(copy_state=False):
+            if isinstance(metric, MonaiMetric):
+                metric.activation, metric.is_prepared = activation, is_prepared
+        return for_torchmetrics(metrics, head, labels, activation)
 
     def _as_probabilities(self, node: Node, pair: Pair, head: Tensor) -> Tensor:
         is_unchanged = self._scoring.own_inputs is None or head is pair.head

@@ -74,6 +74,7 @@ _WRITERS = {
     None: _bsds500,
     "hed_bsds500": _bsds500,
     "unet2d": _pictures,
+    "smp_unet": _pictures,
     "unet3d": _volumes,
     "hourglass": _deeplabcut,
     "grid_detector": _coco,

@@ -106,7 +106,7 @@ def lay_out(folder, typed, run):
             (checkpoint,) = folder.glob(f"runs/**/{Path(path).name}")
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(checkpoint, folder / path)
-    for key in ("data.root", "data.val_root"):
+    for key in ("data.root", "data.val_root", "data.test_root"):
         if (path := value_of(key, typed.words) or "").startswith("path/to/"):
             write_data(typed.experiment, folder / path)
     if path := value_of("input", typed.words):
@@ -124,6 +124,9 @@ def shorter(words):
     if (value_of("data.patch_size", words) or "").count(",") == 2:
         more += ["data.batch_size=1", "trainer.limit_train_batches=1", "trainer.limit_val_batches=1", "test=false"]
     return more
+
+
+_PRETRAINED = {"experiment=hed_bsds500", "model=hed_resnet18", "experiment=smp_unet"}
 
 
 def random_weights():
@@ -170,7 +173,7 @@ def deepsup(folder, words):
     if value_of("trainer.devices", arguments) or value_of("hydra/launcher", words):
         together(folder, ([script, *arguments], NO_GPU))
     else:
-        prepare = random_weights if {"experiment=hed_bsds500", "model=hed_resnet18"} & set(words) else None
+        prepare = random_weights if _PRETRAINED & set(words) else None
         result = command(folder, name, *arguments, prepare=prepare)
         check(result.code, result.out + result.err)
 

@@ -34,7 +34,8 @@ FILES = {
     ],
 )
 def test_splits(val, test, expected):
-    assert read_splits(FILES.get, None, val, test) == (["a"], expected)
+    names, splits = read_splits(FILES.get, None, val, test)
+    assert (names, {split: list(items.values()) for split, items in splits.items()}) == (["a"], expected)
 
 
 def test_splits_must_agree_on_names():

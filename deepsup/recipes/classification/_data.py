@@ -1,8 +1,6 @@
 """Pictures with one class each."""
 
 import itertools
-import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,15 +9,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2 import functional as T
 
-from deepsup.recipes._files import read_image
+from deepsup.recipes._files import warn
 from deepsup.recipes._labels import LabelledData, Labels
 from deepsup.recipes._loading import make_loader
+from deepsup.recipes._pictures import read_image
 from deepsup.recipes._scenes import draw_scene
 from deepsup.recipes.classification._listings import read_classes, split_folder
 
 _Item = tuple[Path, int]
 _SCENES = {"train": 2048, "val": 512, "test": 512}
-_log = logging.getLogger(__name__)
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which most pretrained networks expect
 
 
@@ -36,6 +34,7 @@ class ClassificationData(LabelledData[_Item]):
         shift: Training moves a picture by up to this share of its side.
         flip: Whether training mirrors half of the pictures.
         cache: Keep every picture in memory, at 12 bytes a pixel.
+        verify: Read every picture before training, so that a broken one is named at once.
 
     >>> [tuple(part.shape) for part in next(iter(ClassificationData(batch_size=2).val_dataloader()))]
     [(2, 3, 32, 32), (2,)]
@@ -56,6 +55,7 @@ class ClassificationData(LabelledData[_Item]):
         cache: bool = False,
         batch_size: int = 64,
         num_workers: int = 0,
+        verify: bool = True,
     ) -> None:
         names = {"train": labels, "val": val_labels, "test": test_labels}
         if root is not None:
@@ -64,7 +64,7 @@ class ClassificationData(LabelledData[_Item]):
         if not 0 <= shift < 1:
             raise ValueError(f"data.shift is a share of the side: from 0 to below 1, not {shift}.")
         self.size, self.mean, self.std, self.shift, self.flip = size, list(mean), list(std), shift, flip
-        self.cache, self.batch_size, self.num_workers = cache, batch_size, num_workers
+        self.cache, self.batch_size, self.num_workers, self.verify = cache, batch_size, num_workers, verify
         self._names: list[str] = []
 
     @property
@@ -88,16 +88,12 @@ class ClassificationData(LabelledData[_Item]):
         if len(self._names) < 2:
             raise ValueError(f"{root / (name or '')} has only the class {self._names[0]!r}. Give it two or more.")
         if len({label.casefold().removesuffix(".0") for label in found}) < len(found):
-            _log.warning(f"Some classes of {root / (name or '')} differ only in case, or in a '.0'. They stay apart.")
+            warn(f"Some classes of {root / (name or '')} differ only in case, or in a '.0'. They stay apart.")
         numbers = {label: number for number, label in enumerate(self._names)}
         return Labels(self._names, {path: (path, numbers[label]) for path, label in classes.items()})
 
     def _loader(self, split: str, items: list[_Item] | None) -> DataLoader[tuple[Tensor, int]]:
-        samples, trains = _Samples(self, split, items), split == "train"
-        # BatchNorm can't train on a last batch of one picture.
-        own = math.ceil(len(samples) / (self.trainer.world_size if self.trainer else 1))
-        drop_last = trains and own > self.batch_size > 1 and own % self.batch_size == 1
-        return make_loader(samples, self.batch_size, self.num_workers, shuffle=trains, drop_last=drop_last)
+        return make_loader(self, _Samples(self, split, items), self.batch_size, trains=split == "train")
 
 
 class _Samples(Dataset[tuple[Tensor, int]]):

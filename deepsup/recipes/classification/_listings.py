@@ -2,22 +2,28 @@
 
 import csv
 import io
-import logging
 import re
-import unicodedata
 from pathlib import Path
 
-from deepsup.recipes._files import IMAGE_SUFFIXES
-from deepsup.recipes._labels import ImageFinder, choose_file, match_files, read_text
+from deepsup.recipes._files import (
+    IMAGE_SUFFIXES,
+    composed,
+    entries,
+    files_below,
+    folders_in,
+    read_text,
+    say_left_out,
+    split_of,
+    warn,
+)
+from deepsup.recipes._labels import ImageFinder, choose_file, match_files
 
-SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-_log = logging.getLogger(__name__)
 _COLUMNS = (("file", "filename", "file_name", "path", "image"), ("label", "class", "category"))
 
 
 def split_folder(root: Path, split: str) -> str | None:
     """The name of the split's folder, if there is one with class folders in it."""
-    name = next((each.name for each in _folders(root) if each.name.lower() in SPLITS[split] and _folders(each)), None)
+    name = next((each.name for each in folders_in(root) if split_of(each.name) == split and folders_in(each)), None)
     if name is not None and (root / f"{name}.csv").is_file():
         key = "labels" if split == "train" else f"{split}_labels"
         raise ValueError(f"{root} has both folders in {name} and {name}.csv. Set data.{key} to one of the two.")
@@ -38,7 +44,7 @@ def read_classes(root: Path, name: str | None) -> dict[Path, str]:
         return _from_table(choose_file(root, None, "*.csv"), root)
     if tables:
         raise ValueError(f"{root} has both folders and {tables[0].name}. Set data.labels to that file, or to '.'.")
-    inner = [[each.name for each in _folders(folder)] for folder in classes]
+    inner = [[each.name for each in folders_in(folder)] for folder in classes]
     if len(inner[0]) > 1 and inner.count(inner[0]) > 1:
         raise ValueError(
             f"The folders in {root} look like splits, as they hold the same folders. Name them in data.labels and "
@@ -49,36 +55,31 @@ def read_classes(root: Path, name: str | None) -> dict[Path, str]:
 
 def _classes_in(folder: Path) -> list[Path]:
     """Beside two or more classes, a folder that is named like a split is none."""
-    classes = [each for each in _folders(folder) if not _is_split(each)]
+    classes = [each for each in folders_in(folder) if not _is_split(each)]
     if len(classes) < 2:
-        return _folders(folder)
-    for other in (each for each in _folders(folder) if _is_split(each) and not _folders(each)):
-        _log.warning(f"Leaving out {other}, which is named like a split. If it is a class, rename it.")
+        return folders_in(folder)
+    for other in (each for each in folders_in(folder) if _is_split(each) and not folders_in(each)):
+        warn(f"Leaving out {other}, which is named like a split. If it is a class, rename it.")
     return classes
 
 
 def _is_split(folder: Path) -> bool:
-    return any(folder.name.lower() in names for names in SPLITS.values())
-
-
-def _folders(folder: Path) -> list[Path]:
-    found = sorted(folder.iterdir()) if folder.is_dir() else []
-    return [each for each in found if each.is_dir() and _is_visible(each.name)]
-
-
-def _is_visible(name: str) -> bool:
-    return name[0] != "." and name != "__MACOSX"
+    return split_of(folder.name) is not None
 
 
 def _from_folders(folders: list[Path]) -> dict[Path, str]:
     classes: dict[Path, str] = {}
+    others = [entry for folder in folders[:1] for entry in entries(folder.parent) if entry.is_file()]
     for folder in folders:
-        visible = [file for file in sorted(folder.rglob("*")) if all(map(_is_visible, file.relative_to(folder).parts))]
-        if not (pictures := [file for file in visible if file.suffix.lower() in IMAGE_SUFFIXES]):
-            _log.warning(f"Leaving out {folder}, which has no file that ends in {', '.join(IMAGE_SUFFIXES)}.")
-        classes |= dict.fromkeys(pictures, unicodedata.normalize("NFC", folder.name))
+        files = sorted(files_below(folder))
+        if not (pictures := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]):
+            warn(f"Leaving out {folder}, which has no file that ends in {', '.join(IMAGE_SUFFIXES)}.")
+        classes |= dict.fromkeys(pictures, composed(folder.name))
+        homes = {picture.parent for picture in pictures}  # what lies beside a picture is named later
+        others += [file for file in files if file.parent not in homes]
     if not classes:
         raise FileNotFoundError("There is no folder of pictures. Give each class one, or list them in a CSV file.")
+    say_left_out(others, "they are no pictures in a class's folder.")
     return classes
 
 
@@ -94,7 +95,7 @@ def _from_table(file: Path, root: Path) -> dict[Path, str]:
     if columns[0] is None or columns[1] is None or len(rows) < 2:
         raise ValueError(f"{file} needs the columns 'file' and 'label', and a row for each picture, but has {header}.")
     if "split" in header:
-        _log.warning(f"The column 'split' of {file} is not read. Give each split a file, as in data.test_labels.")
+        warn(f"The column 'split' of {file} is not read. Give each split a file, as in data.test_labels.")
     pairs = []
     for line, cells in rows[1:]:
         cells += [""] * (len(header) - len(cells))
@@ -102,9 +103,9 @@ def _from_table(file: Path, root: Path) -> dict[Path, str]:
             raise ValueError(
                 f"{file}, line {line} needs one file and one label. Quote a cell that has a {delimiter!r}."
             )
-        pairs.append((line, cells[columns[0]], unicodedata.normalize("NFC", cells[columns[1]])))
+        pairs.append((line, cells[columns[0]], composed(cells[columns[1]])))
     folders = [root, file.parent, root / "images", root / file.stem]
-    finder = ImageFinder(file, folders, [name for _, name, _ in pairs])
+    finder = ImageFinder(file, folders, [name for _, name, _ in pairs], by_name=True)
     classes: dict[Path, str] = {}
     for line, name, label in pairs:
         if classes.setdefault(path := finder.find(name), label) != label:

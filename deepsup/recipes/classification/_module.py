@@ -9,8 +9,9 @@ from torch import nn
 from torchmetrics.classification import MulticlassAccuracy
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes._files import IMAGE_SUFFIXES
 from deepsup.recipes._metrics import beside
+from deepsup.recipes._pictures import read_image
 from deepsup.recipes.classification._data import MEAN, STD, as_input
 
 _WRITTEN = 5  # classes

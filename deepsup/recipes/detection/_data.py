@@ -1,6 +1,5 @@
 """Images with a ragged list of boxes: from COCO JSON, or synthetic."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,15 +9,15 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2.functional import resize
 
 from deepsup.recipes._coco import CocoImage, read_coco
-from deepsup.recipes._files import read_image
+from deepsup.recipes._files import examples, warn
 from deepsup.recipes._labels import LabelledData, Labels, choose_file
 from deepsup.recipes._loading import make_loader
+from deepsup.recipes._pictures import read_image
 from deepsup.recipes._scenes import draw_scene
 from deepsup.recipes.detection._grid import Objects
 
 _Sample = tuple[Tensor, Objects]
 _SCENES = {"train": 2048, "val": 128, "test": 512}
-_log = logging.getLogger(__name__)
 
 
 class DetectionData(LabelledData[CocoImage]):
@@ -67,11 +66,16 @@ class DetectionData(LabelledData[CocoImage]):
         return len(self.class_names)
 
     def _read(self, root: Path, name: str | None) -> Labels[CocoImage]:
-        return _read_boxes(choose_file(root, name, "*.json", "annotations/*.json"), root)
+        file = choose_file(root, name, "*.json", "annotations/*.json")
+        labels = _read_boxes(file, root)
+        used = {annotation.category for image in labels.items.values() for annotation in image.annotations}
+        if name == self._files[0] and (empty := [each for i, each in enumerate(labels.names) if i not in used]):
+            warn(f"{file} has no box of {examples(map(repr, empty))}. Each stays a class, which nothing can learn.")
+        return labels
 
     def _loader(self, split: str, items: list[CocoImage] | None) -> DataLoader[_Sample]:
         samples = _Samples(split, items, self.size, self.crop, self.flip)
-        return make_loader(samples, self.batch_size, self.num_workers, shuffle=split == "train", collate_fn=_collate)
+        return make_loader(self, samples, self.batch_size, trains=split == "train", collate_fn=_collate)
 
 
 class _Samples(Dataset[_Sample]):
@@ -108,9 +112,7 @@ def _read_boxes(file: Path, root: Path) -> Labels[CocoImage]:
     if flat := [image.path for image, box in boxes if box is not None and image.cut(box) is None]:
         if len(flat) == len(boxes):
             raise ValueError(f"No box in {file} has any area inside its image. Write x, y, width and height in pixels.")
-        _log.warning(
-            f"Leaving out the boxes without area inside their image in {file}: {len(flat)}, the first in {flat[0]}."
-        )
+        warn(f"Leaving out the boxes without area inside their image in {file}: {len(flat)}, the first in {flat[0]}.")
     return Labels([category.name for category in coco.categories], {image.path: image for image in coco.images})
 
 

@@ -11,8 +11,9 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import resize
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes._files import IMAGE_SUFFIXES
 from deepsup.recipes._metrics import beside
+from deepsup.recipes._pictures import read_image
 from deepsup.recipes.detection._grid import Objects, find_objects
 from deepsup.recipes.detection._metric import BoxMAP
 

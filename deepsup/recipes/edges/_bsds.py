@@ -2,7 +2,6 @@
 
 import tarfile
 import tempfile
-import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,13 @@ import torch
 from torch import Tensor
 
 from deepsup._extras import require
-from deepsup.recipes._files import IMAGE_SUFFIXES, image_size, list_files
+from deepsup.recipes._files import IMAGE_SUFFIXES
+from deepsup.recipes._masks import read_mask
+from deepsup.recipes._pictures import image_size
 
 URL = "https://www2.eecs.berkeley.edu/Research/Projects/CS/vision/grouping/BSR/BSR_bsds500.tgz"
+
+KINDS = IMAGE_SUFFIXES, (".mat", *IMAGE_SUFFIXES, ".gif")
 
 _LEVELS = (".", "data", "BSDS500/data", "BSR/BSDS500/data", "BSR_bsds500/BSR/BSDS500/data")
 
@@ -46,26 +49,16 @@ def download(url: str, root: Path) -> None:
         data.rename(root / "BSR/BSDS500/data")
 
 
-def list_split(data: Path, split: str) -> list[tuple[Path, Path]]:
-    """Each image of a split, with the file of its boundaries."""
-    folder = data / "groundTruth" / split
-    images = list_files(data / "images" / split, IMAGE_SUFFIXES)
-    labels = {_name(path): path for path in list_files(folder, (".mat",))}
-    for image in images:
-        if _name(image) not in labels:
-            raise FileNotFoundError(
-                f"{image} has no boundaries. Add {folder / (image.stem + '.mat')}, or remove the image."
-            )
-    return [(image, labels[_name(image)]) for image in images]
-
-
-def _name(path: Path) -> str:
-    """macOS writes an accent apart from its letter, and other systems as one character."""
-    return unicodedata.normalize("NFC", path.stem)
-
-
 def read_boundaries(path: Path) -> Tensor:
-    """The boundaries that each person drew, as ``(people, H, W)`` booleans."""
+    """The boundaries that each person drew, as ``(people, H, W)`` booleans. A picture is one person's."""
+    if path.suffix.lower() != ".mat":
+        mask = read_mask(path)
+        edges = mask.values != 0 if mask.white is None else mask.white
+        if (mask.white is None and len(mask.values[edges].unique()) > 1) or edges.float().mean() > 0.5:
+            raise ValueError(
+                f"{path} is no map of edges in one colour on black. Save 0 for ground and 255 for an edge."
+            )
+        return edges[None]
     loadmat = require("scipy.io", "recipes").loadmat
     try:
         people = loadmat(path)["groundTruth"].flat

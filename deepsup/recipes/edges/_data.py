@@ -1,6 +1,8 @@
 """Images with boundaries: BSDS500's photographs, or synthetic scenes."""
 
+import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -10,9 +12,11 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from deepsup.recipes._files import read_image
+from deepsup.recipes._layouts import read_layout
 from deepsup.recipes._loading import make_loader
+from deepsup.recipes._pictures import read_image
 from deepsup.recipes._scenes import draw_scene
+from deepsup.recipes._splits import say_what_was_found, split_fold, verify_pictures
 from deepsup.recipes.edges import _bsds
 
 Sample = dict[str, Tensor]
@@ -21,14 +25,14 @@ UNSURE = 2  # the label of a pixel that too few people marked; 0 is ground and 1
 
 
 class EdgeData(pl.LightningDataModule):
-    """BSDS500, or synthetic scenes when ``root`` is None.
+    """BSDS500 or a folder like it, or synthetic scenes when ``root`` is None.
 
     A batch has ``image``, ``(B, 3, H, W)`` in [0, 1], and ``edges``, ``(B, 1, H, W)``: 1 where enough people
     marked the pixel, 0 where nobody did, and 2, which the loss should ignore, in between. Validation and test
     batches hold whole images, and also ``boundaries``, ``(B, people, H, W)``.
 
     Args:
-        root: the folder of the official archive, at any of its levels.
+        root: the folder of the official archive, at any of its levels, or one with images and pictures of their edges.
         download: fetch the archive from ``url`` into ``root``, unless the data is there.
         batch_size: photographs differ in size, so they are validated and tested one at a time.
         size: the side of a training crop, and of a scene.
@@ -78,13 +82,14 @@ class EdgeData(pl.LightningDataModule):
     @property
     def tests_on_val(self) -> bool:
         """Whether the folder has no test images, so that testing scores the validation split."""
-        return self.root is not None and not (self._folder(self.root) / "images/test").is_dir()
+        return self.root is not None and "test" not in self._files
 
     def setup(self, stage: str) -> None:
         for split in {"fit": ("train", "val"), "validate": ("val",)}.get(stage, ("test",)):
             self._dataset(split)
-        if stage == "fit" and self.root is not None and not self.tests_on_val:
-            _bsds.list_split(self._folder(self.root), "test")  # a missing file is better found before training
+        if stage == "fit" and self.root is not None:
+            self._dataset("test")  # a broken file is better found before training
+            verify_pictures([image for files in self._files.values() for image, _ in files])
 
     def train_dataloader(self) -> DataLoader[Sample]:
         return self._loader("train")
@@ -97,7 +102,7 @@ class EdgeData(pl.LightningDataModule):
 
     def _loader(self, split: str) -> DataLoader[Sample]:
         batch_size = self.batch_size if split == "train" or self.synthetic else 1
-        return make_loader(self._dataset(split), batch_size, self.num_workers, shuffle=split == "train")
+        return make_loader(self, self._dataset(split), batch_size, trains=split == "train")
 
     def _dataset(self, split: str) -> Dataset[Sample]:
         if self.root is None:
@@ -105,20 +110,29 @@ class EdgeData(pl.LightningDataModule):
         if split == "test" and self.tests_on_val:
             split = "val"
         if split not in self._splits:
-            files = _bsds.list_split(self._folder(self.root), split)
+            if not (files := self._files.get(split)):
+                raise FileNotFoundError(f"{self.root} has no {split} split. Add one, or give it five images or more.")
             augment = _Augment(self.size, self.zoom) if split == "train" else None
             self._splits[split] = _Photographs(files, self.consensus, augment)
         return self._splits[split]
 
-    @staticmethod
-    def _folder(root: Path) -> Path:
-        data = _bsds.locate(root)
-        if data is None:
-            raise FileNotFoundError(
-                f"{root} does not hold BSDS500: found no images and groundTruth folders in it, or in "
-                "BSR/BSDS500/data below it. Correct data.root, or add data.download=true."
-            )
-        return data
+    @cached_property
+    def _files(self) -> dict[str, list[tuple[Path, Path]]]:
+        assert self.root is not None
+        try:
+            folder, pairs = read_layout(_bsds.locate(self.root) or self.root, _bsds.KINDS)
+        except (FileNotFoundError, ValueError) as error:
+            if _bsds.locate(self.root) is not None:
+                raise
+            raise type(error)(
+                f"{self.root} does not hold BSDS500, which data.download=true fetches, nor images/ with labels/. "
+                + re.sub(r" (Set|Choose) .*data\.images.*", "", str(error))  # segmentation's keys
+            ) from None
+        if "val" not in pairs and "train" in pairs:
+            pairs["train"], pairs["val"] = split_fold(pairs["train"])
+        files = {split: [(pair.images[0], pair.labels) for pair in each] for split, each in pairs.items()}
+        say_what_was_found(folder, {split: [image for image, _ in each] for split, each in files.items()})
+        return files
 
 
 class _Augment:

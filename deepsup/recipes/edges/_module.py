@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes._files import IMAGE_SUFFIXES
 from deepsup.recipes._metrics import beside
+from deepsup.recipes._pictures import read_image
 from deepsup.recipes.edges._metric import BoundaryF, RelaxedF
 from deepsup.recipes.edges._picture import draw_curve
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from deepsup.recipes._files import read_image
 from deepsup.recipes._labels import LabelledData, Labels
 from deepsup.recipes._loading import make_loader
+from deepsup.recipes._pictures import read_image
 from deepsup.recipes._scenes import draw_scene
 from deepsup.recipes.keypoints._heatmaps import draw_heatmaps
 from deepsup.recipes.keypoints._project import read_project
@@ -87,7 +87,7 @@ class KeypointData(LabelledData[list[Subject]]):
 
     def _loader(self, split: str, items: list[list[Subject]] | None) -> DataLoader[_Sample]:
         samples = _Samples(self, split, [subject for image in items or () for subject in image])
-        return make_loader(samples, self.batch_size, self.num_workers, shuffle=split == "train")
+        return make_loader(self, samples, self.batch_size, trains=split == "train")
 
 
 class _Samples(Dataset[_Sample]):

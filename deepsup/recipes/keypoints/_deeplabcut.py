@@ -6,8 +6,9 @@ import math
 import re
 from pathlib import Path
 
-from deepsup.recipes._files import image_size
-from deepsup.recipes._labels import ImageFinder, Labels, read_text
+from deepsup.recipes._files import read_text
+from deepsup.recipes._labels import ImageFinder, Labels
+from deepsup.recipes._pictures import image_size
 from deepsup.recipes.keypoints._subject import Point, Subject, checked_point, refuse_fractions
 from deepsup.recipes.keypoints._window import Window
 

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.recipes._files import IMAGE_SUFFIXES, read_image
+from deepsup.recipes._files import IMAGE_SUFFIXES
 from deepsup.recipes._metrics import beside
+from deepsup.recipes._pictures import read_image
 from deepsup.recipes.keypoints._heatmaps import find_peaks
 from deepsup.recipes.keypoints._metric import KeypointError
 from deepsup.recipes.keypoints._window import Window

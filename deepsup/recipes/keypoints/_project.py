@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from deepsup.recipes._coco import Annotation, CocoImage, read_coco
+from deepsup.recipes._files import files_below, folders_in, say_left_out
 from deepsup.recipes._labels import Labels, choose_file, match_files
 from deepsup.recipes.keypoints._deeplabcut import read_deeplabcut
 from deepsup.recipes.keypoints._subject import Subject, checked_point, refuse_fractions
@@ -17,8 +18,19 @@ def read_project(root: Path, name: str | None, *, crop_to_box: bool) -> Labels[l
     """Each labelled image's subjects, from the file ``name``, or from what ``root`` holds."""
     if name is None and not match_files(root, "CollectedData*.csv") and match_files(root, _PER_VIDEO):
         files = match_files(root, _PER_VIDEO)
+        for video in set(folders_in(files[0].parents[1])) - {file.parent for file in files}:
+            if not video.name.endswith("_labeled"):  # DeepLabCut's own drawings of the labels
+                say_left_out(files_below(video), "their video has no CollectedData CSV file. An .h5 file is not read.")
     else:
         patterns = "CollectedData.csv", "CollectedData*.csv", _PER_VIDEO, "*.json", "annotations/*.json"
+        if (
+            name is None
+            and (tables := match_files(root, "labeled-data/*/CollectedData*.h5"))
+            and not match_files(root, *patterns)
+        ):
+            raise FileNotFoundError(
+                f"{tables[0]} has no CSV file beside it. Write one: pandas.read_hdf(h5).to_csv(csv)."
+            )
         files = [choose_file(root, name, *patterns)]
 
     if files[0].suffix.lower() == ".json":

@@ -1,159 +1,88 @@
-"""A user's folder of images or volumes, each paired with its labels."""
+"""A user's cases, once their headers show that images and labels fit."""
 
-import hashlib
-import unicodedata
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset
-
-from deepsup.recipes._files import IMAGE_SUFFIXES, list_files, read_image, size_and_turn, stem_of
-from deepsup.recipes.segmentation._numbering import Numbering
-from deepsup.recipes.segmentation._volumes import VOLUME_SUFFIXES, check_same_grid, read_volume, volume_shape
-
-_LAYOUTS = (("images", "labels"), ("imagesTr", "labelsTr"))
-_SUFFIXES = {2: IMAGE_SUFFIXES, 3: VOLUME_SUFFIXES}
+from deepsup.recipes._files import is_volume, warn
+from deepsup.recipes._pairing import Pair
+from deepsup.recipes._pictures import Header, read_header
+from deepsup.recipes._splits import copies
+from deepsup.recipes._volumes import check_same_grid, volume_shape
 
 
-@dataclass(frozen=True)
-class Case:
-    """The two files of one example, and the image's shape ``(C, *S)``."""
+class _Extent(NamedTuple):
+    channels: int
+    size: tuple[int, ...]
+    picture: Header | None = None
 
-    image: Path
-    labels: Path
-    shape: tuple[int, ...]
-
-
-class CaseFiles(Dataset[tuple[Tensor, Tensor]]):
-    """Whole cases, the image ``(C, *S)`` and its labels ``(*S,)``. With ``cache``, all are read at once."""
-
-    def __init__(self, cases: list[Case], numbering: Numbering, cache: bool) -> None:
-        self.cases, self.numbering = cases, numbering
-        # A spawned worker would hold a file descriptor open for each tensor; arrays are simply copied.
-        self._kept = [[part.numpy() for part in self._read(case)] for case in cases] if cache else None
-
-    def __len__(self) -> int:
-        return len(self.cases)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        if self._kept is None:
-            return self._read(self.cases[index])
-        image, labels = self._kept[index]
-        return torch.from_numpy(image), torch.from_numpy(labels)
-
-    def _read(self, case: Case) -> tuple[Tensor, Tensor]:
-        return (read_volume if _is_volume(case.image) else read_image)(case.image), self.numbering.read(case.labels)
+    @property
+    def is_turned(self) -> bool:
+        return self.picture is not None and self.picture.orientation != 1
 
 
-def find_cases(root: Path, spatial_dims: int, key: str) -> list[Case]:
-    """The cases under ``root``, the setting ``key``, in sorted order, once their headers show that they fit."""
-    image_folder, label_folder = _folders(root, key)
-    suffixes = _SUFFIXES[spatial_dims]
-    _check_dimensions(image_folder, spatial_dims)
-    images, labels = _by_stem(image_folder, suffixes), _by_stem(label_folder, suffixes)
-    cases: list[Case] = []
+def check_cases(cases: Sequence[Pair], in_channels: int | None) -> tuple[int, ...]:
+    """Refuse files of a case that don't lie over each other. Returns the channels to read of each of its images."""
+    first: tuple[int, ...] = ()
     turned_alone: list[Path] = []
-    for stem, image in images.items():
-        if stem not in labels:
-            raise FileNotFoundError(
-                f"{image} has no labels: {label_folder} holds no file named {stem} with one of the endings "
-                f"{', '.join(suffixes)}. Add that file, or remove the image."
-            )
-        label_file = labels.pop(stem)
-        (shape, turned), (label_shape, labels_turned) = _header(image), _header(label_file)
-        if label_shape[1:] != shape[1:]:
+    with_alpha: list[Path] = []
+    for _, images, labels in cases:
+        extents, mask = [_extent(image) for image in images], _extent(labels)
+        channels = _channels(extents, in_channels)
+        if channels != (first := first or channels):
             raise ValueError(
-                f"{label_file} has the size {label_shape[1:]}, but {image} has {shape[1:]}"
-                f"{' once turned by its EXIF tag' if turned else ''}. "
-                "Export the labels at the image's size and orientation."
+                f"{images[0]} has {sum(channels)} channels, but {cases[0].images[0]} has {sum(first)}. "
+                "Give every case the same channels."
             )
-        cases.append(Case(image, label_file, shape))
-        _check_channels(cases[-1], cases[0])
-        if spatial_dims == 3:
-            check_same_grid(image, label_file)
-        if turned and not labels_turned:
-            turned_alone.append(image)
-    if labels:
-        unused = next(iter(labels.values()))
-        warnings.warn(f"Label files without an image are unused: {len(labels)}, first {unused}.", stacklevel=2)
+        for image, extent in zip(images, extents, strict=True):
+            if mask.size != extent.size:
+                raise ValueError(
+                    f"{labels} has the size {mask.size}, but {image} has {extent.size}"
+                    f"{' once turned by its EXIF tag' if extent.is_turned else ''}. "
+                    "Export the labels at the image's size and orientation."
+                )
+            if extent.picture is None:
+                check_same_grid(image, labels)
+            elif extent.picture.format == "TIFF" and extent.picture.has_alpha and in_channels is None:
+                with_alpha.append(image)
+        if extents[0].is_turned and not mask.is_turned:
+            turned_alone.append(images[0])
+    if in_channels not in (None, sum(first)):
+        raise ValueError(f"data.in_channels is {in_channels}, but {cases[0].images[0]} has {sum(first)}. Leave it out.")
+    if with_alpha:
+        warn(
+            f"The last band of {len(with_alpha):,} TIFFs, such as {with_alpha[0]}, is marked as alpha, and is not "
+            "read. If it is data, count it in data.in_channels."
+        )
     if turned_alone:
         warnings.warn(
             f"Images that an EXIF tag turns, while their masks have none: {len(turned_alone)}, first "
             f"{turned_alone[0]}. If the masks were drawn on the unturned pixels, remove the images' tags.",
             stacklevel=2,
         )
-    return cases
+    return first
 
 
-def check_held_out(train: list[Case], val: list[Case]) -> None:
+def check_held_out(train: Sequence[Pair], held_out: Sequence[Pair], key: str) -> None:
     """Refuse an image that is in both, by content: a copy may have another name, and two images the same."""
-    _check_channels(val[0], train[0])
-    sizes = {case.image.stat().st_size for case in train} & {case.image.stat().st_size for case in val}
-
-    def by_content(cases: list[Case]) -> dict[bytes, Path]:
-        images = (case.image for case in cases if case.image.stat().st_size in sizes)
-        return {hashlib.sha256(image.read_bytes()).digest(): image for image in images}
-
-    trained_on = by_content(train)
-    for content, image in by_content(val).items():
-        if content in trained_on:
-            raise ValueError(
-                f"data.val_root overlaps data.root: {image} is the same image as {trained_on[content]}. "
-                "Keep each case in one of them, or set data.root=null to score without training."
-            )
-
-
-def _check_channels(case: Case, first: Case) -> None:
-    if case.shape[0] != first.shape[0]:
+    for twin, image in copies([case.images[0] for case in train], [case.images[0] for case in held_out]):
         raise ValueError(
-            f"{case.image} has {case.shape[0]} channels, but {first.image} has {first.shape[0]}. "
-            "Give every case the same channels."
+            f"{key} overlaps data.root: {image} is the same image as {twin}. "
+            "Keep each case in one of them, or set data.root=null to score without training."
         )
 
 
-def _folders(root: Path, key: str) -> tuple[Path, Path]:
-    if not root.is_dir():
-        raise FileNotFoundError(f"There is no folder {root}. Check {key}.")
-    folders = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    for images, labels in _LAYOUTS:
-        if images.lower() in folders:
-            return folders[images.lower()], folders.get(labels.lower(), root / labels)
-    raise FileNotFoundError(
-        f"{root} holds neither images/ with labels/ nor imagesTr/ with labelsTr/. "
-        f"Set {key} to the folder that holds the two."
-    )
+def _channels(extents: list[_Extent], stated: int | None) -> tuple[int, ...]:
+    """A grey picture counts as red, green and blue, unless it is one channel of a case."""
+    if len(extents) > 1 or extents[0].picture is None:
+        return tuple(extent.channels for extent in extents)
+    return (stated or (3 if extents[0].channels == 1 else extents[0].channels),)
 
 
-def _check_dimensions(folder: Path, spatial_dims: int) -> None:
-    names = [path.name.lower() for path in folder.iterdir()]
-    found = [dims for dims, suffixes in _SUFFIXES.items() if any(name.endswith(suffixes) for name in names)]
-    if found and spatial_dims not in found:
-        raise FileNotFoundError(
-            f"{folder} holds only {found[0]}D files, but data.patch_size has {spatial_dims} sides. "
-            f"Use experiment=unet{found[0]}d, or give it {found[0]} sides."
-        )
-
-
-def _by_stem(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for path in list_files(folder, suffixes):
-        # macOS spells an accent in a file's name as two characters, and other systems as one.
-        stem = unicodedata.normalize("NFC", stem_of(path, suffixes))
-        if files.setdefault(stem, path) != path:
-            raise ValueError(f"{files[stem]} and {path} are both the case {stem}. Remove or rename one.")
-    return files
-
-
-def _is_volume(path: Path) -> bool:
-    return path.name.lower().endswith(VOLUME_SUFFIXES)
-
-
-def _header(path: Path) -> tuple[tuple[int, ...], bool]:
-    """The shape ``(C, *S)``, and whether an EXIF tag turns the picture."""
-    if _is_volume(path):
-        return volume_shape(path), False
-    size, turned = size_and_turn(path)
-    return (3, *size), turned
+def _extent(path: Path) -> _Extent:
+    if is_volume(path):
+        channels, *size = volume_shape(path)
+        return _Extent(channels, tuple(size))
+    header = read_header(path)
+    return _Extent(header.bands, header.size, header)

@@ -1,15 +1,20 @@
-"""How a data set's label files number its classes."""
+"""How the values in a data set's label files become class numbers."""
 
-import itertools
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from deepsup.recipes.segmentation._masks import Colour, Mask, read_mask
-from deepsup.recipes.segmentation._volumes import VOLUME_SUFFIXES, read_label_volume
+from deepsup.recipes._files import examples, tell, warn
+from deepsup.recipes._masks import Colour, Mask, packed, read_mask, unpacked
+from deepsup.recipes._splits import read_each
+from deepsup.recipes.segmentation._legend import Legend
+
+_MOST_MAPPED = 256  # values or colours; more come from smoothed edges, or number the objects
+_USUAL_VOIDS = (255, 65535)
 
 
 @dataclass(frozen=True)
@@ -17,47 +22,148 @@ class Numbering:
     """One way to read all of a data set's label files.
 
     Args:
-        white_is_one: black and white masks mean 0 and 1.
-        by_colour: so do black and white palette masks, whatever their indices.
+        values: What the files hold for each class: a number, or a colour as ``0xRRGGBB``.
+        names: Those that are known, by such a value.
+        white_is_one: Black and white masks mean 0 and 1.
+        by_colour: So do black and white palette masks, whatever their indices.
+        ignores_others: Whatever is not among ``values`` is ``ignore_index``, and no fault.
     """
 
-    num_classes: int
+    values: tuple[int, ...]
     ignore_index: int | None
-    white_is_one: bool
-    by_colour: bool
+    names: dict[int, str]
+    are_colours: bool = False
+    white_is_one: bool = False
+    by_colour: bool = False
+    ignores_others: bool = False
 
     @classmethod
-    def stated(cls, num_classes: int, ignore_index: int | None) -> "Numbering":
+    def stated(cls, num_classes: int, ignore_index: int | None, legend: Legend | None) -> "Numbering":
         """Without a look at the files: with two classes, white can only be the second."""
-        return cls(num_classes, ignore_index, white_is_one=num_classes == 2, by_colour=num_classes == 2)
+        names, is_binary = {} if legend is None else legend.by_value, num_classes == 2
+        return cls(tuple(range(num_classes)), ignore_index, names, white_is_one=is_binary, by_colour=is_binary)
 
     @classmethod
-    def counted(cls, paths: Sequence[Path], ignore_index: int | None) -> "Numbering":
+    def listed(cls, label_values: Sequence[object], ignore_index: int | None, legend: Legend | None) -> "Numbering":
+        """By ``data.label_values``."""
+        numbers = [value for value in label_values if isinstance(value, int)]
+        colours = [packed(value) for value in label_values if isinstance(value, Sequence) and _is_colour(value)]
+        values = tuple(numbers or colours)
+        if len(set(values)) != len(label_values) or len(values) < 2:
+            raise ValueError(
+                "data.label_values has a different entry for each of two or more classes: all whole numbers, or all "
+                f"colours such as [255,0,0]. Got {list(label_values)}."
+            )
+        if ignore_index in range(len(values)) and values[ignore_index] != ignore_index:
+            raise ValueError(
+                f"data.ignore_index={ignore_index} is the number that data.label_values gives to "
+                f"{label_values[ignore_index]}. Set it to one that no class has, such as 255."
+            )
+        names = {} if legend is None else legend.by_colour if colours else legend.by_value
+        return cls(values, ignore_index, names, are_colours=bool(colours), ignores_others=ignore_index is not None)
+
+    @classmethod
+    def counted(cls, paths: Sequence[Path], ignore_index: int | None, legend: Legend | None) -> "Numbering":
         """From reading every file. White is a class only if no file shows any other."""
-        masks = {path: _distinct(_read(path)) for path in paths}
-        white_is_one = all(mask.white is not None for mask in masks.values())
-        by_colour = all(mask.white is not None for mask in masks.values() if mask.colours)
-        if not by_colour:
+        masks = dict(zip(paths, read_each(lambda path: _distinct(read_mask(path)), paths), strict=True))
+        reading = cls(
+            (),
+            ignore_index,
+            {},
+            are_colours=any(mask.is_colour for mask in masks.values()),
+            white_is_one=all(mask.white is not None for mask in masks.values()),
+            by_colour=all(mask.white is not None for mask in masks.values() if mask.colours),
+        )
+        if not (reading.by_colour or reading.are_colours):
             _check_palettes(masks)
-        reading = cls(0, ignore_index, white_is_one, by_colour)
-        first_seen: dict[int, Path] = {}
+        found: dict[int, Path] = {}
         for path, mask in masks.items():
-            for label in reading._labels(mask).tolist():
-                first_seen.setdefault(label, path)
-        return cls(_count(first_seen, ignore_index), ignore_index, white_is_one, by_colour)
+            for value in reading._stored(mask).tolist():
+                found.setdefault(value, path)
+        if not found.keys() - {0, ignore_index}:
+            raise ValueError(f"The labels in {paths[0].parent} mark nothing but background. Check them.")
+        if reading.are_colours:
+            names = {} if legend is None else legend.by_colour
+            return replace(reading, values=_colours(found, ignore_index, legend), names=names)
+        values = _numbers(found, ignore_index, legend)
+        return replace(reading, values=values, names={} if legend is None else reading._names(masks, legend))
+
+    def with_room_for(self, names: Sequence[str] | None) -> "Numbering":
+        """Where each label is the number of a name, there is a class for each name, also one that no file holds."""
+        if names is None or self.are_colours or not set(self.values) <= set(range(len(names))):
+            return self
+        return replace(self, values=tuple(range(len(names))))
+
+    @property
+    def label_values(self) -> list[int] | list[list[int]]:
+        """As the config states them."""
+        return [list(unpacked(value)) for value in self.values] if self.are_colours else list(self.values)
+
+    def class_names(self, stated: Sequence[str] | None) -> list[str]:
+        """A class without a name goes by what the files hold for it. Namesakes get their numbers too."""
+        if stated is not None and len(stated) != len(self.values):
+            raise ValueError(
+                f"data.class_names has {len(stated)} names, but there are {len(self.values)} classes, background "
+                f"included: {examples(self.label_values)}. Name each, or state them in data.label_values."
+            )
+        own = (self.names.get(v) or (f"#{v:06x}" if self.are_colours else str(v)) for v in self.values)
+        counts = Counter(names := list(map(str, stated or own)))
+        return [name if counts[name] == 1 else f"{name} ({number})" for number, name in enumerate(names)]
+
+    def announce(self, names: Sequence[str]) -> None:
+        def entry(number: int, name: str, value: object) -> str:
+            stored = "white" if self.white_is_one and number == 1 else str(value)
+            details = [name] * (name != stored) + [f"stored as {stored}"] * (stored != str(number))
+            return f"{number} ({', '.join(details)})" if details else str(number)
+
+        classes = [entry(i, *each) for i, each in enumerate(zip(names, self.label_values, strict=True))]
+        void = "All other labels are" if self.ignores_others else f"The label {self.ignore_index} is"
+        tell(f"Classes: {', '.join(classes)}." + f" {void} ignored." * (self.ignore_index is not None))
+        for value, name in self.names.items():
+            if name == "ignore" and value in self.values and value != self.ignore_index:
+                warn(f"The label {value} is named 'ignore', but is a class unless you set data.ignore_index={value}.")
 
     def read(self, path: Path) -> Tensor:
         """``(*S,)`` int64, each a class or ``ignore_index``."""
-        labels = self._labels(_read(path))
-        strays = set(labels[(labels < 0) | (labels >= self.num_classes)].unique().tolist())
-        if strays := strays - {self.ignore_index}:
+        mask = read_mask(path)
+        if mask.is_colour and not self.are_colours:
             raise ValueError(
-                f"{path} holds the label {min(strays)}, but the classes are 0 to "
-                f"{self.num_classes - 1}. Raise data.num_classes, or set data.ignore_index={min(strays)}."
+                f"{path} is in colour, where class numbers are expected. Leave data.num_classes out, or list the "
+                "colours, as in 'data.label_values=[[0,0,0],[255,0,0]]'."
             )
-        return labels
+        stored, count = self._stored(mask), len(self.values)
+        if self.values == tuple(range(count)):
+            labels, is_other = stored, (stored < 0) | (stored >= count)
+        else:
+            values, numbers = torch.tensor(self.values).sort()
+            places = torch.bucketize(stored.contiguous(), values).clamp_max_(count - 1)
+            labels, is_other = numbers[places], values[places] != stored
+        if not self.ignores_others and (strays := set(stored[is_other].unique().tolist()) - {self.ignore_index}):
+            raise ValueError(self._stray(path, min(strays)))
+        return labels if self.ignore_index is None else labels.masked_fill(is_other, self.ignore_index)
 
-    def _labels(self, mask: Mask) -> Tensor:
+    def _names(self, masks: dict[Path, Mask], legend: Legend) -> dict[int, str]:
+        """A legend of colours names a label by the colour that it is shown in, if it knows them all."""
+        pairs = (zip(self._stored(mask).tolist(), mask.as_colours().tolist(), strict=True) for mask in masks.values())
+        shown = {value: colour for each in pairs for value, colour in each if value != self.ignore_index}
+        if not legend.by_colour.keys() >= set(shown.values()):
+            return legend.by_value
+        return legend.by_value | {value: legend.by_colour[colour] for value, colour in shown.items()}
+
+    def _stray(self, path: Path, value: int) -> str:
+        if self.values == tuple(range(len(self.values))):
+            return (
+                f"{path} holds the label {value}, but the classes are 0 to {len(self.values) - 1}. "
+                f"Raise data.num_classes, or set data.ignore_index={value}."
+            )
+        return (
+            f"{path} holds {list(unpacked(value)) if self.are_colours else value}, which data.label_values lacks. "
+            "Add it, or set data.ignore_index=255 to ignore all that is not listed."
+        )
+
+    def _stored(self, mask: Mask) -> Tensor:
+        if self.are_colours:
+            return mask.as_colours()
         if mask.white is None or not (self.by_colour if mask.colours else self.white_is_one):
             return mask.values
         if self.ignore_index is None:
@@ -65,15 +171,15 @@ class Numbering:
         return torch.where(mask.values == self.ignore_index, mask.values, mask.white.long())
 
 
-def _read(path: Path) -> Mask:
-    return Mask(read_label_volume(path)) if path.name.lower().endswith(VOLUME_SUFFIXES) else read_mask(path)
+def _is_colour(value: Sequence[object]) -> bool:
+    return len(value) == 3 and all(isinstance(part, int) and 0 <= part <= 255 for part in value)
 
 
 def _distinct(mask: Mask) -> Mask:
     """One pixel of each value, so that a whole data set's masks fit in memory."""
     values = mask.values.unique()
     white = None if mask.white is None else torch.isin(values, mask.values[mask.white].unique())
-    return Mask(values, white, mask.colours)
+    return replace(mask, values=values, white=white)
 
 
 def _check_palettes(masks: dict[Path, Mask]) -> None:
@@ -86,21 +192,46 @@ def _check_palettes(masks: dict[Path, Mask]) -> None:
             if not known & indices:
                 raise ValueError(
                     f"The colour {colour} has the index {min(known)} in {first}, but {min(indices)} in {path}. "
-                    "Indices are class numbers: save every mask with the same palette."
+                    "Indices are class numbers: save every mask with the same palette, or list the colours in "
+                    "data.label_values."
                 )
 
 
-def _count(first_seen: dict[int, Path], ignore_index: int | None) -> int:
-    foreground = sorted(set(first_seen) - {0, ignore_index})
-    if not foreground:
-        folder = next(iter(first_seen.values())).parent
-        raise ValueError(f"The labels in {folder} mark nothing but background. Check them.")
-    numbering = (label for label in itertools.count(1) if label != ignore_index)
-    for found, label in zip(foreground, numbering, strict=False):
-        if found != label:
-            raise ValueError(
-                f"{first_seen[found]} holds the label {found}, but no file holds {label}. If {found} marks "
-                f"unlabelled pixels, set data.ignore_index={found}. Otherwise number the classes "
-                "0, 1, 2, ... in every file, or set data.num_classes."
-            )
-    return foreground[-1] + 1
+def _numbers(found: dict[int, Path], ignore_index: int | None, legend: Legend | None) -> tuple[int, ...]:
+    """Labels without gaps are class numbers. Others are numbered as the legend lists them, or else in order."""
+    labels = sorted({0, *found} - {ignore_index})
+    if (values := _around(labels, ignore_index)) == tuple(range(len(values))):
+        return values
+    if legend is not None and legend.by_value.keys() >= set(labels):
+        return _around([value for value in legend.by_value if value != ignore_index], ignore_index)
+    # Beside class numbers, 255 is more often unlabelled than a class. Among grey levels that lie apart it is white.
+    is_void = labels[-1] in _USUAL_VOIDS and any(label + 1 in labels for label in labels[:_MOST_MAPPED])
+    if labels[0] < 0 or is_void or len(labels) > _MOST_MAPPED:
+        odd = labels[0] if labels[0] < 0 else labels[-1]
+        raise ValueError(
+            f"{found[odd]} holds the label {odd}, beside {examples(label for label in labels if label != odd)} in the "
+            f"data set. If {odd} marks unlabelled pixels, set data.ignore_index={odd}. Otherwise number the classes "
+            "0, 1, 2, ... in every file, or list them in data.label_values."
+        )
+    return values
+
+
+def _colours(found: dict[int, Path], ignore_index: int | None, legend: Legend | None) -> tuple[int, ...]:
+    listed = {} if legend is None else legend.by_colour
+    if strays := [colour for colour in found if colour not in listed] if listed else list(found)[_MOST_MAPPED:]:
+        fault = f"which {legend.source} lacks" if legend and listed else f"one of {len(found):,}"
+        raise ValueError(
+            f"{found[strays[0]]} holds the colour {unpacked(strays[0])}, {fault}. Export the labels without smoothing, "
+            "or list the colours of the classes in data.label_values, and set data.ignore_index=255 for all others."
+        )
+    colours = tuple(listed or sorted(found))
+    if ignore_index in range(len(colours)):
+        tell(f"data.ignore_index={ignore_index} means the colour {unpacked(colours[ignore_index])}.")
+    return colours
+
+
+def _around(values: list[int], ignore_index: int | None) -> tuple[int, ...]:
+    """No class may get the number that is ignored."""
+    if ignore_index is None or not 0 <= ignore_index < len(values):
+        return tuple(values)
+    return (*values[:ignore_index], ignore_index, *values[ignore_index:])

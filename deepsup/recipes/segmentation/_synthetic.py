@@ -12,7 +12,7 @@ from deepsup.recipes._scenes import CLASSES, draw_scene
 
 # By the number of spatial axes.
 SYNTHETIC_CHANNELS = {2: 3, 3: 1}
-SYNTHETIC_CLASSES = {2: 1 + len(CLASSES), 3: 3}
+SYNTHETIC_NAMES = {2: ("background", *CLASSES), 3: ("background", "ball", "box")}
 _COUNTS = {2: {"train": 832, "val": 64, "test": 64}, 3: {"train": 32, "val": 8, "test": 8}}
 
 

@@ -69,7 +69,7 @@ def test_clutter_and_other_spellings_change_nothing(archive):
 @pytest.mark.parametrize(
     ("path", "spoil", "message"),
     [
-        ("groundTruth/val/2.mat", lambda path: path.unlink(), r"2\.jpg has no boundaries"),
+        ("groundTruth/val/2.mat", lambda path: path.unlink(), r"2\.jpg has no labels"),
         ("groundTruth/val/2.mat", lambda path: path.write_bytes(path.read_bytes()[:200]), r"2\.mat is not a"),
         (
             "groundTruth/val/2.mat",
@@ -77,7 +77,7 @@ def test_clutter_and_other_spellings_change_nothing(archive):
             r"2\.mat.*\(5, 6\)",
         ),
         ("images/val/2.jpg", lambda path: path.write_text("<html>"), r"2\.jpg"),
-        ("groundTruth/test/2.mat", lambda path: path.unlink(), r"2\.jpg has no boundaries"),
+        ("groundTruth/test/2.mat", lambda path: path.unlink(), r"2\.jpg has no labels"),
         ("images/val", shutil.rmtree, "val"),
         ("groundTruth", shutil.rmtree, "does not hold BSDS500.*download"),
     ],

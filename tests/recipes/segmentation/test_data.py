@@ -99,7 +99,7 @@ def test_a_stray_label_names_its_file_and_the_setting(pictures, num_classes):
         (lambda root: [path.unlink() for path in root.glob("images/*")], "images has no file"),
         (lambda root: [path.unlink() for path in root.glob("*/[01].png")], "has 4 cases"),
         (lambda root: shutil.rmtree(root / "labels"), "no folder .*labels"),
-        (lambda root: shutil.rmtree(root / "images"), "holds neither images/"),
+        (lambda root: shutil.rmtree(root / "images"), "but no folder of images"),
         (shutil.rmtree, "no folder .*données"),
     ],
 )

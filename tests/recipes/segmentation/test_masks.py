@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
+from deepsup.recipes._masks import read_mask, write_mask
 from deepsup.recipes._scenes import draw_scene
-from deepsup.recipes.segmentation._masks import read_mask, write_mask
 from deepsup.recipes.segmentation._numbering import Numbering
 
 LABELS = draw_scene(1, "train", 48).labels.numpy().astype(np.uint8)
@@ -24,7 +24,11 @@ def read_all(folder, pictures, ignore_index=None, num_classes=None):
     paths = [folder / f"{index}.png" for index in range(len(pictures))]
     for picture, path in zip(pictures, paths, strict=True):
         picture.save(path)
-    numbering = Numbering.stated(num_classes, ignore_index) if num_classes else Numbering.counted(paths, ignore_index)
+    numbering = (
+        Numbering.stated(num_classes, ignore_index, None)
+        if num_classes
+        else Numbering.counted(paths, ignore_index, None)
+    )
     return np.stack([numbering.read(path).numpy() for path in paths])
 
 
@@ -53,14 +57,13 @@ def test_every_way_to_save_class_numbers_reads_alike(tmp_path, name, picture):
 def test_black_and_white_is_background_and_one_class(tmp_path, name, white):
     Image.fromarray((LABELS > 0) * white).save(tmp_path / name)
     assert torch.equal(
-        Numbering.counted([tmp_path / name], None).read(tmp_path / name), torch.tensor(LABELS > 0).long()
+        Numbering.counted([tmp_path / name], None, None).read(tmp_path / name), torch.tensor(LABELS > 0).long()
     )
 
 
 @pytest.mark.parametrize(
     ("name", "picture", "message"),
     [
-        ("colour.png", with_palette(LABELS).convert("RGB"), "is in colour"),
         ("numbers.jpg", Image.fromarray(LABELS), "has lossy"),
         ("greys.jpg", Image.fromarray(np.uint8([0, 128, 128, 128, 255])[LABELS]), "has lossy"),
         ("soft.tif", Image.fromarray(LABELS / np.float32(3)), "holds values that are not whole"),

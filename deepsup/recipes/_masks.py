@@ -1,6 +1,7 @@
-"""Label maps kept as pictures."""
+"""Label maps kept as pictures or volumes."""
 
 import colorsys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from deepsup.recipes._files import is_lossy, load_upright
+from deepsup.recipes._files import is_volume
+from deepsup.recipes._pictures import Stored, load
+from deepsup.recipes._volumes import read_label_volume
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps any run of classes far apart in colour
 _RINGING = 64  # how far lossy compression may move a pixel from black or white
@@ -23,46 +26,77 @@ class Mask:
     """What one label file holds. Whether white is a class depends on the other files too.
 
     Args:
-        values: ``(*S,)`` int64: palette indices, or grey or alpha values.
+        values: ``(*S,)`` int64: palette indices, or grey or alpha values, or colours as ``0xRRGGBB``.
         white: which pixels are white, if all the others are black.
         colours: the palette's entries that are in use, by index.
+        is_colour: whether the values are colours.
     """
 
     values: Tensor
     white: Tensor | None = None
     colours: dict[int, Colour] = field(default_factory=dict)
+    is_colour: bool = False
+
+    def as_colours(self) -> Tensor:
+        if self.is_colour:
+            return self.values
+        if not self.colours:
+            return self.values * packed((1, 1, 1)) if self.white is None else self.white * packed(_WHITE)
+        return torch.tensor([packed(self.colours.get(index, _BLACK)) for index in range(256)])[self.values]
+
+
+def packed(colour: Sequence[int]) -> int:
+    red, green, blue = colour
+    return red << 16 | green << 8 | blue
+
+
+def unpacked(colour: int) -> Colour:
+    return tuple(colour.to_bytes(3, "big"))
 
 
 def read_mask(path: Path) -> Mask:
-    """A palette picture's indices, or else its grey values, or its alpha if only that says anything."""
-    picture = load_upright(path)
-    if (alpha := _alpha_alone(picture)) is not None:
-        values = alpha
-    elif is_lossy(path):
-        values = _black_and_white(np.array(picture.convert("L")), path)
-    elif picture.mode in ("P", "PA"):
+    """A palette picture's indices, or else its grey values or colours, or its alpha if only that says anything."""
+    if is_volume(path):
+        return Mask(read_label_volume(path))
+    header, picture = load(path)
+    if isinstance(picture, Stored):
+        values, is_one_bit = picture.values[..., : header.bands], picture.values.dtype == bool
+    elif (alpha := _alpha_alone(picture)) is not None:
+        values, is_one_bit = alpha, False
+    elif header.is_lossy:
+        values, is_one_bit = _black_and_white(np.array(picture.convert("L")), path), False
+    elif picture.mode in ("P", "PA") and header.format != "GIF":  # writers renumber a GIF's palette
         return _palette_mask(picture)
-    elif len(picture.getbands()) == 1:
-        values = np.array(picture)
     else:
-        values = _grey(np.array(picture.convert("RGB")), path)
+        is_grey = len(picture.getbands()) == 1 and picture.mode != "P"
+        values = np.array(picture) if is_grey else np.array(picture.convert("RGBA"))[..., :3]
+        is_one_bit = picture.mode == "1"
+    values = np.atleast_3d(values)
     if values.dtype.kind == "f" and (values % 1 != 0).any():
         raise ValueError(f"{path} holds values that are not whole numbers. Save class numbers: 0, 1, 2, ...")
-    labels = torch.from_numpy(values.astype(np.int64))
+    if (values != values[..., :1]).any():
+        if values.shape[2] != 3 or values.min() < 0 or values.max() > 255:
+            raise ValueError(f"{path} has bands that differ, and are no 8-bit colours. Save one band of class numbers.")
+        return Mask(torch.from_numpy(values.astype(np.int64) @ [1 << 16, 1 << 8, 1]), is_colour=True)
+    labels = torch.from_numpy(values[..., 0].astype(np.int64, order="C"))
     top, marked = int(labels.max()), labels != 0
-    two_tone = picture.mode == "1" or (top in (0, 255, 65535) and bool((labels[marked] == top).all()))
+    two_tone = is_one_bit or (top in (0, 255, 65535) and bool((labels[marked] == top).all()))
     return Mask(labels, marked if two_tone else None)
 
 
-def write_mask(labels: Tensor, path: Path) -> None:
+def write_mask(labels: Tensor, path: Path, colours: Sequence[Sequence[int]] | None = None) -> None:
     """Save ``(H, W)`` labels as a palette PNG, in colour to the eye and class numbers to a program."""
     if labels.max() > 255:
         Image.fromarray(labels.numpy().astype(np.uint16)).save(path)
         return
     picture = Image.fromarray(labels.numpy().astype(np.uint8))
-    colours = [colorsys.hsv_to_rgb(_GOLDEN_RATIO * label % 1, 0.7, 240) for label in range(1, 256)]
-    picture.putpalette([0, 0, 0, *(round(part) for colour in colours for part in colour)])
+    colours = colours or [_BLACK, *(_own_colour(label) for label in range(1, 256))]
+    picture.putpalette([part for colour in colours[:256] for part in colour])
     picture.save(path)
+
+
+def _own_colour(label: int) -> Colour:
+    return tuple(map(round, colorsys.hsv_to_rgb(_GOLDEN_RATIO * label % 1, 0.7, 240)))
 
 
 def _alpha_alone(picture: Image.Image) -> np.ndarray | None:
@@ -83,15 +117,6 @@ def _palette_mask(picture: Image.Image) -> Mask:
     two_tone = set(colours.values()) <= {_BLACK, _WHITE} and not empty
     white = torch.from_numpy(palette[indices, 0] > 0) if two_tone else None
     return Mask(torch.from_numpy(indices).long(), white, colours)
-
-
-def _grey(colours: np.ndarray, path: Path) -> np.ndarray:
-    if (colours != colours[..., :1]).any():
-        raise ValueError(
-            f"{path} is in colour, which doesn't say each pixel's class number. "
-            "Save it as a palette PNG, or as a grey one with the values 0, 1, 2, ..."
-        )
-    return colours[..., 0]
 
 
 def _black_and_white(grey: np.ndarray, path: Path) -> np.ndarray:

@@ -3,28 +3,10 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from deepsup.recipes._files import IMAGE_SUFFIXES, image_size, list_files, read_image, split_fifths
+from deepsup.recipes._pictures import image_size, read_image
 
 GREY = (np.arange(24, dtype=np.uint8) * 11).reshape(4, 6)
 COLOUR = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)
-
-
-def test_listing_is_sorted_takes_any_case_and_skips_litter(tmp_path):
-    for name in ["b.PNG", "a é.jpg", "._b.PNG", ".c.png", "Thumbs.db", "notes.txt", "v.NII.GZ"]:
-        (tmp_path / name).touch()
-    (tmp_path / "folder.png").mkdir()
-    assert [path.name for path in list_files(tmp_path, IMAGE_SUFFIXES)] == ["a é.jpg", "b.PNG"]
-    assert list_files(str(tmp_path), [".nii.gz"]) == [tmp_path / "v.NII.GZ"]
-
-
-def test_a_missing_or_empty_folder_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"no folder .*nowhere"):
-        list_files(tmp_path / "nowhere", IMAGE_SUFFIXES)
-    with pytest.raises(FileNotFoundError, match=rf"{tmp_path.name} has no file .* It is empty"):
-        list_files(tmp_path, IMAGE_SUFFIXES)
-    (tmp_path / "train").mkdir()
-    with pytest.raises(FileNotFoundError, match="It holds train"):
-        list_files(tmp_path, IMAGE_SUFFIXES)
 
 
 @pytest.mark.filterwarnings("error")
@@ -92,10 +74,6 @@ def test_a_tiff_may_hold_a_preview_but_not_a_stack(tmp_path):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"gone\.png"):
         image_size(tmp_path / "gone.png")
-
-
-def test_every_fifth_item_is_for_validation():
-    assert split_fifths(range(11)) == ([0, 1, 2, 3, 5, 6, 7, 8, 10], [4, 9])
 
 
 @pytest.mark.filterwarnings("error")

@@ -4,11 +4,12 @@ import pytest
 import torch
 from nibabel.orientations import axcodes2ornt, ornt_transform
 
-from deepsup.recipes.segmentation._volumes import (
+from deepsup.recipes._volumes import (
     read_label_volume,
     read_volume,
+    standardised,
     volume_shape,
-    write_label_volume,
+    write_volume,
 )
 
 VOXELS = np.random.default_rng(0).integers(4, size=(4, 5, 6), dtype=np.uint8)
@@ -27,7 +28,7 @@ def test_any_order_of_axes_reads_alike_and_is_written_back_as_it_came(tmp_path, 
     assert volume_shape(path) == (1, 4, 5, 6)
     labels = read_label_volume(path)
     assert torch.equal(labels, torch.tensor(VOXELS).long())
-    write_label_volume(labels, tmp_path / "out.nii.gz", like=path)
+    write_volume(labels, tmp_path / "out.nii.gz", like=path)
     scan, written = nibabel.load(path), nibabel.load(tmp_path / "out.nii.gz")
     assert written.get_data_dtype() == np.uint8
     np.testing.assert_array_equal(written.get_fdata(), scan.get_fdata())
@@ -38,11 +39,11 @@ def test_each_channel_is_standardised_by_itself(tmp_path):
     path = save(tmp_path / "a.nii", np.stack([VOXELS, 900.0 * VOXELS - 50, 0 * VOXELS + 7], axis=-1), "PIL")
     standard = torch.tensor((VOXELS - VOXELS.mean()) / VOXELS.std()).float()
     assert volume_shape(path) == (3, 4, 5, 6)
-    torch.testing.assert_close(read_volume(path), torch.stack([standard, standard, 0 * standard]))
+    torch.testing.assert_close(standardised(read_volume(path)), torch.stack([standard, standard, 0 * standard]))
 
 
 def test_voxels_marked_nan_become_the_mean(tmp_path):
-    volume = read_volume(save(tmp_path / "a.nii", np.float32([[[1, 3, np.nan]]])))
+    volume = standardised(read_volume(save(tmp_path / "a.nii", np.float32([[[1, 3, np.nan]]]))))
     assert volume.flatten().tolist() == [-1, 1, 0]
 
 

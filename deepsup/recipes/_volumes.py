@@ -14,8 +14,6 @@ from torch import Tensor
 
 from deepsup._extras import require
 
-VOLUME_SUFFIXES = (".nii.gz", ".nii")
-
 _MAX_VOXELS = 1_000_000_000
 _SLACK = 0.25  # in voxels: far more than the rounding in headers, and too little to move a label
 
@@ -27,20 +25,38 @@ def volume_shape(path: Path) -> tuple[int, ...]:
         return (int(np.prod(volume.shape[3:])), *(volume.shape[axis] for axis in axes))
 
 
+def ras_affine(path: Path) -> np.ndarray:
+    """From the indices of what ``read_volume`` gives to the scanner's millimetres."""
+    with _opened(path) as volume:
+        turn = require("nibabel", "recipes").orientations.inv_ornt_aff(_orientation(volume), volume.shape)
+    return np.asarray(volume.affine @ turn)
+
+
+def spacing_of(path: Path) -> np.ndarray:
+    """A voxel's sides, in RAS order."""
+    return np.asarray(np.linalg.norm(ras_affine(path)[:3, :3], axis=0))
+
+
 def check_same_grid(scan: Path, labels: Path) -> None:
     """Refuse two volumes of one size whose voxels, once turned to RAS order, lie at different places."""
-    (corners, spacing), (label_corners, _) = _corners(scan), _corners(labels)
-    if not np.linalg.norm(corners - label_corners, axis=1).max() <= _SLACK * spacing:
+    if not np.linalg.norm(_corners(scan) - _corners(labels), axis=1).max() <= _SLACK * spacing_of(scan).min():
         raise ValueError(
-            f"{labels} and {scan} have different affines, so the labels don't lie over the scan. If their arrays "
-            "match voxel for voxel, save the labels with the scan's: nibabel.Nifti1Image(array, scan.affine). "
-            "Otherwise resample them to the scan's grid."
+            f"{labels} and {scan} have different affines, so one doesn't lie over the other. If their arrays "
+            "match voxel for voxel, save the first with the scan's: nibabel.Nifti1Image(array, scan.affine). "
+            "Otherwise resample it to the scan's grid."
         )
 
 
 def read_volume(path: Path) -> Tensor:
-    """``(C, X, Y, Z)`` floats, each channel standardised to mean 0 and deviation 1."""
-    voxels = _voxels(path)
+    """``(C, X, Y, Z)`` floats, as they are stored."""
+    with _opened(path) as volume:
+        voxels = volume.get_fdata(dtype=np.float32).reshape(*volume.shape[:3], -1)
+        voxels = require("nibabel", "recipes").apply_orientation(voxels, _orientation(volume))
+    return torch.from_numpy(np.moveaxis(voxels, -1, 0).copy())
+
+
+def standardised(voxels: Tensor) -> Tensor:
+    """Each channel brought to mean 0 and deviation 1, in place."""
     # Registration tools mark what lies outside the scan with NaN.
     known = voxels.isfinite()
     for channel, mask in zip(voxels, known, strict=True):
@@ -52,7 +68,7 @@ def read_volume(path: Path) -> Tensor:
 
 def read_label_volume(path: Path) -> Tensor:
     """``(X, Y, Z)`` int64."""
-    voxels = _voxels(path)
+    voxels = read_volume(path)
     if len(voxels) != 1:
         raise ValueError(f"{path} has {len(voxels)} channels. Save labels as one volume of class numbers.")
     # A header's scale factor can leave whole numbers slightly off.
@@ -65,33 +81,26 @@ def read_label_volume(path: Path) -> Tensor:
     return labels.long()
 
 
-def write_label_volume(labels: Tensor, path: Path, like: Path) -> None:
-    """Save ``(X, Y, Z)`` labels on the grid of the scan ``like``, so that a viewer lays them over it."""
+def write_volume(values: Tensor, path: Path, like: Path) -> None:
+    """Save labels ``(X, Y, Z)`` or floats ``(C, X, Y, Z)`` on the grid of the scan ``like``, to lie over it."""
     nibabel = require("nibabel", "recipes")
     turns = nibabel.orientations
     with _opened(like) as scan:
         back = turns.ornt_transform(turns.axcodes2ornt("RAS"), _orientation(scan))
-    voxels = turns.apply_orientation(labels.numpy(), back).astype(np.min_scalar_type(int(labels.max())))
+    if values.is_floating_point():
+        voxels = turns.apply_orientation(values.movedim(0, -1).numpy(), back)
+    else:
+        dtype = np.min_scalar_type(int(values.max())) if values.min() >= 0 else np.int32
+        voxels = turns.apply_orientation(values.numpy(), back).astype(dtype)
     volume = type(scan)(voxels, scan.affine, scan.header, dtype=voxels.dtype)
     volume.header["cal_min"] = volume.header["cal_max"] = 0  # the scan's display range would hide labels
     volume.to_filename(path)
 
 
-def _voxels(path: Path) -> Tensor:
-    with _opened(path) as volume:
-        voxels = volume.get_fdata(dtype=np.float32).reshape(*volume.shape[:3], -1)
-        voxels = require("nibabel", "recipes").apply_orientation(voxels, _orientation(volume))
-    return torch.from_numpy(np.moveaxis(voxels, -1, 0).copy())
-
-
-def _corners(path: Path) -> tuple[np.ndarray, float]:
-    """Where the volume's eight corners lie ``(8, 3)``, in RAS order, and the shortest side of a voxel."""
-    with _opened(path) as volume:
-        orientation = _orientation(volume)
-        affine = volume.affine @ require("nibabel", "recipes").orientations.inv_ornt_aff(orientation, volume.shape)
-    ends = [(-0.5, volume.shape[axis] - 0.5) for axis in orientation[:, 0].argsort()]
-    corners = np.array(list(itertools.product(*ends, [1]))) @ affine[:3].T
-    return corners, float(np.linalg.norm(affine[:3, :3], axis=0).min())
+def _corners(path: Path) -> np.ndarray:
+    """Where the volume's eight corners lie, ``(8, 3)``."""
+    ends = [(-0.5, side - 0.5) for side in volume_shape(path)[1:]]
+    return np.asarray(np.array(list(itertools.product(*ends, [1]))) @ ras_affine(path)[:3].T)
 
 
 def _orientation(volume: Any) -> Any:

@@ -1,0 +1,232 @@
+"""The one rule that pairs images with their labels.
+
+A name is a file's path below its folder, without the extension. An image and its labels have the same name once an
+ending that all images share, and one that all their labels share, are taken off.
+"""
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from deepsup.recipes._files import composed, examples, find_files, of_kind, say_left_out, stem_of
+
+_CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's files, one for each channel
+_NUMBER = re.compile(r"(?<![^\W_])\d+(?![^\W_])")
+_LABEL_WORD = re.compile(r"(masks?|labels?|seg|segmentation|gt|annotation|edges?)$", re.IGNORECASE)
+_STATE = "Choose the files with patterns, as in data.images='images/*.jpg' data.labels='masks/*_gt.png'."
+
+Kinds = tuple[tuple[str, ...], tuple[str, ...]]  # the extensions of images, and of labels
+_Name = tuple[str, str]  # a folder, and a stem
+_Named = dict[_Name, tuple[Path, ...]]
+
+
+class Pair(NamedTuple):
+    """One case. It has several images where each channel is a file."""
+
+    name: str
+    images: tuple[Path, ...]
+    labels: Path
+
+
+class _Side(NamedTuple):
+    folder: Path
+    files: list[Path]
+
+    def by_name(self) -> _Named:
+        named: _Named = {}
+        for file in self.files:
+            name = composed(file.parent.relative_to(self.folder).as_posix()), composed(stem_of(file))
+            if name in named and ".gif" not in (file.suffix.lower(), named[name][0].suffix.lower()):
+                raise ValueError(f"{named[name][0]} and {file} are both the case {name[1]}. Remove or rename one.")
+            if name not in named or file.suffix.lower() != ".gif":  # beside another format, a GIF is a preview
+                named[name] = (file,)
+        return named
+
+
+def pair_files(images: Path, labels: Path, kinds: Kinds, *, is_partial: bool = False) -> list[Pair]:
+    """The cases in sorted order. Each place is a folder or a pattern, and the two may be the same.
+
+    Args:
+        is_partial: An image without labels is left out, and no fault.
+    """
+    (image_folder, all_images), (label_folder, all_labels) = find_files(images), find_files(labels)
+    _check_kind(images, all_images, kinds[0])
+    ours, theirs = _apart(of_kind(all_images, kinds[0], images), of_kind(all_labels, kinds[1], labels), image_folder)
+    sides = _Side(image_folder, ours), _Side(label_folder, theirs)
+    top = [_Side(folder, [file for file in files if file.parent == folder]) for folder, files in sides]
+    # Where the top level pairs by itself, sub-folders are as often backups as further cases.
+    pairs = _same_names(*top) if images == image_folder and not is_partial else []
+    is_top = bool(pairs)
+    pairs = pairs or _pairs(*sides, is_partial)
+
+    used = {file for pair in pairs for file in (*pair.images, pair.labels)}
+    below = {file for side in sides for file in side.files if is_top and file.parent != side.folder}
+    say_left_out(below, f"the top level has cases of its own. To take sub-folders too, set data.images='{images}/**'.")
+    say_left_out(set(ours) - used - below, "they have no labels.")
+    if unused := [file for file in theirs if file not in used and file not in below]:
+        warnings.warn(f"Label files without an image are unused: {len(unused)}, first {unused[0]}.", stacklevel=2)
+    say_left_out({*all_images, *all_labels} - {*ours, *theirs}, "they are of another kind.")
+    return pairs
+
+
+def by_case(files: Iterable[Path]) -> dict[Path, tuple[Path, ...]]:
+    """``c_0000.nii.gz`` and ``c_0001.nii.gz`` under the path ``c``. Empty unless all files are numbered so."""
+    cases: dict[Path, list[Path]] = defaultdict(list)
+    for file in sorted(files):
+        found = _CHANNEL.fullmatch(stem_of(file))
+        if found is None or int(found[2]) != len(channels := cases[file.with_name(found[1])]):
+            return {}
+        channels.append(file)
+    return {case: tuple(channels) for case, channels in cases.items()}
+
+
+def channel_files(first: Path, count: int) -> list[Path]:
+    """The files of the case whose first channel is ``first``."""
+    if count < 2:
+        return [first]
+    stem = stem_of(first)
+    files = [first.with_name(f"{stem[:-4]}{number:04}{first.name[len(stem) :]}") for number in range(count)]
+    if not stem.endswith("_0000") or not all(file.is_file() for file in files):
+        raise FileNotFoundError(
+            f"{first} is not the first of {count} files, one for each channel, as the network was trained on. "
+            f"Name them case_0000 to case_{count - 1:04}, and give the first."
+        )
+    return files
+
+
+def _check_kind(place: Path, files: list[Path], suffixes: tuple[str, ...]) -> None:
+    names, wants_volumes = [file.name.lower() for file in files], ".nii" in suffixes
+    other = (".png", ".jpg", ".tif") if wants_volumes else (".nii", ".nii.gz")
+    if not any(name.endswith(suffixes) for name in names) and any(name.endswith(other) for name in names):
+        dims = 2 if wants_volumes else 3
+        raise FileNotFoundError(
+            f"{place} holds only {dims}D files. Use experiment=unet{dims}d, or give data.patch_size {dims} sides."
+        )
+
+
+def _apart(images: list[Path], labels: list[Path], folder: Path) -> tuple[list[Path], list[Path]]:
+    """Where the two lie in one folder, which are which."""
+    ours, theirs = set(images), set(labels)
+    if ours.isdisjoint(theirs):
+        return images, labels
+    if ours - theirs:  # the labels were chosen among them
+        return [file for file in images if file not in theirs], labels
+    if theirs - ours:  # or the images were
+        return images, [file for file in labels if file not in ours]
+    stems = {(file.parent, stem_of(file)) for file in images}
+    has_jpegs = any(file.suffix.lower() in (".jpg", ".jpeg") for file in images)
+    for is_label in (
+        lambda file: _LABEL_WORD.search(stem_of(file)),
+        lambda file: any((file.parent, start) in stems for start, end in _cuts(stem_of(file)) if end),
+        lambda file: has_jpegs and file.suffix.lower() not in (".jpg", ".jpeg"),
+    ):
+        if (found := set(filter(is_label, labels))) and ours - found:
+            return [file for file in images if file not in found], [file for file in labels if file in found]
+    names = examples(file.name for file in images)
+    raise ValueError(f"There is no folder of labels for {folder}, and no name in it shows labels: {names}. {_STATE}")
+
+
+def _same_names(images: _Side, labels: _Side) -> list[Pair]:
+    ours, theirs = images.by_name(), labels.by_name()
+    return [Pair(name[1], ours[name], theirs[name][0]) for name in ours] if ours.keys() <= theirs.keys() else []
+
+
+def _pairs(images: _Side, labels: _Side, is_partial: bool) -> list[Pair]:
+    theirs = labels.by_name()
+    best: list[Pair] = []
+    lone = images.files
+    for ours, are_channels in _readings(images):
+        for matches in _matches(ours, theirs, keep_numbers=are_channels or len(ours) == 1):
+            pairs = [Pair(_case_name(name, match), ours[name], match[1]) for name, match in matches.items()]
+            if len(pairs) == len(ours):
+                return pairs
+            if len(pairs) > len(best):
+                best, lone = pairs, [files[0] for name, files in ours.items() if name not in matches]
+    if best and is_partial:
+        return best
+    seen = f"{best[0].images[0].name} goes with {best[0].labels.name}" if best else f"it has {examples(labels.files)}"
+    raise FileNotFoundError(
+        f"{lone[0]} has no labels in {labels.folder}{f', nor have {len(lone) - 1:,} more' * (len(lone) > 1)}, where "
+        f"{seen}. Add the labels, or remove the image. {_STATE * (not best)}".strip()
+    )
+
+
+def _readings(images: _Side) -> Iterator[tuple[_Named, bool]]:
+    """Each file as an image, and where they are numbered as nnU-Net's, each as a channel."""
+    yield images.by_name(), False
+    if cases := by_case(images.files):
+        below = {case.relative_to(images.folder): files for case, files in cases.items()}
+        yield {(composed(case.parent.as_posix()), composed(case.name)): files for case, files in below.items()}, True
+
+
+def _matches(images: _Named, labels: _Named, *, keep_numbers: bool) -> Iterator[dict[_Name, tuple[str, Path]]]:
+    """For each way to shorten the images' names, the mildest first: what is left of each, and its labels.
+
+    Args:
+        keep_numbers: A number is no part of an ending, where too few names are left to show that all share it.
+    """
+
+    def cuts(stem: str) -> Iterator[tuple[str, str]]:
+        return (cut for cut in _cuts(stem) if not (keep_numbers and _NUMBER.search(cut[1])))
+
+    stems = [stem for _, stem in images]
+    shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071  # names, not paths
+    starts = dict.fromkeys([(0, 0), (_shared_start(stems), _shared_start([stem for _, stem in labels]))])
+    for (ours, theirs), in_folders in ((start, in_folders) for start in starts for in_folders in (True, False)):
+        endings = _by_ending(labels, cuts, theirs, in_folders)
+        for _, cut in cuts(shared):
+            cores = {name: (name[0] * in_folders, name[1][ours : len(name[1]) - len(cut)]) for name in images}
+            if len(set(cores.values()) - {("", ""), (".", "")}) == len(cores):
+                yield _best_ending(cores, endings, images)
+
+
+def _by_ending(
+    labels: _Named, cuts: Callable[[str], Iterator[tuple[str, str]]], start: int, in_folders: bool
+) -> dict[_Name, dict[str, Path]]:
+    """For each name that an image could have, the labels that continue it. A name in two folders is nobody's."""
+    endings: dict[_Name, dict[str, Path]] = defaultdict(dict)
+    twice = set()
+    for (folder, stem), (file,) in labels.items():
+        for core, ending in cuts(stem[start:]):
+            if endings[folder * in_folders, core].setdefault(ending, file) != file:
+                twice.add((core, ending))
+    for core, ending in twice:
+        del endings["", core][ending]
+    return endings
+
+
+def _best_ending(
+    cores: dict[_Name, _Name], endings: dict[_Name, dict[str, Path]], images: _Named
+) -> dict[_Name, tuple[str, Path]]:
+    groups: dict[str, dict[_Name, tuple[str, Path]]] = defaultdict(dict)
+    for name, core in cores.items():
+        for ending, file in endings.get(core, {}).items():
+            groups[ending][name] = core[1], file
+    whole = [ending for ending, group in groups.items() if len(group) == len(cores)]
+    if len(whole) > 1 and "" not in whole:
+        name = next(iter(cores))
+        found = examples(groups[ending][name][1] for ending in whole)
+        raise ValueError(f"Several files could be the labels of {images[name][0]}: {found}. {_STATE}")
+    return groups[""] if "" in whole else max(groups.values(), key=len, default={})
+
+
+def _cuts(stem: str) -> Iterator[tuple[str, str]]:
+    """Each start and ending of a name, the empty ending first. No cut falls inside a word or a number."""
+    for at in range(len(stem), -1, -1):
+        before, after = stem[at - 1 : at], stem[at : at + 1]
+        if not (before.isdigit() and after.isdigit()) and not (before.isalpha() and after.islower()):
+            yield stem[:at], stem[at:]
+
+
+def _shared_start(stems: Sequence[str]) -> int:
+    """The length of a word and its separator, as in ``volume-7``, that all names start with."""
+    found = re.match(r"[^\W\d_]+[-_ .]", os.path.commonprefix(stems))  # noqa: RUF071
+    return found.end() if found else 0
+
+
+def _case_name(name: _Name, match: tuple[str, Path]) -> str:
+    return match[0].strip("-_ .") or name[0]
