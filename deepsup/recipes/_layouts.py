@@ -83,9 +83,9 @@ def _unwrapped(root: Path) -> Path:
 def _places(root: Path, images: str | None, labels: str | None) -> _Places:
     inside = {folder.name.lower(): folder for folder in folders_in(root)}
     if images is None and labels is None:
-        for ours, theirs in _FIRST_CHOICES:
-            if {ours, theirs} <= inside.keys():
-                return _Places(inside[ours], inside[theirs])
+        for names in _FIRST_CHOICES:
+            if inside.keys() >= set(names):
+                return _Places(*(inside[name] for name in names))
 
     def choose(stated: str | None, names: tuple[str, ...]) -> Path | None:
         if stated is not None:

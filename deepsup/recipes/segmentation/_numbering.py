@@ -54,7 +54,7 @@ class Numbering:
                 "data.label_values has a different entry for each of two or more classes: all whole numbers, or all "
                 f"colours such as [255,0,0]. Got {list(label_values)}."
             )
-        if ignore_index in range(len(values)) and values[ignore_index] != ignore_index:
+        if ignore_index is not None and 0 <= ignore_index < len(values) and values[ignore_index] != ignore_index:
             raise ValueError(
                 f"data.ignore_index={ignore_index} is the number that data.label_values gives to "
                 f"{label_values[ignore_index]}. Set it to one that no class has, such as 255."
@@ -225,7 +225,7 @@ def _colours(found: dict[int, Path], ignore_index: int | None, legend: Legend | 
             "or list the colours of the classes in data.label_values, and set data.ignore_index=255 for all others."
         )
     colours = tuple(listed or sorted(found))
-    if ignore_index in range(len(colours)):
+    if ignore_index is not None and 0 <= ignore_index < len(colours):
         tell(f"data.ignore_index={ignore_index} means the colour {unpacked(colours[ignore_index])}.")
     return colours
 

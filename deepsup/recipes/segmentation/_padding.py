@@ -58,8 +58,8 @@ class Padding:
 
 
 def _rounded(size: tuple[int, ...], divisor: int, window: Sequence[int] | None) -> tuple[int, ...]:
-    pairs = zip(size, window or [math.inf] * len(size), strict=False)
-    return tuple(max(side, int(min(math.ceil(side / divisor) * divisor, limit))) for side, limit in pairs)
+    rounded = tuple(math.ceil(side / divisor) * divisor for side in size)
+    return tuple(map(max, size, map(min, rounded, window))) if window else rounded
 
 
 def _padded(network: Callable[[Tensor], Any], images: Tensor, size: tuple[int, ...]) -> Any:
@@ -71,7 +71,9 @@ def _padded(network: Callable[[Tensor], Any], images: Tensor, size: tuple[int, .
         if not isinstance(value, Tensor) or isinstance(value, Undefined) or value.ndim < images.ndim:
             return value
         sides = zip(value.shape[-len(size) :], own, size, strict=True)
-        return value[(..., *(slice(math.ceil(side * old / new)) for side, old, new in sides))]
+        for axis, (side, old, new) in enumerate(sides, -len(size)):
+            value = value.narrow(axis, 0, math.ceil(side * old / new))
+        return value
 
     missing = [end for old, new in zip(own[::-1], size[::-1], strict=True) for end in (0, new - old)]
     return map_items(cropped, network(F.pad(images, missing)))
