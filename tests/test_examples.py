@@ -39,3 +39,14 @@ def test_custom_functions_pass_the_check_and_learn(example, capsys):
     assert outputs["diagnostics"]["index"].dtype == torch.int64
     (problem,) = check(names["module"], names["criterion"], names["points"], names["labels"]).problems
     assert "surrogate=[Sample]" in problem.fix
+
+
+def test_the_monai_pipeline_scores_as_monais_own_loop(example):
+    names = example("monai_pipeline.py")
+    network, metric = names["network"].eval(), names["DiceMetric"](include_background=False)
+    with torch.no_grad():
+        for case in names["DataLoader"](names["val"]):
+            logits = names["sliding_window_inference"](case["image"], names["PATCH"], 4, network)
+            metric(logits.argmax(1, keepdim=True), case["label"])
+    assert names["trainer"].callback_metrics["val/dice"] == pytest.approx(float(metric.aggregate()), abs=1e-5)
+    assert metric.aggregate() > 0.8

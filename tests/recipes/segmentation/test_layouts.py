@@ -1,0 +1,165 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from deepsup import DeepSupervisionLoss
+from deepsup.losses import DiceCE
+from deepsup.recipes.segmentation import SegmentationData, SegmentationModule
+from tests.cli.commands import scores_of, succeed
+from tests.recipes.segmentation import layouts
+from tests.recipes.segmentation.layouts import classes, load, save, write
+from tests.toys import trainer
+
+
+class Oracle(nn.Module):
+    """Reads the classes off the first channel."""
+
+    def forward(self, images):
+        levels = torch.tensor([0, 100, 200]).view(-1, *[1] * (images.ndim - 2)) / 255
+        return -(images[:, :1] - levels).abs()
+
+
+def sizes_of(data):
+    loaders = {"train": data.train_dataloader(), "val": data.val_dataloader()}
+    loaders |= {} if data.tests_on_val else {"test": data.test_dataloader()}
+    return {split: len(loader.dataset) for split, loader in loaders.items()}
+
+
+def seeds_of(loader):
+    """Which of the made-up cases a loader holds."""
+    return [next(seed for seed in range(99) if np.array_equal(labels[0], classes(seed))) for _, labels in loader]
+
+
+def plain(root, seeds):
+    for seed in seeds:
+        save(root / f"images/c{seed:02}.png", classes(seed) * 100)
+        save(root / f"labels/c{seed:02}.png", classes(seed))
+    return root
+
+
+@pytest.mark.parametrize("layout", layouts.ALL)
+def test_each_image_meets_its_labels_and_predictions_are_stored_as_they_were(layout, tmp_path):
+    made, dims = layout(root := tmp_path / "data"), 3 if layout in layouts.VOLUMES else 2
+    data = SegmentationData(root, patch_size=[8] * dims, ignore_index=made.ignore_index, intensity_window=(0, 255))
+    assert (sizes_of(data), data.in_channels) == (made.sizes, {layouts.nnunet: 2, layouts.decathlon: 1}.get(layout, 3))
+    for images, labels in data.train_dataloader():
+        assert ((Oracle()(images).argmax(1) == labels) | (labels == 255)).all()
+
+    criterion = DeepSupervisionLoss(DiceCE(ignore_index=made.ignore_index))
+    module = SegmentationModule(criterion, Oracle(), spatial_dims=dims, ignore_index=made.ignore_index)
+    (scores,) = trainer().validate(module, data, verbose=False)
+    assert {tag: value for tag, value in scores.items() if "iou" in tag} == {
+        "val/miou": 1,
+        **{f"val/class_iou/{name}": 1 for name in made.names},
+    }
+
+    name, labels = next(iter(made.results.items()))
+    source = min(path for path in root.rglob(f"{Path(name).name.split('.')[0]}*") if is_an_image(path))
+    predicted = load(module.predict_file(source, tmp_path / "result"))
+    if layout is layouts.cvat:
+        predicted = np.asarray(Image.open(tmp_path / "result.png").convert("RGB"))
+    first = 1 if layout is layouts.voc else 0  # its top row is void
+    assert np.array_equal(predicted[first:], load(labels)[first:])
+
+
+def is_an_image(path):
+    return path.suffix == ".tif" or any("image" in part.lower() or "Img" in part for part in path.parts[-4:-1])
+
+
+@pytest.mark.parametrize("layout", layouts.ALL)
+def test_the_commands_train_and_predict_with_no_file_moved(layout, tmp_path):
+    made, dims = layout(root := tmp_path / "data"), 3 if layout in layouts.VOLUMES else 2
+    before = sorted(root.rglob("*"))
+    settings = [f"experiment=unet{dims}d", "debug=quick", "run_dir=run", "data.root=data", "callbacks.images=null"]
+    small = [f"data.patch_size={[8] * dims}", "model.widths=[4,8,8]", "model.depths=null"]
+    said = succeed(tmp_path, "train", *settings, *small, f"data.ignore_index={made.ignore_index or 'null'}")
+    assert f"{made.sizes['train']} for train, {made.sizes['val']} for val" in said
+    assert all(f"val/class_dice/{name}" in json.dumps(scores_of(tmp_path / "run")) for name in made.names)
+
+    succeed(tmp_path, "predict", "ckpt_path=run/checkpoints/last.ckpt", f"input='data/{made.input}'", "output=out")
+    written = {path.relative_to(tmp_path / "out").as_posix(): path for path in (tmp_path / "out").rglob("*.*")}
+    assert written.keys() == made.results.keys()
+    for name, labels in made.results.items():
+        assert labels is None or load(written[name]).shape == load(labels).shape[:dims]
+    assert sorted(root.rglob("*")) == before
+
+
+def test_folds_cover_each_case_once_and_the_last_is_the_default(tmp_path):
+    plain(tmp_path, range(10))
+    folds = [SegmentationData(tmp_path, patch_size=(8, 8), fold=fold, folds=3) for fold in range(3)]
+    assert [seeds_of(data.val_dataloader()) for data in folds] == [[0, 3, 6, 9], [1, 4, 7], [2, 5, 8]]
+    assert [sizes_of(data)["train"] for data in folds] == [6, 7, 7]
+    assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).val_dataloader()) == [4, 9]
+    with pytest.raises(ValueError, match=r"data\.fold is from 0"):
+        SegmentationData(tmp_path, patch_size=(8, 8), fold=5).setup("fit")
+
+
+@pytest.mark.parametrize("place", ["nnUNet_raw/Dataset001", "nnUNet_preprocessed/Dataset001", "elsewhere/Dataset001"])
+def test_a_fold_is_nnunets_where_it_has_written_one(tmp_path, monkeypatch, caplog, place):
+    root = plain(tmp_path / "nnUNet_raw/Dataset001", range(6))
+    monkeypatch.setenv("nnUNet_preprocessed", str(tmp_path / "elsewhere"))
+    folds = [{"train": ["c00", "c01"], "val": ["c02"]}, {"train": ["c02", "c03", "c04"], "val": ["c01", "c00"]}]
+    write(tmp_path / place / "splits_final.json", json.dumps(folds))
+    data = SegmentationData(root, patch_size=(8, 8), fold=1)
+    assert (seeds_of(data.val_dataloader()), sizes_of(data)["train"]) == ([0, 1], 3)
+    assert "c05.png" in caplog.text
+    assert seeds_of(SegmentationData(root, patch_size=(8, 8)).val_dataloader()) == [4]
+    (root / "images/c00.png").unlink()
+    (root / "labels/c00.png").unlink()
+    with pytest.raises(FileNotFoundError, match="names c00"):
+        SegmentationData(root, patch_size=(8, 8), fold=1).setup("fit")
+
+
+def test_a_test_root_is_the_test_split_and_may_not_overlap(tmp_path):
+    root, test = plain(tmp_path / "a", range(5)), plain(tmp_path / "b", [7, 8])
+    data = SegmentationData(root, test_root=test, patch_size=(8, 8))
+    assert (seeds_of(data.val_dataloader()), seeds_of(data.test_dataloader())) == ([4], [7, 8])
+    with pytest.raises(ValueError, match=r"data\.test_root overlaps"):
+        SegmentationData(root, test_root=plain(test, [1]), patch_size=(8, 8)).setup("fit")
+
+
+def test_folders_and_patterns_can_be_stated(tmp_path):
+    for seed in range(5):
+        save(tmp_path / f"raw/{seed}.png", classes(seed) * 100)
+        save(tmp_path / f"drawn/{seed}_ann.png", classes(seed))
+        save(tmp_path / f"drawn/{seed}_bob.png", classes(seed + 10))
+    with pytest.raises(ValueError, match=r"Several files could be the labels of .*0\.png: .*0_ann\.png, .*0_bob\.png"):
+        SegmentationData(tmp_path, images="raw", labels="drawn", patch_size=(8, 8)).setup("fit")
+    data = SegmentationData(tmp_path, images="raw", labels="drawn/*_bob.png", patch_size=(8, 8))
+    assert seeds_of(data.val_dataloader()) == [14]
+
+
+def test_sub_folders_beside_cases_are_named_and_change_no_split(tmp_path, caplog):
+    plain(tmp_path, range(5))
+    for seed in range(20, 25):
+        save(tmp_path / f"images/batch2/d{seed}.png", classes(seed) * 100)
+        save(tmp_path / f"labels/batch2/d{seed}.png", classes(seed))
+    assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).val_dataloader()) == [4]
+    assert "Leaving out 10 files" in caplog.text
+    assert sizes_of(SegmentationData(tmp_path, images="images/**", patch_size=(8, 8))) == {"train": 8, "val": 2}
+
+
+def test_an_image_in_two_splits_under_two_names_is_named(tmp_path, caplog):
+    plain(tmp_path, range(5))
+    save(tmp_path / "images/c04.png", classes(0) * 100)
+    SegmentationData(tmp_path, patch_size=(8, 8)).setup("fit")
+    assert f"{tmp_path}/images/c04.png is the same image as {tmp_path}/images/c00.png" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["images/c02.png", "labels/c04.png"])
+def test_a_file_cut_short_is_named_before_training(tmp_path, name):
+    file = plain(tmp_path, range(5)) / name
+    os.truncate(file, file.stat().st_size - 60)
+    with pytest.raises((ValueError, OSError), match=name):
+        SegmentationData(tmp_path, patch_size=(8, 8), num_classes=3).setup("fit")
+
+
+def test_the_last_batch_is_never_a_single_case(tmp_path):
+    data = SegmentationData(plain(tmp_path, range(11)), patch_size=(8, 8), batch_size=8)
+    assert (sizes_of(data)["train"], [len(images) for images, _ in data.train_dataloader()]) == (9, [8])
