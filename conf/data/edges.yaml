@@ -3,6 +3,7 @@ root: null  # BSDS500's folder, at any level of the archive; null draws syntheti
 download: false  # fetch the archive into root, unless it is there
 batch_size: 8
 num_workers: 0
+verify: true  # read every picture before training, to name a broken one
 size: 64  # the side of a training crop, and of a scene
 consensus: 0.3  # the share of people who must mark an edge; pixels that fewer marked are ignored
 zoom: [1.0, 1.0]  # the range of a training photograph's random magnification

@@ -76,10 +76,8 @@ def _without(images: dict[Path, _Item], taken: dict[Path, _Item], split: str) ->
 class LabelledData(LightningDataModule, ABC, Generic[_Item]):
     """The three splits of a folder with files of labels, or of the synthetic scenes where ``root`` is None."""
 
-    verify = True
-
     def __init__(
-        self, root: str | Path | None, labels: str | None, val_labels: str | None, test_labels: str | None
+        self, root: str | Path | None, labels: str | None, val_labels: str | None, test_labels: str | None, verify: bool
     ) -> None:
         super().__init__()
         if root is None and (labels or val_labels or test_labels):
@@ -87,7 +85,7 @@ class LabelledData(LightningDataModule, ABC, Generic[_Item]):
         self.root = None if root is None else Path(root).expanduser()
         self.synthetic = root is None
         self._files = labels, val_labels, test_labels
-        self._is_verified = False
+        self._must_verify = verify
 
     @property
     def tests_on_val(self) -> bool:
@@ -97,9 +95,9 @@ class LabelledData(LightningDataModule, ABC, Generic[_Item]):
     def train_dataloader(self) -> DataLoader[Any]:
         items = self._items("train")
         self._items("val")  # fail now, and not at the first validation
-        if self.verify and not self._is_verified:
+        if self._must_verify:
             verify_pictures(list({path: None for images in self._splits[1].values() for path in images}))
-            self._is_verified = True
+            self._must_verify = False
         return self._loader("train", items)
 
     def val_dataloader(self) -> DataLoader[Any]:

@@ -60,11 +60,11 @@ class ClassificationData(LabelledData[_Item]):
         names = {"train": labels, "val": val_labels, "test": test_labels}
         if root is not None:
             names = {split: name or split_folder(Path(root).expanduser(), split) for split, name in names.items()}
-        super().__init__(root, *names.values())
+        super().__init__(root, names["train"], names["val"], names["test"], verify)
         if not 0 <= shift < 1:
             raise ValueError(f"data.shift is a share of the side: from 0 to below 1, not {shift}.")
         self.size, self.mean, self.std, self.shift, self.flip = size, list(mean), list(std), shift, flip
-        self.cache, self.batch_size, self.num_workers, self.verify = cache, batch_size, num_workers, verify
+        self.cache, self.batch_size, self.num_workers = cache, batch_size, num_workers
         self._names: list[str] = []
 
     @property

@@ -31,6 +31,7 @@ class DetectionData(LabelledData[CocoImage]):
         size: Images are stretched to this height and width.
         crop: Training cuts up to this share off an image's height and width.
         flip: Whether training mirrors half of the images.
+        verify: Read every picture before training, so that a broken one is named at once.
 
     >>> images, objects = next(iter(DetectionData(batch_size=2).val_dataloader()))
     >>> images.shape, len(objects), list(objects[0])
@@ -49,8 +50,9 @@ class DetectionData(LabelledData[CocoImage]):
         flip: bool = True,
         batch_size: int = 16,
         num_workers: int = 0,
+        verify: bool = True,
     ) -> None:
-        super().__init__(root, labels, val_labels, test_labels)
+        super().__init__(root, labels, val_labels, test_labels, verify)
         if not 0 <= crop < 1:
             raise ValueError(f"data.crop is the share of a side that may be cut off: from 0 to below 1, not {crop}.")
         self.size, self.crop, self.flip = size, crop, flip

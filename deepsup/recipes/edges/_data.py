@@ -39,6 +39,7 @@ class EdgeData(pl.LightningDataModule):
         consensus: the share of people who must have marked a pixel for it to be an edge.
         zoom: the range of the random magnification of a training photograph.
         scenes: the number of training scenes; validation and test have an eighth as many each.
+        verify: read every picture before training, so that a broken one is named at once.
 
     >>> data = EdgeData(batch_size=2, size=32)
     >>> data.setup("fit")
@@ -58,6 +59,7 @@ class EdgeData(pl.LightningDataModule):
         consensus: float = 0.3,
         zoom: Sequence[float] = (1.0, 1.0),
         scenes: int = 512,
+        verify: bool = True,
     ) -> None:
         super().__init__()
         if download and root is None:
@@ -70,7 +72,7 @@ class EdgeData(pl.LightningDataModule):
             raise ValueError(f"data.root must be a folder on this machine, but is the URL {root}.")
         self.root = None if root is None else Path(root).expanduser()
         self.synthetic = root is None
-        self.download, self.url = download, url
+        self.download, self.url, self._verify = download, url, verify
         self.batch_size, self.num_workers = batch_size, num_workers
         self.size, self.consensus, self.zoom, self.scenes = size, consensus, zoom, scenes
         self._splits: dict[str, Dataset[Sample]] = {}
@@ -87,7 +89,7 @@ class EdgeData(pl.LightningDataModule):
     def setup(self, stage: str) -> None:
         for split in {"fit": ("train", "val"), "validate": ("val",)}.get(stage, ("test",)):
             self._dataset(split)
-        if stage == "fit" and self.root is not None:
+        if stage == "fit" and self.root is not None and self._verify:
             self._dataset("test")  # a broken file is better found before training
             verify_pictures([image for files in self._files.values() for image, _ in files])
 

@@ -40,6 +40,7 @@ class KeypointData(LabelledData[list[Subject]]):
         sigma: The Gaussians' standard deviation, in cells of the heatmap.
         degrees, zoom_jitter, shift, brightness: The most that training turns, scales, moves and dims or
             brightens a window; all but the first are fractions.
+        verify: Read every picture before training, so that a broken one is named at once.
 
     >>> batch = next(iter(KeypointData(batch_size=2).val_dataloader()))
     >>> batch["heatmaps"].shape, batch["labelled"].shape
@@ -62,8 +63,9 @@ class KeypointData(LabelledData[list[Subject]]):
         brightness: float = 0.25,
         batch_size: int = 4,
         num_workers: int = 0,
+        verify: bool = True,
     ) -> None:
-        super().__init__(root, labels, val_labels, test_labels)
+        super().__init__(root, labels, val_labels, test_labels, verify)
         if not isinstance(crop_to_box, bool):
             raise ValueError(f"data.crop_to_box is true or false, not {crop_to_box!r}.")
         if size < 4 or size % 4 or sigma <= 0:

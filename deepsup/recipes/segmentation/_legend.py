@@ -40,9 +40,9 @@ def _from_dataset(file: Path) -> Legend:
         pairs = [(value, name) for value, name in labels.items()]
     else:
         pairs = [(v[0] if isinstance(v, list) and len(v) == 1 else v, name) for name, v in labels.items()]
-    if odd := [name for value, name in pairs if not str(value).strip().isdecimal()]:
+    if odd := [name for value, name in pairs if not re.fullmatch(r"\s*\d+(\.0*)?\s*", str(value))]:
         raise ValueError(f"{file} gives {odd[0]!r} no single number, and regions of several labels are not supported.")
-    names = {int(value): composed(name.strip()) for value, name in pairs}
+    names = {int(float(value)): composed(name.strip()) for value, name in pairs}
     if len(names) < len(pairs):
         raise ValueError(f"{file} gives two names the same number.")
     return Legend(str(file), dict(sorted(names.items())), {})
