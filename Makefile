@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
 
-.PHONY: train test gpu lint wheel
+.PHONY: train test gpu lint site wheel
 
 train: .venv/.required
 	$(BIN)/python tools/train.py $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+site: .venv/.dev
+	PATH=$(BIN):$$PATH mkdocs build
 
 wheel: .venv/.dev
 	$(BIN)/python -m build

@@ -61,9 +61,9 @@ def test_the_public_surface_is_the_pinned_one():
 
 
 def test_the_reference_lists_every_public_name():
-    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    names = {name for module in MODULES for name in importlib.import_module(module).__all__}
-    assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+    reference = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api*.md"))
+    names = {f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__}
+    assert {name.replace(".lightning", "") for name in names} == set(re.findall(r"^::: (.*)", reference, re.MULTILINE))
 
 
 def test_configs_name_public_modules_only():

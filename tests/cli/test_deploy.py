@@ -43,7 +43,7 @@ def trained(folder, *arguments):
     return "ckpt_path=my model.ckpt"
 
 
-def test_case_28_onnx_has_one_output_and_no_side_heads(tmp_path):
+def test_onnx_has_one_output_and_no_side_heads(tmp_path):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     checkpoint = trained(tmp_path)
     network = network_of(tmp_path / "my model.ckpt")

@@ -13,7 +13,7 @@ from tests.cli.commands import DISCS, TRAIN, launched, load, succeed, wait_for
 from tests.ranks import free_port
 
 
-def test_case_26_a_sweep_on_two_ranks(tmp_path):
+def test_a_sweep_on_two_ranks(tmp_path):
     options = ("trainer=ddp_cpu", "trainer.max_epochs=1", "run_dir=sweep", "model.width=4,6", "--multirun")
     with launched(tmp_path, *TRAIN, *options) as process:
         assert process.wait(280) == 0, process.output()

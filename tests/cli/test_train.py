@@ -61,7 +61,7 @@ def test_a_run_ends_cleanly_whatever_is_off(tmp_path, overrides, columns, checkp
     assert re.findall(r"(\w+) checkpoint \(", out) == [checkpoint] * bool(checkpoint)
 
 
-def test_case_25_a_checkpoint_loads_weights_only_and_resumes_from_its_own_config(tmp_path):
+def test_a_checkpoint_loads_weights_only_and_resumes_from_its_own_config(tmp_path):
     options = (*DISCS, "model.width=4", "+optimizer.betas=[0.8,0.9]", "scheduler=none", "seed=3")
     succeed(tmp_path, "train", *options, "trainer.max_epochs=3", "run_dir=whole")
     succeed(tmp_path, "train", *options, "trainer.max_epochs=1", "run_dir=part")

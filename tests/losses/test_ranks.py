@@ -30,7 +30,7 @@ def _train_then_validate_alone():
         return results, [loss(head[own], target[own], mask[own]) for loss, head, target, mask in _problems()]
 
 
-def test_case_19_ranks_equal_one_process_in_training_and_keep_to_themselves_outside_it():
+def test_ranks_equal_one_process_in_training_and_keep_to_themselves_outside_it():
     ranks = on_ranks(len(SHARES), _train_then_validate_alone)
     for index, (loss, *tensors) in enumerate(_problems()):
         value, gradient = value_and_gradient(partial(by_formula, loss), *tensors)

@@ -80,7 +80,7 @@ def test_equal_to_nnunet_plus_one(batch_dice):
 
 
 @pytest.mark.parametrize("kind", ["few classes", "many classes"])
-def test_case_9_half_the_pixels_ignored_gives_torchs_mean_over_the_rest(kind):
+def test_half_the_pixels_ignored_gives_torchs_mean_over_the_rest(kind):
     weight = torch.rand(KINDS[kind][1])
     loss, head, labels = problem(kind, dice_weight=0, ignore_index=255, class_weight=weight)
     labels[..., :2] = 255
@@ -105,7 +105,7 @@ def test_nothing_counted_gives_zero_and_a_zero_gradient(kind, how):
 
 @every_kind
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_case_11_a_large_half_precision_head_equals_float32(kind, dtype):
+def test_a_large_half_precision_head_equals_float32(kind, dtype):
     loss, head, target = problem(kind, 1, (512, 512) if kind != "many classes" else (512, 160), dtype)
     with torch.autocast("cpu", dtype):
         value, gradient = value_and_gradient(lambda z: loss(z, target) * 2**10, head)

@@ -71,7 +71,7 @@ def test_equals_a_naive_loop(sizes, dtype, mode):
     assert_same(DeepSupervisionLoss(nn.MSELoss(), weights=weights, rescale=mode)(outputs, target), expected, heads)
 
 
-def test_case_4_stacked_heads():
+def test_stacked_heads():
     stack, labels = rand(2, 3, 4, 8, 8), torch.randint(0, 4, (2, 8, 8))
     stacked = DeepSupervisionLoss(nn.CrossEntropyLoss(), stack_dim=1, weights=[3, 2, 1])
     with torch.no_grad():
@@ -95,20 +95,20 @@ def test_stacks_can_be_chosen_and_weighed_by_pattern():
     assert result.weights == {"0/0": 0.5, "0/1": 1, "1/1": 1}
 
 
-def test_case_5_sequence_labels_are_not_resampled():
+def test_sequence_labels_are_not_resampled():
     spy, labels = Spy(), torch.randint(0, 5, (4, 16))
     DeepSupervisionLoss(spy)(rand(4, 16, 5), labels)
     assert spy.calls[0][1] is labels
 
 
-def test_case_10_ignored_edges():
+def test_ignored_edges():
     labels = torch.tensor([[1, 2, 2, 2], [2, 2, 2, 2], [0, 2, 0, 0], [2, 2, 0, 0]])[None]
     head = rand(1, 1, 2, 2)
     DeepSupervisionLoss(BalancedBCE(ignore_index=2))(head, labels).backward()
     assert head.grad.sign().flatten().tolist() == [-1, 0, 1, 1]
 
 
-def test_case_13_no_silent_broadcast():
+def test_no_silent_broadcast():
     for loss in (nn.MSELoss(), F.l1_loss, nn.BCEWithLogitsLoss()):
         with pytest.raises(SupervisionError, match=r"Head 'main'.*unsqueeze\(1\)"):
             DeepSupervisionLoss(loss)(rand(2, 1, 4, 4), torch.zeros(2, 4, 4))

@@ -58,7 +58,7 @@ def test_heads_are_named_by_their_paths_in_order(case):
     assert list(gather(outputs)) == names
 
 
-def test_case_5_a_bare_tensor_is_one_head():
+def test_a_bare_tensor_is_one_head():
     output = torch.zeros(8, 1, 16, 16)
     assert list(gather(output)) == ["main"]
     assert gather(output)["main"] is output

@@ -66,7 +66,7 @@ def test_linear_blends_labelled_pixels_only():
     assert rescale(torch.tensor([4.0, 255, 255, 255, 1, 3]), (3,), "linear", 255).tolist() == [4, 255, 2]
 
 
-def test_case_7_labels_take_the_centred_sample():
+def test_labels_take_the_centred_sample():
     result = rescale(torch.arange(9), (3,))
     assert result.tolist() == [1, 4, 7]
     assert result.dtype == torch.int64
@@ -77,7 +77,7 @@ def test_large_labels_stay_exact(mode):
     assert rescale(torch.full((7,), 2**60 + 1), (3,), mode).tolist() == [2**60 + 1] * 3
 
 
-def test_case_8_one_pixel_survives_max():
+def test_one_pixel_survives_max():
     assert rescale(torch.eye(256).view(256, 16, 16), (2, 2), "max").sum((1, 2)).tolist() == [1] * 256
 
 

@@ -16,20 +16,20 @@ def weights(outputs, spec, **options):
     return list(DeepSupervisionLoss(mean, weights=spec, **options).breakdown(outputs).weights.values())
 
 
-def test_case_1_one_output_and_all_zeros():
+def test_one_output_and_all_zeros():
     assert weights([head()], "nnunet") == weights(head(), "nnunet") == [1]
     with pytest.raises(SupervisionError, match="weight 0"):
         weights([head(), head()], [0, 0])
 
 
-def test_case_2_nnunet():
+def test_nnunet():
     assert weights([head(2**i) for i in range(5, 0, -1)], "nnunet") == pytest.approx(
         [8 / 15, 4 / 15, 2 / 15, 1 / 15, 0]
     )
 
 
 @pytest.mark.parametrize("grad", [True, False])
-def test_case_3_a_wrong_count_gives_both_counts(grad):
+def test_a_wrong_count_gives_both_counts(grad):
     with pytest.raises(SupervisionError, match=r"2 weights for 3 heads \('0', '1', '2'\)"):
         weights([head(grad=grad)] * 3, [1, 1])
     with pytest.raises(SupervisionError, match="3 weights for 2 heads"):

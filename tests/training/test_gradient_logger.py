@@ -46,7 +46,7 @@ def test_values_are_those_of_the_whole_unclipped_batch(at, accumulate, others):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("fused", [False, True])
-def test_case_21_norms_are_unscaled(device, fused):
+def test_norms_are_unscaled(device, fused):
     precision = MixedPrecision("16-mixed", device, torch.amp.GradScaler(device, init_scale=1024))
     run = trainer(callbacks=[GradientLogger(1)], plugins=[precision], accelerator=device, devices=1)
     run.fit(regressor(optimizer=partial(torch.optim.Adam, fused=fused)), loader(8, 8))
@@ -122,7 +122,7 @@ def test_other_steps_cost_no_backward():
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_case_22_a_compiled_model_first_probed_at_step_5(whole):
+def test_a_compiled_model_first_probed_at_step_5(whole):
     plain, module = regressor(), regressor()
     expected, run = (trainer(callbacks=[GradientLogger(5), PerSampleBackward(norms=True)]) for _ in range(2))
     expected.fit(plain, loader(20))

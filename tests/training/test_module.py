@@ -46,7 +46,7 @@ def test_training_equals_a_plain_loop_with_one_backward_a_step():
 
 
 @pytest.mark.parametrize("pack", [lambda x, y: {"image": x, "label": y}, lambda x, y: [x, y]])
-def test_case_14_the_epochs_mean_is_over_samples(pack):
+def test_the_epochs_mean_is_over_samples(pack):
     module = DeepSupervisionModule(DeepSupervisionLoss(nn.L1Loss()), nn.Identity())
     batches = [pack(torch.zeros(4, 1), torch.ones(4, 1)), pack(torch.zeros(1, 1), torch.full((1, 1), 6.0))]
     (scores,) = trainer().validate(module, DataLoader(batches, batch_size=None), verbose=False)
@@ -194,7 +194,7 @@ def test_the_other_lightning_package_trains_alike():
 
 
 @pytest.mark.parametrize("name", ["GradientLogger", "PerSampleBackward", "SideOutputImages"])
-def test_case_27_mixed_packages_are_told_which_import_to_use(name):
+def test_mixed_packages_are_told_which_import_to_use(name):
     package = pytest.importorskip("lightning.pytorch")
     import deepsup.lightning as twin
 

@@ -50,7 +50,7 @@ def test_hourglasses(stacked, options, last):
     assert weights[last] == 1 / 16
 
 
-def test_case_6_googlenet():
+def test_googlenet():
     model = torchvision.models.googlenet(num_classes=3, init_weights=False)
     criterion = DeepSupervisionLoss(nn.CrossEntropyLoss(), weights={"aux_*": 0.3})
     weights, validated = fit(model, criterion, (torch.randn(3, 32, 32), 1))

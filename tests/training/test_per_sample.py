@@ -130,7 +130,7 @@ def test_containers_and_stacks():
     assert_close(weights_of(plain), weights_of(sampled))
 
 
-def test_case_23_batch_norm():
+def test_batch_norm():
     plain, sampled = (regressor(partial(Pyramid, nn.BatchNorm2d)) for _ in range(2))
     trainer().fit(plain, loader(8))
     with pytest.warns(UserWarning, match="exact but slow.*stem.0.weight") as caught:
@@ -140,7 +140,7 @@ def test_case_23_batch_norm():
     assert sampled.model.stem[1].num_batches_tracked == 2
 
 
-def test_case_24_accumulation():
+def test_accumulation():
     whole, pieces = regressor(), regressor()
     trainer(callbacks=[PerSampleBackward(max_norm=0.5)], gradient_clip_val=0.1).fit(whole, loader(8, 4))
     trainer(callbacks=[PerSampleBackward(max_norm=0.5)], gradient_clip_val=0.1, accumulate_grad_batches=4).fit(

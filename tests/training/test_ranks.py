@@ -86,8 +86,8 @@ SETUPS = {
         {"callbacks": both(max_norm=1.0), "precision": "bf16-mixed"},
         (),
     ),
-    "case 15": lambda: ({"weights": [1, 0, 0]}, {"callbacks": both(max_norm=1.0)}, ()),
-    "case 17": lambda: (
+    "heads of weight 0": lambda: ({"weights": [1, 0, 0]}, {"callbacks": both(max_norm=1.0)}, ()),
+    "batch Dice": lambda: (
         {"model": Shuffled, "loss": DiceCE(batch_dice=True, ignore_index=255), "rescale": "auto"},
         {"callbacks": [GradientLogger(1)]},
         sparse_labels(),
@@ -213,7 +213,7 @@ JOBS = {
     **{f"nan {like_a_gpu}": partial(meets_a_nan, like_a_gpu) for like_a_gpu in (False, True)},
     **{callback.__name__: partial(refused_under_fsdp, callback) for callback in (GradientLogger, PerSampleBackward)},
 }
-ON_FOUR = ["plain", "logger", "per sample", "both", "accumulated, clipped", "scaler", "bf16", "case 17", "uneven 5"]
+ON_FOUR = ["plain", "logger", "per sample", "both", "accumulated, clipped", "scaler", "bf16", "batch Dice", "uneven 5"]
 
 
 def run_jobs(names):
@@ -250,11 +250,11 @@ def test_ranks_equal_one_process(name, ranks):
     curves = together[0]["curves"]
     assert curves.keys() == alone["curves"].keys()
     for tag, curve in alone["curves"].items():
-        if not (name == "case 17" and "val" in tag):  # in validation, batch Dice spans a rank's own batch
+        if not (name == "batch Dice" and "val" in tag):  # in validation, batch Dice spans a rank's own batch
             assert curves[tag] == pytest.approx(curve, abs=2e-2 if name in ("scaler", "bf16") else 1e-5), tag
 
 
-def test_case_20_probes_change_nothing():
+def test_probes_change_nothing():
     assert torch.equal(results("logger")[0]["weights"], results("plain")[0]["weights"])
 
 
@@ -277,13 +277,13 @@ def test_norms_refuse_a_layer_that_joins_the_ranks():
     assert all("SyncBatchNorm" in message for message in results("joins_the_ranks"))
 
 
-def test_case_16_a_missing_head_raises_on_every_rank():
+def test_a_missing_head_raises_on_every_rank():
     for message in results("lacks a head"):
         assert "rank 0: '0', '1', '2'\n  rank 1: '0', '1'" in message
 
 
 @pytest.mark.parametrize("like_a_gpu", [False, True])
-def test_case_18_a_nan_stops_every_rank(like_a_gpu):
+def test_a_nan_stops_every_rank(like_a_gpu):
     for message, (checkpoint,) in results(f"nan {like_a_gpu}"):
         assert "head '2' on rank 1 is not finite at step 5" in message
         assert checkpoint["global_step"] == 4

@@ -38,8 +38,10 @@ class KeypointData(LabelledData[list[Subject]]):
         crop_to_box: Make each COCO annotation a sample of its own, cut out by its box.
         size: The network's input, in pixels.
         sigma: The Gaussians' standard deviation, in cells of the heatmap.
-        degrees, zoom_jitter, shift, brightness: The most that training turns, scales, moves and dims or
-            brightens a window; all but the first are fractions.
+        degrees: The most that training turns an image.
+        zoom_jitter: The most that it scales one, as a fraction.
+        shift: The most that it moves one, as a fraction.
+        brightness: The most that it dims or brightens one, as a fraction.
         verify: Read every picture before training, so that a broken one is named at once.
 
     >>> batch = next(iter(KeypointData(batch_size=2).val_dataloader()))

@@ -26,7 +26,7 @@ def centre(plane):
 @pytest.mark.parametrize("size", [(321, 481), (481, 321), (330, 340)])
 @pytest.mark.parametrize(("backbone", "options"), [("small", {}), ("resnet18", {"stages": 4, "top_down": 2})])
 @torch.no_grad()
-def test_case_12_every_head_is_aligned_with_the_image(backbone, options, size):
+def test_every_head_is_aligned_with_the_image(backbone, options, size):
     image = torch.zeros(1, 3, *size)
     image[..., 141:173, 151:183] = 1
     heads = blind_to_direction(HED(backbone, **options))(image)
