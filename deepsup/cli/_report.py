@@ -51,12 +51,12 @@ def show_scores(scores: Mapping[str, float]) -> None:
         ends = [name[at + 1 :] for at, character in enumerate(name) if character == "/" and name[:at] in names]
         if is_of_a_class(name):
             return None if ends else f"class {name.partition('/')[2]}"
-        return f"head {ends[0]}" if ends else "the main head"
+        return f"head {ends[0]}" if ends else "all heads" if name == "loss" else "the main head"
 
     owners = {name: of for name in names if (of := owner(name)) is not None}
-    order = sorted(owners, key=lambda name: ["the", "class", "head"].index(owners[name].split()[0]))
+    order = sorted(owners, key=lambda name: ["all", "the", "class", "head"].index(owners[name].split()[0]))
     rows = [[name, *(number(scores.get(f"{split}/{name}")) for split in splits), owners[name]] for name in order]
-    width = len(splits) + 1 + (len(set(owners.values())) > 1)
+    width = len(splits) + 1 + (len(set(owners.values()) - {"all heads"}) > 1)
     if rows:
         show_table(["score", *splits, "of"][:width], (row[:width] for row in rows))
 
