@@ -14,13 +14,13 @@ from ..gradients._probing import norm_of
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
 from ..supervision._engine import NO_GRADIENT, Scorer, Step
 from ..supervision._entry import Entry, Score
-from ..supervision._errors import SupervisionError, listing
+from ..supervision._errors import SupervisionError, first_line, listing
 from ..supervision._inputs import call
 from ..supervision._nested import map_tensors, tensors_in
 from ..supervision._ranks import this_rank_only
 from ..supervision._traits import loss_name
 from . import _functions, _heads, _mismatches
-from ._report import Findings, Report, Row, first_line
+from ._report import Findings, Report, Row
 
 
 def check(

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from .._preserve import RandomState
+from ..supervision._errors import first_line
 from ..supervision._nested import tensors_in
 from ._differences import Incomparable, disagreement
-from ._report import Findings, first_line, plural
+from ._report import Findings, plural
 
 _CALLS_EXAMINED = 8  # of each Function
 

@@ -79,6 +79,8 @@ def check_facts(data: Any, trained_on: dict[str, Any]) -> None:
             raise ValueError(
                 f"The checkpoint was trained with {name}={before}, but this data has {now}. "
                 "Use data with the same labels, in the same order."
+                + " If it only lacks a class, state them in data.num_classes or data.label_values."
+                * (name == "num_classes")
             )
 
 

@@ -1,6 +1,7 @@
 """``deepsup-predict``."""
 
 import inspect
+import re
 import sys
 from collections import Counter
 from functools import partial
@@ -9,20 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from rich.progress import track
 from torch import Tensor
 
 from ..recipes._files import IMAGE_SUFFIXES, find_files, of_kind, say_left_out, stem_of
 from ..recipes._pairing import by_case
 from ..recipes._pictures import read_image
-from ..supervision._errors import SupervisionError
+from ..supervision._errors import SupervisionError, listing
 from ..supervision._plan import Plan
 from ..supervision._rescale import resize
 from ..supervision._tree import Node, gather
 from ..training._module import Orders, give_orders, heads_of, inferred, trained_inputs
 from . import _command
 from ._arguments import CommandLine
+from ._config import key_of, typed_overrides
 from ._paths import local
 from ._report import say
 from ._restore import pick_head, restore
@@ -35,7 +37,8 @@ def main() -> None:
 def predict(composed: DictConfig, line: CommandLine) -> None:
     if composed.input is None:
         raise ValueError("Name a file or a folder to predict on: input=<path>")
-    module = restore(composed).module
+    module, _, config, _ = restore(composed)
+    _say_what_is_unread(config)
     module.to(composed.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     source, output = (local(key, composed[key]) for key in ("input", "output"))
     predict_file = getattr(module, "predict_file", None)
@@ -71,6 +74,14 @@ def predict(composed: DictConfig, line: CommandLine) -> None:
     say(f"Wrote results for {len(destinations) - failures} of {len(destinations)} files to {output}")
     if failures:
         sys.exit(1)
+
+
+def _say_what_is_unread(config: DictConfig) -> None:
+    """No data module is built, so a key of its own counts only where another config refers to it."""
+    others = OmegaConf.to_yaml(OmegaConf.masked_copy(config, ["model", "module"]))
+    keys = [key for key in map(key_of, typed_overrides()) if key.startswith("data.")]
+    if unread := [key for key in keys if not re.search(rf"data\.{re.escape(key.split('.')[1])}\b", others)]:
+        say(f"Warning: prediction does not read {listing(unread)}. It prepares its inputs as the checkpoint's run did.")
 
 
 def _destinations(module: Any, source: Path, output: Path) -> dict[Path, Path]:

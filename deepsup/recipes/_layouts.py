@@ -1,5 +1,7 @@
 """Where a data set keeps its images, its labels and its splits."""
 
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from deepsup.recipes._files import (
     split_of,
     stem_of,
     tell,
+    warn,
 )
 from deepsup.recipes._pairing import Kinds, Pair, pair_files
 
@@ -37,18 +40,40 @@ class _Places(NamedTuple):
 
 
 def read_layout(
-    root: Path, kinds: Kinds, images: str | None = None, labels: str | None = None, *, for_test: bool = False
+    root: Path,
+    kinds: Kinds,
+    images: str | None = None,
+    labels: str | None = None,
+    *,
+    for_test: bool = False,
+    other_roots: Iterable[Path] = (),
 ) -> Layout:
     """``images`` and ``labels`` are folders or patterns from ``root``, in place of those that are known by name.
 
     Args:
         for_test: Take nnU-Net's ``imagesTs`` and ``labelsTs``, if there are both.
+        other_roots: Folders that are read too, and so are not left out.
     """
     if images is None and labels is None:
         root = _unwrapped(root)
+    splits, read = _read(root, kinds, images, labels, for_test)
+    known = {folder.resolve() for folder in (*other_roots, *(_base(place) for each in read for place in each))}
+    if unread := [folder.relative_to(root) for folder in _unread(root, known, kinds)]:
+        names = ", ".join(map(str, unread[:12])) + ", …" * (len(unread) > 12)
+        warn(
+            f"Leaving out these folders of {root}: {names}. "
+            "If one holds the labels or a split, set data.labels, data.val_root or data.test_root."
+        )
+    return Layout(root, splits)
+
+
+def _read(
+    root: Path, kinds: Kinds, images: str | None, labels: str | None, for_test: bool
+) -> tuple[dict[str, list[Pair]], list[_Places]]:
     inside = {folder.name.lower(): folder for folder in folders_in(root)}
     if for_test and images is None and labels is None and {"imagests", "labelsts"} <= inside.keys():
-        return Layout(root, {"test": _paired(_Places(inside["imagests"], inside["labelsts"]), kinds)})
+        found = _Places(inside["imagests"], inside["labelsts"])
+        return {"test": _paired(found, kinds)}, [found]
     by_split = _split_folders(root)
     is_here = any(name in inside for name in _IMAGES) if images is None else _base(root / images).is_dir()
     if "train" in by_split and not is_here and (labels is None or not _base(root / labels).is_dir()):
@@ -56,14 +81,37 @@ def read_layout(
     else:
         found = _places(root, images, labels)
         if found.labels.name.lower() == "segmentationclass":
-            return Layout(root, _by_lists(root, _paired(found, kinds, is_partial=True)))
+            return _by_lists(root, _paired(found, kinds, is_partial=True)), [found]
         places = _by_split(found, kinds)
         if "labelsts" in inside and not for_test:
             tell(f"{inside['labelsts']} is scored only as data.test_root={root}.")
 
+    read = list(places.values())
     if (test := places.get("test")) is not None and not _has_labels(test):
         say_left_out(find_files(places.pop("test").images)[1], "the test split has no labels.")
-    return Layout(root, {split: _paired(_narrowed(each), kinds) for split, each in places.items()})
+    splits = {split: _paired(_narrowed(each), kinds) for split, each in places.items()}
+    return _by_folder_names(splits["train"], _base(places["train"].images)) if len(
+        read
+    ) == 1 and "train" in splits else splits, read
+
+
+def _unread(folder: Path, known: set[Path], kinds: Kinds) -> Iterator[Path]:
+    """The folders with images or labels that lie beside those that were read."""
+    for inner in folders_in(folder) if folder.resolve() not in known else ():
+        if any(each.is_relative_to(inner.resolve()) for each in known):
+            yield from _unread(inner, known, kinds)
+        elif any(file.name.lower().endswith(kinds[0] + kinds[1]) for file in files_below(inner)):
+            yield inner
+
+
+def _by_folder_names(pairs: list[Pair], base: Path) -> dict[str, list[Pair]]:
+    """A folder such as ``val2017`` or ``ISIC_Test_Input`` is held out, if other cases are left to train on."""
+    splits: dict[str, list[Pair]] = {"train": []}
+    for pair in pairs:
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(pair.images[0].parent.relative_to(base)))
+        named = set(filter(None, map(split_of, words)))
+        splits.setdefault(named.pop() if len(named) == 1 else "train", []).append(pair)
+    return splits if splits["train"] else {"train": pairs}
 
 
 def _paired(places: _Places, kinds: Kinds, *, is_partial: bool = False) -> list[Pair]:
@@ -116,11 +164,9 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
     """By the folders ``train/``, ``val/`` and ``test/``, unless there are images beside those."""
     (ours, theirs), folder = (_split_folders(_base(place)) for place in places), _base(places.images)
     has_own = folder.is_dir() and any(entry.name.lower().endswith(kinds[0]) for entry in entries(folder))
-    if has_own or not ours.keys() - {"test"}:
+    parts = places.images.relative_to(folder).parts  # a pattern such as */images/*.png spans the splits by itself
+    if has_own or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
         return {"train": places}
-    for other in folders_in(folder):
-        if other not in ours.values() and other != places.labels:
-            say_left_out(files_below(other), "their folder is named like no split.")
 
     def within(place: Path, inner: Path) -> Path:
         return inner / place.relative_to(_base(place))
@@ -153,11 +199,9 @@ def _narrowed(places: _Places) -> _Places:
 
 
 def _by_lists(root: Path, pairs: list[Pair]) -> dict[str, list[Pair]]:
-    """VOC's lists of names, if they have one for training and one for validation."""
+    """VOC's lists of names. Without one for training, that takes all cases which are not held out."""
     files = sorted(root.glob("ImageSets/Segmentation/*.txt"))
     lists = {split: file for file in files if (split := split_of(file.stem))}
-    if not {"train", "val"} <= lists.keys():
-        return {"train": pairs}
     folder = Path(*Path(pairs[0].labels).parts[: len(root.parts) + 1])
     by_name = {composed(pair.labels.with_suffix("").relative_to(folder).as_posix()): pair for pair in pairs}
     splits: dict[str, list[Pair]] = {}
@@ -171,5 +215,7 @@ def _by_lists(root: Path, pairs: list[Pair]) -> dict[str, list[Pair]]:
             raise FileNotFoundError(f"{file} {fault}. Give it one case's name on each line.")
         splits[split] = [pair for name, pair in by_name.items() if name in names]
     listed = {pair for each in splits.values() for pair in each}
-    say_left_out((pair.images[0] for pair in pairs if pair not in listed), f"no list in {files[0].parent} names them.")
+    if (unlisted := [pair for pair in pairs if pair not in listed]) and "train" not in splits:
+        return {"train": unlisted} | splits
+    say_left_out((pair.images[0] for pair in unlisted), f"no list in {root / 'ImageSets/Segmentation'} names them.")
     return splits

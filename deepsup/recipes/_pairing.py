@@ -9,6 +9,8 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,9 +39,12 @@ class _Side(NamedTuple):
     files: list[Path]
 
     def by_name(self) -> _Named:
+        """A last folder that all share, as in ``patient/images``, is no part of a name."""
         named: _Named = {}
-        for file in self.files:
-            name = composed(file.parent.relative_to(self.folder).as_posix()), composed(stem_of(file))
+        folders = [file.parent.relative_to(self.folder) for file in self.files]
+        is_shared = len({folder.name for folder in folders}) == 1 and all(len(folder.parts) > 1 for folder in folders)
+        for file, folder in zip(self.files, folders, strict=True):
+            name = composed((folder.parent if is_shared else folder).as_posix()), composed(stem_of(file))
             if name in named and ".gif" not in (file.suffix.lower(), named[name][0].suffix.lower()):
                 raise ValueError(f"{named[name][0]} and {file} are both the case {name[1]}. Remove or rename one.")
             if name not in named or file.suffix.lower() != ".gif":  # beside another format, a GIF is a preview
@@ -59,7 +64,7 @@ def pair_files(images: Path, labels: Path, kinds: Kinds, *, is_partial: bool = F
     sides = _Side(image_folder, ours), _Side(label_folder, theirs)
     top = [_Side(folder, [file for file in files if file.parent == folder]) for folder, files in sides]
     # Where the top level pairs by itself, sub-folders are as often backups as further cases.
-    pairs = _same_names(*top) if images == image_folder and not is_partial else []
+    pairs = _at_the_top(top[0], top[1], sides[0]) if images == image_folder and not is_partial else []
     is_top = bool(pairs)
     pairs = pairs or _pairs(*sides, is_partial)
 
@@ -84,15 +89,15 @@ def by_case(files: Iterable[Path]) -> dict[Path, tuple[Path, ...]]:
     return {case: tuple(channels) for case, channels in cases.items()}
 
 
-def channel_files(first: Path, count: int) -> list[Path]:
+def channel_files(first: Path, count: int, is_numbered: bool) -> list[Path]:
     """The files of the case whose first channel is ``first``."""
-    if count < 2:
-        return [first]
     stem = stem_of(first)
-    files = [first.with_name(f"{stem[:-4]}{number:04}{first.name[len(stem) :]}") for number in range(count)]
-    if not stem.endswith("_0000") or not all(file.is_file() for file in files):
+    if count < 2 and not (is_numbered and stem.endswith("_0000")):
+        return [first]
+    *files, further = (first.with_name(f"{stem[:-4]}{n:04}{first.name[len(stem) :]}") for n in range(count + 1))
+    if not stem.endswith("_0000") or not all(file.is_file() for file in files) or further.exists():
         raise FileNotFoundError(
-            f"{first} is not the first of {count} files, one for each channel, as the network was trained on. "
+            f"{first} is not the first of exactly {count} files, one for each channel, as the network was trained on. "
             f"Name them case_0000 to case_{count - 1:04}, and give the first."
         )
     return files
@@ -130,9 +135,13 @@ def _apart(images: list[Path], labels: list[Path], folder: Path) -> tuple[list[P
     raise ValueError(f"There is no folder of labels for {folder}, and no name in it shows labels: {names}. {_STATE}")
 
 
-def _same_names(images: _Side, labels: _Side) -> list[Pair]:
+def _at_the_top(images: _Side, labels: _Side, all_images: _Side) -> list[Pair]:
     ours, theirs = images.by_name(), labels.by_name()
-    return [Pair(name[1], ours[name], theirs[name][0]) for name in ours] if ours.keys() <= theirs.keys() else []
+    if ours.keys() <= theirs.keys():
+        return [Pair(name[1], ours[name], theirs[name][0]) for name in ours]
+    with suppress(FileNotFoundError):
+        return _pairs(images, labels, False) if theirs and len(images.files) < len(all_images.files) else []
+    return []
 
 
 def _pairs(images: _Side, labels: _Side, is_partial: bool) -> list[Pair]:
@@ -141,7 +150,8 @@ def _pairs(images: _Side, labels: _Side, is_partial: bool) -> list[Pair]:
     lone = images.files
     for ours, are_channels in _readings(images):
         for matches in _matches(ours, theirs, keep_numbers=are_channels or len(ours) == 1):
-            pairs = [Pair(_case_name(name, match), ours[name], match[1]) for name, match in matches.items()]
+            names = _case_names(matches)
+            pairs = [Pair(names[name], ours[name], match[1]) for name, match in matches.items()]
             if len(pairs) == len(ours):
                 return pairs
             if len(pairs) > len(best):
@@ -151,7 +161,7 @@ def _pairs(images: _Side, labels: _Side, is_partial: bool) -> list[Pair]:
     seen = f"{best[0].images[0].name} goes with {best[0].labels.name}" if best else f"it has {examples(labels.files)}"
     raise FileNotFoundError(
         f"{lone[0]} has no labels in {labels.folder}{f', nor have {len(lone) - 1:,} more' * (len(lone) > 1)}, where "
-        f"{seen}. Add the labels, or remove the image. {_STATE * (not best)}".strip()
+        f"{seen}. Add the labels, or remove the image. {_STATE}"
     )
 
 
@@ -176,7 +186,8 @@ def _matches(images: _Named, labels: _Named, *, keep_numbers: bool) -> Iterator[
     stems = [stem for _, stem in images]
     shared = os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071  # names, not paths
     starts = dict.fromkeys([(0, 0), (_shared_start(stems), _shared_start([stem for _, stem in labels]))])
-    for (ours, theirs), in_folders in ((start, in_folders) for start in starts for in_folders in (True, False)):
+    may_cross = {folder for folder, _ in images}.isdisjoint(folder for folder, _ in labels)
+    for (ours, theirs), in_folders in product(starts, (True, False)[: 1 + may_cross]):
         endings = _by_ending(labels, cuts, theirs, in_folders)
         for _, cut in cuts(shared):
             cores = {name: (name[0] * in_folders, name[1][ours : len(name[1]) - len(cut)]) for name in images}
@@ -228,5 +239,7 @@ def _shared_start(stems: Sequence[str]) -> int:
     return found.end() if found else 0
 
 
-def _case_name(name: _Name, match: tuple[str, Path]) -> str:
-    return match[0].strip("-_ .") or name[0]
+def _case_names(matches: dict[_Name, tuple[str, Path]]) -> dict[_Name, str]:
+    """With their folders, if two would be alike without."""
+    short = {name: match[0].strip("-_ .") or name[0] for name, match in matches.items()}
+    return short if len(set(short.values())) == len(short) else {name: f"{name[0]}/{short[name]}" for name in short}

@@ -58,6 +58,8 @@ def make_scheduler(
     given = getattr(factory, "keywords", {})
     extra: dict[str, Any] = _open_lengths(factory, interval, trainer, steps)
     fills_run = bool(extra)
+    if given.get("pct_start", 0) * extra.get("total_steps", 0) == 1:  # OneCycleLR would divide by a warm-up of 0 steps
+        extra["pct_start"] = given["pct_start"] * 0.999
     for name in ("base_lr", "max_lr"):  # these replace the groups' rates, so they take the groups' scales
         if isinstance(given.get(name), int | float):
             extra[name] = [given[name] * group.get("lr_scale", 1) for group in optimizer.param_groups]

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from deepsup.recipes._files import IMAGE_SUFFIXES, find_files, of_kind
-from deepsup.recipes._pairing import pair_files
+from deepsup.recipes._pairing import channel_files, pair_files
 
 KINDS = (IMAGE_SUFFIXES, (*IMAGE_SUFFIXES, ".gif"))
 
@@ -81,3 +81,16 @@ def test_the_work_grows_as_the_number_of_files(tmp_path):
         return len(made)
 
     assert calls(400) < 4.5 * calls(100)
+
+
+def test_labels_are_not_taken_from_another_folder_that_has_images(tmp_path):
+    with pytest.raises(FileNotFoundError, match="has no labels"):
+        paired(tmp_path, ["left/0.png", "right/1.png"], ["right/0.png", "left/1.png"])
+
+
+def test_a_case_has_exactly_the_channels_of_training(tmp_path):
+    first, *others = sorted(touch(tmp_path, [f"a_000{number}.png" for number in range(3)]).iterdir())
+    assert (channel_files(first, 3, True), channel_files(first, 1, False)) == ([first, *others], [first])
+    for count in (1, 2, 4):
+        with pytest.raises(FileNotFoundError, match=f"exactly {count} files"):
+            channel_files(first, count, True)

@@ -9,7 +9,7 @@ import pytorch_lightning as pl
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from deepsup.recipes._files import IMAGE_SUFFIXES, VOLUME_SUFFIXES, stem_of
+from deepsup.recipes._files import stem_of
 from deepsup.recipes._layouts import Layout
 from deepsup.recipes._loading import make_loader
 from deepsup.recipes.segmentation._cases import CaseFiles, Cases
@@ -162,8 +162,7 @@ class SegmentationData(pl.LightningDataModule):
         if self.synthetic:
             return self._intensities._replace(channels=(SYNTHETIC_CHANNELS[self.spatial_dims],))
         cases = [case for split in self._layout.splits.values() for case in split]
-        stem = stem_of(cases[0].images[0], IMAGE_SUFFIXES + VOLUME_SUFFIXES)
-        is_numbered = len(cases[0].images) > 1 or (stem.endswith("_0000") and not cases[0].name.endswith("_0000"))
+        is_numbered = all(stem_of(c.images[0]).endswith("_0000") and not c.name.endswith("0000") for c in cases)
         return self._intensities._replace(channels=check_cases(cases, self._stated_channels), is_numbered=is_numbered)
 
     @cached_property
@@ -172,12 +171,14 @@ class SegmentationData(pl.LightningDataModule):
             names = SYNTHETIC_NAMES[self.spatial_dims]
             return Numbering.stated(self._stated_classes or len(names), None, Legend("", dict(enumerate(names)), {}))
         legend = read_legend(self._layout.folder)
+        paths = [case.labels for split in self._layout.splits.values() for case in split]
         if self._stated_values is not None:
             numbering = Numbering.listed(self._stated_values, self.ignore_index, legend)
+            if self._verify:
+                numbering.warn_of_absent(paths)
         elif self._stated_classes is not None:
             numbering = Numbering.stated(self._stated_classes, self.ignore_index, legend)
         else:
-            paths = [case.labels for split in self._layout.splits.values() for case in split]
             numbering = Numbering.counted(paths, self.ignore_index, legend).with_room_for(self._stated_names)
         numbering.announce(numbering.class_names(self._stated_names))
         return numbering

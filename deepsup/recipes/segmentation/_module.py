@@ -163,7 +163,7 @@ class SegmentationModule(DeepSupervisionModule):
         if about.get("has_transform") and not self._case_transform:
             raise ValueError("The network was trained with a data.transform. Give it to the module as transform= too.")
         reading = Reading(**about.get("reading", {}))
-        files = channel_files(source, len(reading.channels))
+        files = channel_files(source, len(reading.channels), reading.is_numbered)
         for file in files[1:] if is_volume(source) else ():
             check_same_grid(source, file)
         image = reading.read(files)

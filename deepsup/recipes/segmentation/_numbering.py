@@ -65,7 +65,7 @@ class Numbering:
     @classmethod
     def counted(cls, paths: Sequence[Path], ignore_index: int | None, legend: Legend | None) -> "Numbering":
         """From reading every file. White is a class only if no file shows any other."""
-        masks = dict(zip(paths, read_each(lambda path: _distinct(read_mask(path)), paths), strict=True))
+        masks = dict(zip(paths, read_each(_distinct, paths), strict=True))
         reading = cls(
             (),
             ignore_index,
@@ -113,7 +113,7 @@ class Numbering:
     def announce(self, names: Sequence[str]) -> None:
         def entry(number: int, name: str, value: object) -> str:
             stored = "white" if self.white_is_one and number == 1 else str(value)
-            details = [name] * (name != stored) + [f"stored as {stored}"] * (stored != str(number))
+            details = [name] * (name not in (stored, str(number))) + [f"stored as {stored}"] * (stored != str(number))
             return f"{number} ({', '.join(details)})" if details else str(number)
 
         classes = [entry(i, *each) for i, each in enumerate(zip(names, self.label_values, strict=True))]
@@ -122,6 +122,12 @@ class Numbering:
         for value, name in self.names.items():
             if name == "ignore" and value in self.values and value != self.ignore_index:
                 warn(f"The label {value} is named 'ignore', but is a class unless you set data.ignore_index={value}.")
+
+    def warn_of_absent(self, paths: Sequence[Path]) -> None:
+        found = set().union(*read_each(lambda path: self._stored(read_mask(path)).unique().tolist(), paths))
+        if absent := [each for each, value in zip(self.label_values, self.values, strict=True) if value not in found]:
+            held = examples(list(unpacked(value)) if self.are_colours else value for value in sorted(found))
+            warn(f"data.label_values lists {examples(absent)}, which no label file holds. They hold {held}.")
 
     def read(self, path: Path) -> Tensor:
         """``(*S,)`` int64, each a class or ``ignore_index``."""
@@ -158,7 +164,7 @@ class Numbering:
             )
         return (
             f"{path} holds {list(unpacked(value)) if self.are_colours else value}, which data.label_values lacks. "
-            "Add it, or set data.ignore_index=255 to ignore all that is not listed."
+            "If it is a class, list it. If not, set data.ignore_index=255 to ignore all that is not listed."
         )
 
     def _stored(self, mask: Mask) -> Tensor:
@@ -175,9 +181,29 @@ def _is_colour(value: Sequence[object]) -> bool:
     return len(value) == 3 and all(isinstance(part, int) and 0 <= part <= 255 for part in value)
 
 
-def _distinct(mask: Mask) -> Mask:
+def _is_smoothed(mask: Mask, values: Tensor) -> bool:
+    """Whether it is black and white with greys between, which unlike classes form no areas."""
+    if (
+        mask.is_colour
+        or mask.colours
+        or mask.values.ndim > 2
+        or len(values) < 6
+        or not 127 < values[-2] < values[-1] == 255
+    ):
+        return False
+    inner = mask.values[:-1, :-1]
+    is_flat, is_grey = (inner == mask.values[1:, :-1]) & (inner == mask.values[:-1, 1:]), inner % 255 != 0
+    return bool(is_flat[is_grey].float().mean() < 0.2 and is_flat[~is_grey].float().mean() > 0.5)
+
+
+def _distinct(path: Path) -> Mask:
     """One pixel of each value, so that a whole data set's masks fit in memory."""
-    values = mask.values.unique()
+    values = (mask := read_mask(path)).values.unique()
+    if _is_smoothed(mask, values):
+        raise ValueError(
+            f"{path} has {len(values)} grey levels along its outlines, as from resizing. Export the labels without "
+            "smoothing, or ignore those pixels with 'data.label_values=[0,255]' data.ignore_index=255."
+        )
     white = None if mask.white is None else torch.isin(values, mask.values[mask.white].unique())
     return replace(mask, values=values, white=white)
 

@@ -42,8 +42,13 @@ def find_splits(sources: Sources, spatial_dims: int) -> Layout:
         if root is not None and not root.is_dir():
             raise FileNotFoundError(f"There is no folder {root}. Check {_key(split)}.")
         if root is not None:
-            kinds = _KINDS[spatial_dims]
-            layouts[split] = read_layout(root, kinds, sources.images, sources.labels, for_test=split == "test")
+            places, others = (
+                (sources.images, sources.labels),
+                [each for each in roots.values() if each and each != root],
+            )
+            layouts[split] = read_layout(
+                root, _KINDS[spatial_dims], *places, for_test=split == "test", other_roots=others
+            )
     folder = next(iter(layouts.values())).folder
     splits = layouts.pop("train").splits if "train" in layouts else {}
 
@@ -53,7 +58,7 @@ def find_splits(sources: Sources, spatial_dims: int) -> Layout:
         check_held_out(splits.get("train", ()), splits[split], _key(split))
     if "train" in splits and "val" not in splits:
         splits["train"], splits["val"] = _fold(splits["train"], folder, sources.fold, sources.folds)
-    elif (sources.fold, sources.folds) != (None, None):
+    elif "train" in splits and (sources.fold, sources.folds) != (None, None):
         raise ValueError(
             "data.fold and data.folds split the cases of a data.root that has no validation split. Leave them out, "
             "or point data.images and data.labels at the training cases alone, without a data.val_root."

@@ -163,3 +163,87 @@ def test_a_file_cut_short_is_named_before_training(tmp_path, name):
 def test_the_last_batch_is_never_a_single_case(tmp_path):
     data = SegmentationData(plain(tmp_path, range(11)), patch_size=(8, 8), batch_size=8)
     assert (sizes_of(data)["train"], [len(images) for images, _ in data.train_dataloader()]) == (9, [8])
+
+
+def cases_in(root, image, labels, folders):
+    for seed, folder in enumerate(folders):
+        save(root / image.format(folder, seed), classes(seed) * 100)
+        save(root / labels.format(folder, seed), classes(seed))
+
+
+@pytest.mark.parametrize(
+    ("image", "labels", "splits", "stated"),
+    [
+        ("images/{}/{}.png", "masks/{}/{}.png", ("train2017", "val2017", "test2017"), {}),
+        ("images/{}/{}.png", "masks/{}/{}.png", ("trainval", "Validation_A", "test"), {}),
+        ("{}/{}.png", "{}annot/{}.png", ("train", "val", "test"), {"images": "*/*.png", "labels": "*annot/*.png"}),
+        ("{}/i/{}.png", "{}/l/{}.png", ("train", "val", "test"), {"images": "*/i/*.png", "labels": "*/l/*.png"}),
+        (
+            "X_{}_In/{}.png",
+            "X_{}_GT/{}_s.png",
+            ("Training", "Validation", "Test"),
+            {"images": "*In/*", "labels": "*GT/*"},
+        ),
+    ],
+)
+def test_what_a_folders_name_holds_out_is_never_trained_on(tmp_path, image, labels, splits, stated):
+    cases_in(tmp_path, image, labels, [splits[0], *splits, splits[2]])
+    data = SegmentationData(tmp_path, patch_size=(8, 8), **stated)
+    assert (sizes_of(data)["train"], seeds_of(data.val_dataloader()), seeds_of(data.test_dataloader())) == (
+        2,
+        [2],
+        [3, 4],
+    )
+
+
+def test_a_list_of_test_cases_holds_them_out_without_one_for_validation(tmp_path):
+    cases_in(tmp_path, "JPEGImages/{1}.png", "SegmentationClass/{1}.png", range(7))
+    write(tmp_path / "ImageSets/Segmentation/Test.txt", "0\n3")
+    data = SegmentationData(tmp_path, patch_size=(8, 8))
+    assert (seeds_of(data.val_dataloader()), seeds_of(data.test_dataloader())) == ([6], [0, 3])
+
+
+@pytest.mark.parametrize("ending", ["", "_mask"])
+def test_every_folder_that_is_not_read_is_named(tmp_path, caplog, ending):
+    cases_in(tmp_path, "images/{}/{}.png", "masks/{}/{}" + ending + ".png", ["."] * 5 + ["backup"])
+    save(tmp_path / "1st_manual/0.png", classes(0))
+    plain(tmp_path / "val", [9])
+    write(tmp_path / "notes/a.txt", "")
+    assert sizes_of(SegmentationData(tmp_path, patch_size=(8, 8))) == {"train": 4, "val": 1}
+    assert (": 1st_manual, val. " in caplog.text, "backup/5.png" in caplog.text) == (True, True)
+    caplog.clear()
+    SegmentationData(tmp_path, val_root=tmp_path / "val", patch_size=(8, 8)).setup("fit")
+    assert ": 1st_manual. " in caplog.text
+
+
+def test_a_fold_tells_namesakes_apart_by_their_folders(tmp_path):
+    for seed, name in enumerate(["A/0", "A/1", "B/0"]):
+        save(tmp_path / f"images/{name}.png", classes(seed) * 100)
+        save(tmp_path / f"labels/{name}.png", classes(seed))
+    write(tmp_path / "splits_final.json", json.dumps([{"train": ["A/0", "A/1"], "val": ["B/0"]}]))
+    assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8), fold=0).val_dataloader()) == [2]
+    assert len(SegmentationData(val_root=tmp_path, patch_size=(8, 8), fold=0).val_dataloader()) == 3
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BILINEAR, Image.Resampling.LANCZOS])
+def test_smoothed_outlines_are_no_classes(tmp_path, caplog, resample):
+    disc = (np.hypot(*np.mgrid[-20:20, -20:20]) < 12).astype(np.uint8) * 255
+    mask = np.asarray(Image.fromarray(disc).resize((80, 80), resample))
+    save(tmp_path / "images/a.png", mask)
+    save(tmp_path / "labels/a.png", mask)
+    with pytest.raises(ValueError, match=r"a\.png has \d+ grey levels.*label_values=\[0,255\]' data\.ignore_index=255"):
+        SegmentationData(val_root=tmp_path, patch_size=(8, 8), ignore_index=255).setup("validate")
+    ((_, labels),) = SegmentationData(
+        val_root=tmp_path, patch_size=(8, 8), ignore_index=255, label_values=[0, 255]
+    ).val_dataloader()
+    assert np.array_equal(labels[0], np.select([mask == 0, mask == 255], [0, 1], 255))
+    SegmentationData(val_root=tmp_path, patch_size=(8, 8), ignore_index=255, label_values=[0, 256]).setup("validate")
+    assert "lists 256, which no label file holds" in caplog.text
+
+
+def test_numbered_images_are_no_channels_and_ten_steps_train(tmp_path):
+    cases_in(tmp_path, "data/images/img_{1:04}.png", "data/masks/mask_{1:04}.png", range(5))
+    settings = ["experiment=unet2d", "run_dir=run", "data.root=data", "model.widths=[4,8]", "callbacks.images=null"]
+    succeed(tmp_path, "train", *settings, "trainer.max_epochs=10", "data.patch_size=[8,8]")
+    said = succeed(tmp_path, "predict", "ckpt_path=run/checkpoints/last.ckpt", "input=data/images", "data.mean=0")
+    assert ("5 of 5 files" in said, "does not read 'data.mean'" in said) == (True, True)
