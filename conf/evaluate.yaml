@@ -5,10 +5,11 @@ defaults:
   - trainer: default
 
 ckpt_path: null
-split: null  # val or test; null is test where there is one
+split: null  # train, val or test; null is test where there is one
 heads: "**"  # the heads to score
 output: null  # a .csv or .json file for the table
 plot: null  # a .png, .svg or .pdf file for a classifier's exits: accuracy against FLOPs
+worst: 0  # also score each case by itself, and list so many of the worst
 run_dir: .
 
 hydra:
@@ -18,7 +19,8 @@ hydra:
       and for a classifier what early exits save.
 
         ckpt_path=FILE       required
-        split=val            or test, the default
+        split=val            or train, or test, the default
+        worst=20             list the worst cases, by loss and by score
         heads=PATTERN        fewer heads than all
         output=FILE.csv      or FILE.json: write the table too
         plot=FILE.png        draw a classifier's exits

@@ -25,7 +25,7 @@ monitor: val/loss  # chooses best.ckpt; null keeps last.ckpt only
 monitor_mode: null  # min or max; a loss needs none
 compile: false  # run the network through torch.compile
 surrogate: []  # for deepsup-check: autograd Functions whose gradient differs on purpose
-taps: false  # for deepsup-check: also list the submodules that can take a side head
+list_taps: false  # for deepsup-check: also list the submodules that can take a side head
 
 module:
   _target_: deepsup.DeepSupervisionModule

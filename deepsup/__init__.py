@@ -19,8 +19,15 @@ from .supervision._tree import gather
 from .supervision._weights import Anneal
 
 if TYPE_CHECKING:
-    from ._pytorch_lightning import DeepSupervisionModule, GradientLogger, PerSampleBackward, SideOutputImages
+    from ._pytorch_lightning import (
+        DeepSupervisionModule,
+        GradientLogger,
+        PerSampleBackward,
+        SampleRanking,
+        SideOutputImages,
+    )
     from .cli._restore import load
+    from .training._ranking import RankedSample
 
 __all__ = [
     "Anneal",
@@ -31,8 +38,10 @@ __all__ = [
     "GradientLogger",
     "PerSampleBackward",
     "Problem",
+    "RankedSample",
     "Report",
     "SampleGradients",
+    "SampleRanking",
     "SideOutputImages",
     "SupervisionError",
     "SupervisionWarning",
@@ -50,8 +59,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Load Lightning only when something built on it is asked for."""
     if name in __all__:
-        home = "deepsup.cli._restore" if name == "load" else "deepsup._pytorch_lightning"
-        return getattr(importlib.import_module(home), name)
+        homes = {"load": "deepsup.cli._restore", "RankedSample": "deepsup.training._ranking"}
+        return getattr(importlib.import_module(homes.get(name, "deepsup._pytorch_lightning")), name)
     raise AttributeError(f"module 'deepsup' has no attribute {name!r}")
 
 

@@ -7,8 +7,9 @@ from .training._images import SideOutputImagesMixin
 from .training._keeper import KeeperMixin
 from .training._module import ModuleMixin
 from .training._per_sample import PerSampleBackwardMixin
+from .training._ranking import SampleRankingMixin
 
-__all__ = ["DeepSupervisionModule", "GradientLogger", "PerSampleBackward", "SideOutputImages"]
+__all__ = ["DeepSupervisionModule", "GradientLogger", "PerSampleBackward", "SampleRanking", "SideOutputImages"]
 
 
 class _Keeper(KeeperMixin, pl.Callback):
@@ -26,6 +27,10 @@ class GradientLogger(GradientLoggerMixin, pl.Callback):
 
 class PerSampleBackward(PerSampleBackwardMixin, pl.Callback):
     __doc__ = PerSampleBackwardMixin.__doc__
+
+
+class SampleRanking(SampleRankingMixin, pl.Callback):
+    __doc__ = SampleRankingMixin.__doc__
 
 
 class SideOutputImages(SideOutputImagesMixin, pl.Callback):

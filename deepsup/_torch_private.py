@@ -161,3 +161,9 @@ def metadata_assertion() -> Any:
 def unscales_itself(optimizer: Any) -> bool:
     """Whether a GradScaler leaves the unscaling to this optimizer's own step, as to a fused one's."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def without_workers(loader: Any) -> Any:
+    """A copy of a loader would share its persistent workers, which draw from the original's sampler."""
+    loader._iterator = None
+    return loader

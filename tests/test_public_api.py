@@ -49,7 +49,9 @@ def surface():
 
 
 def extends(new, old):
-    """Whether the signature ``new`` is ``old`` with optional parameters at its end."""
+    """Whether the signature ``new`` is ``old`` with optional parameters at its end, or before its ``**options``."""
+    if (rest := re.search(r", \*\*\w+\)$", old)) and new.endswith(rest[0]):
+        new, old = (each.removesuffix(rest[0]) + ")" for each in (new, old))
     added = new.removeprefix(old.removesuffix(")") + ", ")
     return old.endswith(")") and added != new and all("=" in parameter for parameter in added.split(", "))
 

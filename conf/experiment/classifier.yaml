@@ -2,7 +2,7 @@
 # A small ResNet with three side heads, sized for the synthetic shapes on a CPU.
 defaults:
   - override /data: classification
-  - override /model: small_resnet
+  - override /model: resnet_small
   - override /module: classification
   - override /criterion: classification
   - override /optimizer: adamw

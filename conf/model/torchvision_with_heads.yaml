@@ -3,7 +3,7 @@ model:
   _target_: torchvision.models.get_model
   name: resnet18
   num_classes: ${from_data:num_classes}
-taps: [layer2, layer3]  # deepsup-check taps=true lists what else there is
+taps: [layer2, layer3]  # deepsup-check list_taps=true lists what else there is
 out_channels: ${from_data:num_classes}
 example_input: [1, 3, "${data.size}", "${data.size}"]
 head: conv  # null is a mean and a linear layer

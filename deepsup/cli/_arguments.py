@@ -33,6 +33,7 @@ class CommandLine(NamedTuple):
     code_folders: list[Path]
     unchecked: list[str]
     swept: list[str]
+    is_sweep: bool
 
 
 def read_command_line(arguments: list[str]) -> CommandLine:
@@ -62,6 +63,7 @@ def read_command_line(arguments: list[str]) -> CommandLine:
         [Path.cwd(), *(folder.parent for folder in config_dirs), *config_dirs],
         unchecked,
         [key_of(override) for override in overrides if (each := _parsed(override)) and each.is_sweep_override()],
+        sweeps,
     )
 
 

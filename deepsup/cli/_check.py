@@ -20,7 +20,7 @@ def main() -> None:
 
 def check_run(composed: DictConfig, line: CommandLine) -> None:
     with open_run(composed, line, leads=False) as run:
-        if is_wrapped := run.config.get("taps") and _wraps_a_network(run.config.get("model")):
+        if is_wrapped := run.config.get("list_taps") and _wraps_a_network(run.config.get("model")):
             build_data(run.config)  # before the wrapper, whose taps may be the very thing that is sought
             parts = instantiate(run.config.model, _target_=dict, _convert_="all")
             print(list_taps(parts["model"], parts["example_input"]), end="\n\n")
@@ -28,7 +28,7 @@ def check_run(composed: DictConfig, line: CommandLine) -> None:
     for remark in run.remarks:
         print(remark)
     inputs, targets = first_batch(module, data)
-    if run.config.get("taps") and not is_wrapped:
+    if run.config.get("list_taps") and not is_wrapped:
         network = module if module.model is None else module.model
         print(list_taps(network.strip() if isinstance(network, WithSideHeads) else network, inputs), end="\n\n")
     report = check(module, module.criterion, inputs, targets, surrogate=list(run.config.get("surrogate") or ()))

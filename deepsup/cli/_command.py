@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -41,13 +41,13 @@ class JobFailed(CompactHydraException):
     """Hydra goes on with a sweep's other jobs, and at the end prints this without a traceback."""
 
 
-def run(task: Callable[[DictConfig, CommandLine], object], config_name: str) -> None:
-    """Compose ``conf/<config_name>.yaml`` with the command line, and run ``task`` on it."""
+def run(task: Callable[[DictConfig, CommandLine], object], config_name: str, for_sweeps: Sequence[str] = ()) -> None:
+    """Compose ``conf/<config_name>.yaml`` with the command line, and run ``task``. A sweep gets more overrides."""
     try:
         line = read_command_line(sys.argv[1:])
     except ValueError as error:
-        sys.exit(_explain(error))
-    sys.argv[1:] = line.arguments  # hydra.main takes them in no other way
+        sys.exit(explain(error))
+    sys.argv[1:] = [*(for_sweeps if line.is_sweep else ()), *line.arguments]  # hydra.main takes them in no other way
     _reach(line.code_folders)
 
     def job(config: DictConfig) -> object:
@@ -59,7 +59,7 @@ def run(task: Callable[[DictConfig, CommandLine], object], config_name: str) -> 
         except Exception as error:
             if os.environ.get("HYDRA_FULL_ERROR") == "1":
                 raise
-            message = f"{_explain(error)}\n(Set HYDRA_FULL_ERROR=1 for the traceback.)"
+            message = f"{explain(error)}\n(Set HYDRA_FULL_ERROR=1 for the traceback.)"
         if not is_sweep():
             sys.exit(message)
         message = f"Job {HydraConfig.get().job.num} failed. {message}"
@@ -106,7 +106,7 @@ class _Plainly(logging.Handler):
             say(record.getMessage())
 
 
-def _explain(error: BaseException) -> str:
+def explain(error: BaseException) -> str:
     """The cause in a line or two, with the config key or the line of the user's code that it came from."""
     places: list[str] = []
     while isinstance(error, InstantiationException) and error.__cause__ is not None:

@@ -16,6 +16,7 @@ from ..training._module import Orders, give_orders
 from . import _command
 from ._arguments import CommandLine
 from ._build import check_facts
+from ._cases import CaseScores
 from ._config import key_of, typed_overrides
 from ._data import paths_in
 from ._head_costs import Exits, HeadCosts, draw_exits
@@ -43,18 +44,21 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         raise ValueError(f"plot must name a .png, .svg or .pdf file, but is {plot.name}.")
     if plot is not None and not find_spec("matplotlib"):
         raise ValueError("plot= needs matplotlib: pip install matplotlib")
+    if not isinstance(worst := composed.get("worst") or 0, int) or worst < 0:
+        raise ValueError(f"worst is the number of cases to list, such as 20, but is {worst!r}.")
     module, data, config, record = restore(composed, with_data=True)
     data.setup = SameSplit(data, record)
     check_facts(data, record["from_data"])
     split = composed.split or ("test" if has_loader(data, "test") else "val")
-    if split not in ("val", "test") or not has_loader(data, split):
-        splits = [name for name in ("val", "test") if has_loader(data, name)]
+    if split not in (splits := [name for name in ("train", "val", "test") if has_loader(data, name)]):
         raise ValueError(f"{type(data).__name__} has no split {split!r}. It has: {listing(splits)}.")
+    if split == "train":
+        _validate_on_training(data)
     orders = Orders(metric_heads=as_patterns(composed.heads, "heads"))
     give_orders(module, orders)
     module.criterion.side_weight = 1.0  # the table shows unweighted losses, of heads that were switched off too
-    costs = HeadCosts(orders)
-    trainer = build_trainer(composed, module, last=[costs])
+    costs, cases = HeadCosts(orders), CaseScores()
+    trainer = build_trainer(composed, module, last=[costs, cases] if worst else [costs])
     results = (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
     if trainer.is_global_zero:
         if not any(results):
@@ -63,10 +67,12 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         dataset = getattr(trainer.test_dataloaders if split == "test" else trainer.val_dataloaders, "dataset", None)
         size = f"has {len(dataset):,} samples" if isinstance(dataset, Sized) else "was scored"
         say(f"The {split} split {size}.")
-        say_what_was_scored(trainer, data, config, [split])
+        say_what_was_scored(trainer, data, config, ["test" if split == "test" else "val"])
         _say_what_is_left_of_training(OmegaConf.create(record["config"]), config)
         if output is not None:
             _write(output, "head", tables)
+        if worst:
+            cases.report(worst, output and output.with_name(f"{output.stem}-cases.csv"))
 
     exits = costs.exits if costs.exits is not None and any(costs.exits.answers.values()) else None
     if all(from_every_rank(exits is not None)) and exits is not None:
@@ -77,6 +83,16 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
             _report_exits(exits, failure, output, plot)
     elif plot is not None and trainer.is_global_zero:
         say("There is no plot: it shows exits, which need side heads of class logits that cost less than the main one.")
+
+
+def _validate_on_training(data: Any) -> None:
+    def loader() -> Any:
+        data.setup("fit")
+        if (cases := getattr(data, "_training_cases", lambda: None)()) is None:
+            say("The training split is scored as training gets it, with any augmentation.")
+        return data.train_dataloader() if cases is None else cases
+
+    data.val_dataloader = loader
 
 
 def _report_heads(trainer: Any, costs: HeadCosts, heads: Any) -> list[Table]:

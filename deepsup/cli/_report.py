@@ -12,7 +12,7 @@ from rich import box
 from rich.cells import cell_len
 from rich.table import Column, Table
 from rich.text import Text
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..supervision._criterion import engine_of
 from ..supervision._engine import Step
@@ -73,6 +73,10 @@ def say_what_was_scored(trainer: Any, data: Any, config: DictConfig, splits: Seq
         limit = getattr(trainer, f"limit_{split}_batches")
         if isinstance(limit, int) or limit < 1:
             say(f"trainer.limit_{split}_batches={limit} may leave out a part of the {split} split.")
+
+
+def count_parameters(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
 
 
 def as_json(node: Mapping[str, Any]) -> str:

@@ -26,6 +26,8 @@ class ResumeRun(pl.Callback):
             checkpoint.update(optimizer_states=[], lr_schedulers=[])
         if "current_model_state" in checkpoint and not any(is_a(c, "WeightAveraging") for c in trainer.callbacks):
             pl_module.load_state_dict(checkpoint["current_model_state"])  # the optimizer's weights, not their average
+        for ranking in (c for c in trainer.callbacks if self._new_data and is_a(c, "SampleRankingMixin")):
+            checkpoint.get("callbacks", {}).pop(ranking.state_key, None)
         self._adapt_savers(trainer, checkpoint.get("callbacks", {}))
         self._adapt_stoppers(trainer, checkpoint.get("callbacks", {}))
 

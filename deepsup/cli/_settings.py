@@ -1,5 +1,6 @@
 """A run's settings, in its folder, its checkpoints and its loggers."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from ..training._packages import is_a
 from ._data import digests_of
 from ._folders import write_whole
 from ._paths import leaves
+from ._report import as_json, count_parameters
+from ._run_records import ABOUT, ERROR
 
 # The default callbacks change no result, and would be TensorBoard's first columns.
 _NO_SETTINGS = ("run_dir", "ckpt_path", "logger.", "callbacks.checkpoint.", "callbacks.last.", "callbacks.images.")
@@ -38,7 +41,17 @@ class RecordSettings(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:
-            (self._folder / "scores.json").unlink(missing_ok=True)  # only a finished run has one
+            for name in ("scores.json", ERROR):  # only a finished run has the one, and a failed one the other
+                (self._folder / name).unlink(missing_ok=True)
+        self._started = time.monotonic() - self._record["seconds"]
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self._record["seconds"] = time.monotonic() - self._started
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.is_global_zero:
+            about = {"seconds": round(self._record["seconds"], 1), "parameters": count_parameters(pl_module)}
+            write_whole(self._folder / ABOUT, as_json(about | {"digests": self._record["digests"]}))
 
     def _as_columns(self) -> dict[str, Any]:
         """Without the paths that follow the run's folder, in which all runs would differ."""

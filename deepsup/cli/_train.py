@@ -4,9 +4,10 @@ import json
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-import torch
 from omegaconf import DictConfig
 
 from ..supervision._errors import listing
@@ -15,9 +16,12 @@ from . import _cluster, _command, _data
 from ._arguments import CommandLine, quoted
 from ._build import build_run, facts_of, unused_groups
 from ._closing import check_monitor, conclude
+from ._compare import compared_after_a_sweep
 from ._config import as_plain, is_sweep, key_of, typed_in, typed_overrides
-from ._report import RunReport, say
+from ._folders import write_whole
+from ._report import RunReport, count_parameters, say
 from ._resume import ResumeRun
+from ._run_records import ERROR
 from ._runs import open_run
 from ._same_split import SameSplit
 from ._saving import SaveFinalWeights
@@ -28,13 +32,14 @@ from ._trainer import build_trainer, launches_ranks, saves_checkpoints
 
 
 def main() -> None:
-    _command.run(train, "train")
+    with compared_after_a_sweep() as for_sweeps:
+        _command.run(train, "train", for_sweeps)
 
 
 def train(composed: DictConfig, line: CommandLine) -> float | None:
     """The monitored score of the best checkpoint, for Hydra's sweepers."""
     leads = _cluster.leads()
-    with open_run(composed, line, leads=leads) as run:
+    with open_run(composed, line, leads=leads) as run, _failure_noted(run) if leads else nullcontext():
         check_monitor(run.config)
         data, module = build_run(run)
         last = run.last if saves_checkpoints(run.config) else None
@@ -53,12 +58,23 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
     return _run_apart(run, line, numbers)
 
 
+@contextmanager
+def _failure_noted(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        with suppress(OSError):  # the disk may be full
+            write_whole(run.folder / ERROR, _command.explain(error) + "\n")
+        raise
+
+
 def _record_of(run: Run, data: Any) -> dict[str, Any]:
     """What checkpoints carry. ``SameSplit`` and ``RecordSettings`` add to it once the data is set up."""
     return {
         "config": as_plain(run.config),
         "overrides": run.overrides,
         "from_data": run.record.get("from_data", {}) | facts_of(data, run.config),
+        "seconds": run.record.get("seconds", 0.0),
         "data_random": run.record.get("data_random"),
     }
 
@@ -96,7 +112,7 @@ def _run_apart(run: Run, line: CommandLine, numbers: list[int]) -> float | None:
 
 def _introduce(run: Run, data: Any, module: Any) -> None:
     network = type(module if module.model is None else module.model).__name__
-    size = sum(p.numel() for p in module.parameters() if not torch.nn.parameter.is_lazy(p))
+    size = count_parameters(module)
     say(f"Training {network} ({size:,} parameters) on {_data.describe(data, run.config)}, in {run.folder}")
     if run.resumed is not None:
         say(f"Resuming {run.resumed}")

@@ -17,7 +17,7 @@ from ..training._packages import is_a, package_of
 from ._paths import refuse_url
 from ._saving import WholeCheckpoints
 
-_OUR_CALLBACKS = r"^deepsup\.(GradientLogger|PerSampleBackward|SideOutputImages)$"
+_OUR_CALLBACKS = r"^deepsup\.(GradientLogger|PerSampleBackward|SampleRanking|SideOutputImages)$"
 
 
 def build_trainer(config: DictConfig, module: Any, first: Sequence[Any] = (), last: Sequence[Any] = ()) -> Any:

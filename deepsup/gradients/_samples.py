@@ -38,7 +38,7 @@ def sample_losses(entries: Sequence[Entry], mean_over: MeanOver) -> tuple[dict[s
     share, losses, scores = size * world_size() / count, {}, {}
     for entry, ledger in zip(entries, ledgers, strict=True):
         losses[entry.name] = ledger.losses()
-        scores[entry.name] = Score(losses[entry.name].mean() * share, mean_of(ledger.scores).parts)
+        scores[entry.name] = mean_of(ledger.scores)._replace(loss=losses[entry.name].mean() * share)
     return losses, scores, share
 
 

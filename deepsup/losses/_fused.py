@@ -10,10 +10,10 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from ..supervision._rescale import Size
+from ..supervision._rescale import Size, can_hold
 from . import _passes
 from ._pixels import PixelLoss
-from ._targets import can_hold, flat, has_own_memory
+from ._targets import flat, has_own_memory
 
 _SWITCH = "DEEPSUP_TRITON"
 _DEVICES = ("cuda",)

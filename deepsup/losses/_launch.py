@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..supervision._rescale import Size
+from ..supervision._rescale import Size, can_hold
 from . import _triton
 from ._pixels import PixelLoss
-from ._targets import can_hold, flat
+from ._targets import flat
 
 _MOST_WARPS = 4096  # of one sample's sums. It does not depend on the card, so that the order of the sums doesn't
 _FEWEST_TURNS = 8  # of a program's loop, so that its closing sums are a small part of its work

@@ -22,6 +22,9 @@ class Precomputed(nn.Module):
     _takes_losses = True
     rescale = "none"
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def forward(self, head: Tensor, target: Any = None) -> Tensor:
         if not isinstance(head, Tensor) or head.ndim:
             raise SupervisionError(

@@ -5,6 +5,7 @@ its own, so that a backward from one loss touches no other head.
 """
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,8 +59,9 @@ class Stage:
         reduction, (_, first) = reduction or self.reduction, group[0]
         exchange = Exchange(sharing_ranks(first) if reduction.over_ranks else 1)
         if self._by_formula:
-            reduced = reduction(_stacked([stage.formula(head) for stage, head in group]), exchange)
-            return Scored([loss.clone() for loss in reduced.losses], reduced.pixel_terms, reduced.pixels)
+            reduced = reduction(sums := _stacked([stage.formula(head) for stage, head in group]), exchange)
+            losses = [loss.clone() for loss in reduced.losses]
+            return Scored(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
         keep = first.requires_grad and torch.is_grad_enabled()
         group = [(stage, stage.held(head, keep)) for stage, head in group]
         passes = [stage.forward(bare(head.detach()), keep) for stage, head in group]
@@ -67,7 +69,7 @@ class Stage:
         reduced = reduction(sums, exchange)
         shared = _Shared(reduction, exchange, sums, reduced.losses.unbind(), reduced.slopes.unsqueeze(3).unbind(1))
         losses = [_Loss.apply(head, passes[index], shared, index) for index, (_, head) in enumerate(group)]
-        return Scored(losses, reduced.pixel_terms, reduced.pixels)
+        return Scored(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
 
     def held(self, head: Tensor, keep: bool) -> Tensor:
         """A head to be enlarged is copied: torch's own enlarging lets its owner change it before the backward."""
@@ -129,6 +131,11 @@ class _Loss(torch.autograd.Function):
             if gradient is None:
                 gradient = _passes.backward(_as_torch(kernel, head), head, ctx.size, slopes, kept)
         return gradient, None, None, None
+
+
+def _by_sample(reduction: Reduction, sums: Tensor, index: int) -> Tensor:
+    """Each sample is reduced as if it were a head of a batch of one."""
+    return reduction(sums.detach()[None, :, index], Exchange(1)).losses
 
 
 def _gradient_by_formula(kernel: Kernel, head: Tensor, size: Size, shared: _Shared, index: int, grad: Tensor) -> Tensor:

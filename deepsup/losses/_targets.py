@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..supervision._errors import SupervisionError, describe
+from ..supervision._rescale import can_hold
 from ..supervision._shapes import choose_one
 from ._values import ValueCheck
 
@@ -111,13 +112,6 @@ def counted(target: Tensor, weight: Tensor | None) -> Tensor:
 def _names_channels(head: Tensor, mask: Tensor) -> bool:
     """Whether a mask is ``(B, C, 1)`` for an image, which would pass for rows when there are C of those."""
     return mask.ndim > 2 and mask.shape[1] == head.shape[1] > 1 and mask.shape[2:].numel() == 1 < head.shape[3]
-
-
-def can_hold(dtype: torch.dtype, value: int) -> bool:
-    """Torch would compare uint8 labels with -1 or -100 as with 255 or 156."""
-    if dtype == torch.bool:
-        return value in (0, 1)
-    return dtype.is_floating_point or torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
 def _fix(head: Tensor, target: Tensor, advice: str) -> str:

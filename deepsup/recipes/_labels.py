@@ -106,6 +106,10 @@ class LabelledData(LightningDataModule, ABC, Generic[_Item]):
     def test_dataloader(self) -> DataLoader[Any]:
         return self._loader("test", self._items("test"))
 
+    def _training_cases(self) -> DataLoader[Any] | None:
+        """Without augmentation."""
+        return None if self.synthetic else self._loader("val", self._items("train"))
+
     @abstractmethod
     def _read(self, root: Path, name: str | None) -> Labels[_Item]:
         """The labels in the file ``name``, or in what ``root`` holds."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +30,14 @@ class Score(NamedTuple):
         parts: What the loss returned for logging.
         pixel_term: The summand of ``loss`` that is a mean over counted pixels. Our losses give it in eval mode only.
         pixels: What that mean divided by.
+        by_sample: Gives each sample's own loss, where that costs next to nothing.
     """
 
     loss: Tensor
     parts: Mapping[str, Tensor]
     pixel_term: Tensor | None = None
     pixels: Tensor | None = None
+    by_sample: Callable[[], Tensor] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -113,7 +116,7 @@ class Entry:
         """Where :meth:`pixels` knows: the loss, with the pixels' sum times ``scale`` in place of their mean."""
         if (stages := self.stages(value, prepared)) is not None:
             return stages.loss(value, scale)
-        return self._call(prepared.traits.summing(), value, prepared).loss * scale
+        return self._call(prepared.traits.reduced_by("sum"), value, prepared).loss * scale
 
     def anchor(self) -> Tensor:
         """A zero that depends on the head and its loss, whatever they hold, so that DDP sees their parameters used."""
@@ -143,12 +146,12 @@ class Entry:
         return prepared.stages
 
     def as_score(self, scored: Scored, index: int, prepared: PreparedTarget) -> Score:
-        loss = scored.losses[index]
+        loss, by_sample = scored.losses[index], partial(scored.by_sample, index)
         if not prepared.traits.is_ours:
-            return Score(loss, {}, None if prepared.divisor is None else loss, prepared.divisor)
+            return Score(loss, {}, None if prepared.divisor is None else loss, prepared.divisor, by_sample)
         if self.targets.training:
-            return Score(loss, {})
-        return Score(loss, {}, scored.pixel_terms[index], scored.pixels[index])
+            return Score(loss, {}, by_sample=by_sample)
+        return Score(loss, {}, scored.pixel_terms[index], scored.pixels[index], by_sample)
 
     def _call(self, loss: Callable[..., Any], value: Any, prepared: PreparedTarget) -> Score:
         value = as_scored(value, prepared)
@@ -254,7 +257,8 @@ def mean_of(samples: list[Score]) -> Score:
     """The mean of the samples' losses, and of each part over the samples that have it."""
     keys = dict.fromkeys(key for sample in samples for key in sample.parts)
     means = {key: torch.stack([s.parts[key].float() for s in samples if key in s.parts]).mean() for key in keys}
-    return Score(torch.stack([sample.loss for sample in samples]).mean(), means)
+    losses = torch.stack([sample.loss for sample in samples])
+    return Score(losses.mean(), means, by_sample=losses.detach)
 
 
 def as_scored(value: Any, prepared: PreparedTarget) -> Any:

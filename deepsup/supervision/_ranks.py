@@ -26,6 +26,11 @@ def world_size() -> int:
     return dist.get_world_size()
 
 
+def works_alone() -> bool:
+    """Whether this runs inside :func:`this_rank_only`."""
+    return _alone.get()
+
+
 def is_first_rank() -> bool:
     return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 

@@ -71,7 +71,7 @@ def resize(target: Tensor, size: Size, mode: str, ignore_index: int | None, coun
         return _nearest(target, size)
 
     fill, is_masked = 0, counted is not None
-    if ignore_index is not None and _holds(target.dtype, ignore_index):
+    if ignore_index is not None and can_hold(target.dtype, ignore_index):
         fill, labelled = ignore_index, target != ignore_index
         counted = labelled if counted is None else counted & labelled
     if mode == "max":
@@ -100,7 +100,7 @@ def _crop(values: Tensor, size: Size) -> Tensor:
     return values.contiguous()
 
 
-def _holds(dtype: torch.dtype, value: int) -> bool:
+def can_hold(dtype: torch.dtype, value: int) -> bool:
     """Whether the dtype has this value: compared with uint8, -100 would wrap round to 156."""
     if dtype == torch.bool:
         return value in (0, 1)

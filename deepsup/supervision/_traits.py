@@ -15,11 +15,16 @@ Activation = Literal["sigmoid", "softmax"]
 
 
 class Scored(NamedTuple):
-    """For each of some heads: its loss, the summand of it that is a mean over counted pixels, and that divisor."""
+    """For each of some heads: its loss, the summand of it that is a mean over counted pixels, and that divisor.
+
+    Attributes:
+        by_sample: From a head's index to each sample's own loss.
+    """
 
     losses: list[Tensor]
     pixel_terms: Tensor
     pixels: Tensor
+    by_sample: Callable[[int], Tensor]
 
 
 class Stages(Protocol):
@@ -177,10 +182,15 @@ class Traits:
         """What torch's cross-entropy divides by on these labels; ``None`` for any other loss or target."""
         if not self.takes_labels or self.sums or not isinstance(target, Tensor) or target.is_floating_point():
             return None
-        counted, weight = target.long().ne(self._option("ignore_index", TORCH_IGNORE_INDEX)), self.class_weight
-        if weight is None:
-            return counted.count_nonzero()
-        return (weight.to(target.device)[target.long().clamp(0, len(weight) - 1)] * counted).sum()
+        weights = self.label_weights(target)
+        return weights.count_nonzero() if self.class_weight is None else weights.sum()
+
+    def label_weights(self, labels: Tensor) -> Tensor:
+        """What each label counts in that divisor."""
+        counted, weight = labels.long().ne(self._option("ignore_index", TORCH_IGNORE_INDEX)), self.class_weight
+        return (
+            counted if weight is None else weight.to(labels.device)[labels.long().clamp(0, len(weight) - 1)] * counted
+        )
 
     def cross_entropy_options(self) -> dict[str, Any] | None:
         """All that decides the result of torch's cross-entropy; ``None`` for another loss, or one with hooks."""
@@ -202,12 +212,12 @@ class Traits:
             return None
         return next(filter(None, (stand_in(self, head, target) for stand_in in stand_ins)), None)
 
-    def summing(self) -> Callable[..., Any]:
-        """For a loss of torch's: the same with ``reduction="sum"``."""
+    def reduced_by(self, reduction: str) -> Callable[..., Any]:
+        """For a loss of torch's: the same with another reduction."""
         if not isinstance(self.loss, nn.Module):
-            return partial(self.loss, reduction="sum")
+            return partial(self.loss, reduction=reduction)
         twin: Any = copy.copy(self.loss)
-        twin.reduction = "sum"
+        twin.reduction = reduction
         return twin  # type: ignore[no-any-return]
 
     def _option(self, name: str, default: Any) -> Any:

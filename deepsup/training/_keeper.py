@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._lightning_private import as_the_loop_would, reopen_last_epoch, running_loaders
 from .._torch_private import local_shard
+from ..supervision._by_sample import losses_by_sample
 from ..supervision._criterion import DeepSupervisionLoss, engine_of
 from ..supervision._engine import Step
 from ..supervision._errors import listing
@@ -131,6 +132,33 @@ class KeeperMixin(CriterionCallback):
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         log_results(pl_module, self.evaluation.results(len(trainer.num_test_batches)))
+
+    def score_alone(self, batch: Any) -> dict[str, float]:
+        """The losses and validation metrics of a batch of one, with nothing logged and no other rank."""
+        if self._score_batch is None:
+            raise ValueError("Single cases can't be scored behind a validation_step of your own.")
+        scoring, steps = self._scoring("val")._replace(heads=(), on_computed=lambda *_: None), list[Step]()
+        before, self.evaluation = self.evaluation, Evaluation("val", lambda _: scoring)
+        try:
+            with this_rank_only(), engine_of(self._criterion).listening(steps.append):
+                with self._trainer.precision_plugin.val_step_context():
+                    self._score_batch(batch, -1, 0)
+                results = self.evaluation.results(1)
+        finally:
+            self.evaluation = before
+        scores = {
+            tag.removeprefix("val/"): value
+            for tag, value in results.items()
+            if tag.startswith("val/") and tag != "val/loss"
+        }
+        if not steps or not steps[0].scores:
+            return scores
+        main, losses = losses_by_sample(steps[0])
+        return {
+            "loss": main.mean().item(),
+            **scores,
+            **{f"loss/{name}": each.mean().item() for name, each in losses.items()},
+        }
 
     def _validate_again(self, score_batch: Callable[..., Any]) -> dict[str, float]:
         """The losses alone, with nothing logged."""

@@ -25,12 +25,12 @@ def is_drawable(head: Entry) -> bool:
     return isinstance(head.node.value, Tensor) and head.node.value.ndim in (4, 5)
 
 
-def contact_sheet(image: Any, heads: Sequence[Entry], sample: int) -> Any:
+def contact_sheet(image: Any, heads: Sequence[Entry], sample: int, title: str = "input") -> Any:
     """An ``(H, W, 3)`` array: the input, then each head above its target. Volumes show their middle slice."""
     columns: list[list[tuple[str, Tensor]]] = []
     if isinstance(image, Tensor) and image.ndim in (4, 5):
         picture = _plane(image[sample])
-        columns.append([("input", _stretch(picture if len(picture) == 3 else picture[:1]))])
+        columns.append([(title, _stretch(picture if len(picture) == 3 else picture[:1]))])
     for head in heads:
         value, target = head.pair()
         size = "x".join(map(str, value.shape[2:]))
@@ -45,7 +45,7 @@ def contact_sheet(image: Any, heads: Sequence[Entry], sample: int) -> Any:
 
     height, width = columns[0][0][1].shape[1:]
     height, width = (max(1, round(length * _SIDE / max(height, width))) for length in (height, width))
-    cell_width, cell_height = max(width, 150) + 2, height + _CAPTION
+    cell_width, cell_height = max(width, 150, len(title) * _CAPTION // 2) + 2, height + _CAPTION
     rows = -(-len(columns) // _COLUMNS)
     sheet = Image.new("RGB", (min(len(columns), _COLUMNS) * cell_width, 2 * rows * cell_height), "white")
     for i, column in enumerate(columns):

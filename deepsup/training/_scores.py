@@ -12,7 +12,7 @@ from torchmetrics import Metric, MetricCollection
 from ..supervision._engine import Step
 from ..supervision._errors import SupervisionError, Warn, listing, unsaid
 from ..supervision._patterns import covered
-from ..supervision._ranks import from_every_rank
+from ..supervision._ranks import from_every_rank, works_alone
 from ..supervision._tree import Node
 from ._loss_means import LossMeans
 from ._metric_forms import for_torchmetrics
@@ -129,8 +129,10 @@ class Scores:
             )
         elif main and scoring.heads and not matched:
             scoring.warn(f"metric_heads={list(scoring.heads)} matches no head that is scored in eval mode.")
+        # torchmetrics' own exchange goes over all ranks, also where this one is scoring alone.
+        is_even = not works_alone() and all(each == updates[0] for each in updates)
         for head in dict.fromkeys([*main, *matched]) if scoring.metrics else ():
-            for metric, value in _scalars(self._computed(head, is_even=all(u == updates[0] for u in updates))):
+            for metric, value in _scalars(self._computed(head, is_even=is_even)):
                 if metric == "loss":
                     raise SupervisionError(f"A metric named 'loss' would hide {stage}/loss. Rename it.")
                 rows[head][metric] = value

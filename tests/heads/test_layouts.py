@@ -233,7 +233,9 @@ def test_list_taps_takes_a_network_that_hands_a_parameter_to_a_module():
 
 
 def test_the_check_command_lists_the_taps_on_request(tmp_path):
-    assert re.search(r"^coarse_head +\(.*\) +channels_first +\d", succeed(tmp_path, "check", *DISCS, "taps=true"), re.M)
+    assert re.search(
+        r"^coarse_head +\(.*\) +channels_first +\d", succeed(tmp_path, "check", *DISCS, "list_taps=true"), re.M
+    )
 
 
 @pytest.mark.parametrize("name", ["Hugging Face Swin", "Hugging Face GPT-2", "torchvision Faster R-CNN"])

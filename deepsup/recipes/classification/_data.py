@@ -113,6 +113,9 @@ class _Samples(Dataset[tuple[Tensor, int]]):
         image = T.crop(T.pad(image, [self.shift], padding_mode="reflect"), top, left, *image.shape[1:])
         return image.flip(-1) if self.flip and torch.rand(()) < 0.5 else image, label
 
+    def file_of(self, index: int) -> Path | None:
+        return None if self.items is None else self.items[index][0]
+
     def _load(self, index: int) -> tuple[Tensor, int]:
         if self.items is not None:
             return as_input(read_image(self.items[index][0]), *self.view), self.items[index][1]

@@ -13,19 +13,19 @@ class ResNet(nn.Sequential):
 
     Args:
         widths: The channels of each stage. Every stage after the first halves the size again.
-        depth: The blocks in each stage.
+        blocks: How many each stage has.
 
     >>> [name for name, _ in ResNet(10, widths=(8, 16)).named_children()]
     ['stem', 'layer1', 'layer2', 'classifier']
     """
 
-    def __init__(self, num_classes: int, widths: Sequence[int] = (32, 64, 128), depth: int = 3) -> None:
+    def __init__(self, num_classes: int, widths: Sequence[int] = (32, 64, 128), blocks: int = 3) -> None:
         parts: OrderedDict[str, nn.Module] = OrderedDict(stem=Conv2dNormActivation(3, widths[0], 3, 2))
         for stage, width in enumerate(widths):
-            blocks = [BasicBlock(width, width) for _ in range(depth - (stage > 0))]
+            layers = [BasicBlock(width, width) for _ in range(blocks - (stage > 0))]
             if stage:
                 shortcut = Conv2dNormActivation(widths[stage - 1], width, 1, 2, activation_layer=None)
-                blocks.insert(0, BasicBlock(widths[stage - 1], width, 2, shortcut))
-            parts[f"layer{stage + 1}"] = nn.Sequential(*blocks)
+                layers.insert(0, BasicBlock(widths[stage - 1], width, 2, shortcut))
+            parts[f"layer{stage + 1}"] = nn.Sequential(*layers)
         parts["classifier"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], num_classes))
         super().__init__(parts)

@@ -87,6 +87,9 @@ class _Samples(Dataset[_Sample]):
     def __len__(self) -> int:
         return _SCENES[self.split] if self.images is None else len(self.images)
 
+    def file_of(self, index: int) -> Path | None:
+        return None if self.images is None else self.images[index].path
+
     def __getitem__(self, index: int) -> _Sample:
         if self.images is None:
             scene = draw_scene(index, self.split, self.size)

@@ -102,6 +102,12 @@ class EdgeData(pl.LightningDataModule):
     def test_dataloader(self) -> DataLoader[Sample]:
         return self._loader("test")
 
+    def _training_cases(self) -> DataLoader[Sample] | None:
+        """Whole, and without augmentation."""
+        if self.root is None:
+            return None
+        return make_loader(self, _Photographs(self._files["train"], self.consensus, None), 1, trains=False)
+
     def _loader(self, split: str) -> DataLoader[Sample]:
         batch_size = self.batch_size if split == "train" or self.synthetic else 1
         return make_loader(self, self._dataset(split), batch_size, trains=split == "train")
@@ -168,6 +174,9 @@ class _Photographs(Dataset[Sample]):
 
     def __len__(self) -> int:
         return len(self.files)
+
+    def file_of(self, index: int) -> Path:
+        return self.files[index][0]
 
     def __getitem__(self, index: int) -> Sample:
         image_file, labels_file = self.files[index]

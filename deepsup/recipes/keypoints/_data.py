@@ -103,6 +103,9 @@ class _Samples(Dataset[_Sample]):
     def __len__(self) -> int:
         return _SCENES[self.split] if self.synthetic else len(self.subjects)
 
+    def file_of(self, index: int) -> Path | None:
+        return None if self.synthetic else self.subjects[index].path
+
     def __getitem__(self, index: int) -> _Sample:
         if self.synthetic:
             if self.split == "train":  # an epoch is as short as a small project's, but its scenes are new

@@ -1,6 +1,7 @@
 """Whole cases, as training and validation get them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -67,6 +68,9 @@ class Cases(Dataset[tuple[Tensor, Tensor]]):
         elif self.with_spacing and case.affine is not None:
             labels = require("monai.data", "recipes").MetaTensor(labels, torch.from_numpy(case.affine))
         return self.reading.normalised(image), labels
+
+    def file_of(self, index: int) -> Path | None:
+        return self.source.cases[index].images[0] if isinstance(self.source, CaseFiles) else None
 
     def _read(self, index: int) -> tuple[Tensor, Tensor, np.ndarray | None]:
         if not isinstance(self.source, CaseFiles):

@@ -18,7 +18,7 @@ class _ByClass(Metric):
     full_state_update = False
     rows: list[Tensor]
 
-    def __init__(self, names: Sequence[str], ignore_index: int | None, from_logits: bool) -> None:
+    def __init__(self, names: Sequence[str], ignore_index: int | None, from_logits: bool | None) -> None:
         super().__init__()
         self.names, self.ignore_index, self.from_logits = names, ignore_index, from_logits
         self.add_state("rows", [], dist_reduce_fx="cat")

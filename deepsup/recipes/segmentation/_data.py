@@ -125,6 +125,11 @@ class SegmentationData(pl.LightningDataModule):
         """As given, or else as the labels show; background included."""
         return self._stated_classes or len(self._numbering.values)
 
+    @property
+    def class_names(self) -> list[str]:
+        """As given, or else as the data set names them; background included."""
+        return self._numbering.class_names(self._stated_names)
+
     @cached_property
     def tests_on_val(self) -> bool:
         return not self.synthetic and "test" not in self._layout.splits
@@ -148,10 +153,10 @@ class SegmentationData(pl.LightningDataModule):
         return make_loader(self, patches, self.batch_size, trains=True)
 
     def val_dataloader(self) -> DataLoader[_Example]:
-        return self._whole("val")
+        return self._whole(self._split("val"))
 
     def test_dataloader(self) -> DataLoader[_Example]:
-        return self.val_dataloader() if self.tests_on_val else self._whole("test")
+        return self.val_dataloader() if self.tests_on_val else self._whole(self._split("test"))
 
     @cached_property
     def _layout(self) -> Layout:
@@ -206,15 +211,17 @@ class SegmentationData(pl.LightningDataModule):
             self._splits[name] = cases
         return self._splits[name]
 
-    def _whole(self, split: str) -> DataLoader[_Example]:
-        cases = self._split(split)
+    def _training_cases(self) -> DataLoader[_Example]:
+        """Whole, and without augmentation."""
+        return self._whole(self._cases("train", trains=False))
+
+    def _whole(self, cases: Cases) -> DataLoader[_Example]:
         cases.with_spacing = getattr(getattr(self.trainer, "lightning_module", None), "hd95", False) is True
         return make_loader(self, cases, self.batch_size if self.synthetic else 1, trains=False)
 
     def _described(self) -> tuple[dict[str, Any], Transforms]:
         """What scores and prediction need to know: as plain data, and the transform."""
-        numbering = self._numbering
-        classes = {"names": numbering.class_names(self._stated_names), "label_values": numbering.label_values}
+        classes = {"names": self.class_names, "label_values": self._numbering.label_values}
         return {"reading": self._reading._asdict(), "has_transform": bool(self._transform), **classes}, self._transform
 
 

@@ -15,7 +15,8 @@ class ForegroundDice(Metric):
     doesn't count there, and nor does a case without any class that counts. A false alarm scores 0.
 
     Args:
-        from_logits: If false, a single channel whose values all lie in 0..1 holds probabilities.
+        from_logits: Whether a single channel holds logits, or probabilities. With ``None``, it holds probabilities
+            if all its values lie in 0..1.
 
     >>> logits = torch.tensor([[[[1.0, 0, 0, 0]], [[0, 1, 1, 1]]]])  # predicts 0, 1, 1, 1
     >>> ForegroundDice()(logits, torch.tensor([[[0, 0, 1, 1]]]))
@@ -28,7 +29,7 @@ class ForegroundDice(Metric):
     total: Tensor
     cases: Tensor
 
-    def __init__(self, ignore_index: int | None = None, from_logits: bool = True, **kwargs: Any) -> None:
+    def __init__(self, ignore_index: int | None = None, from_logits: bool | None = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.ignore_index, self._from_logits = ignore_index, from_logits
         self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
@@ -44,11 +45,11 @@ class ForegroundDice(Metric):
         return self.total / self.cases
 
 
-def holds_probabilities(channel: Tensor, from_logits: bool) -> bool:
-    return not from_logits and bool(channel.min() >= 0 and channel.max() <= 1)
+def holds_probabilities(channel: Tensor, from_logits: bool | None) -> bool:
+    return bool(channel.min() >= 0 and channel.max() <= 1) if from_logits is None else not from_logits
 
 
-def classes_of(logits: Tensor, labels: Tensor, from_logits: bool) -> tuple[Tensor, Tensor]:
+def classes_of(logits: Tensor, labels: Tensor, from_logits: bool | None) -> tuple[Tensor, Tensor]:
     """Predicted and true classes, both plain tensors ``(B, *S)``."""
     logits, labels = logits.as_subclass(Tensor), labels.as_subclass(Tensor)
     if labels.ndim == logits.ndim:
@@ -63,7 +64,7 @@ def classes_of(logits: Tensor, labels: Tensor, from_logits: bool) -> tuple[Tenso
     return (logits[:, 0] > 0.5 * holds_probabilities(logits, from_logits)).long(), labels.long()
 
 
-def count_pixels(logits: Tensor, labels: Tensor, ignore_index: int | None, from_logits: bool) -> Tensor:
+def count_pixels(logits: Tensor, labels: Tensor, ignore_index: int | None, from_logits: bool | None) -> Tensor:
     """``(B, 2, C)``: for each case and class, |P ∩ T| and |P| + |T|."""
     classes, counts = max(logits.shape[1], 2), []
     for predicted, truth in zip(*(each.flatten(1) for each in classes_of(logits, labels, from_logits)), strict=True):

@@ -185,10 +185,11 @@ def _at_size(head: Tensor, seen: Sequence[int], size: Sequence[int], window: Seq
     return head if tuple(seen) == tuple(size) else rescale(head, size, "linear")
 
 
-def _takes_logits(criterion: DeepSupervisionLoss) -> bool:
-    """Whether a loss is known to put the heads through a sigmoid. MONAI's and smp's have an attribute for it."""
-    return isinstance(criterion, nn.Module) and any(
+def _takes_logits(criterion: DeepSupervisionLoss) -> bool | None:
+    """True if a loss is known to put the heads through a sigmoid. MONAI's and smp's have an attribute for it."""
+    is_known = isinstance(criterion, nn.Module) and any(
         isinstance(part, BalancedBCE | DiceBCE | nn.BCEWithLogitsLoss)
         or any(getattr(part, flag, None) is True for flag in ("sigmoid", "from_logits"))
         for part in criterion.modules()
     )
+    return is_known or None

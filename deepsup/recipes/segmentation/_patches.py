@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
+
+from deepsup.recipes.segmentation._cases import Cases
 
 # A small lesion in a large scan would otherwise be in hardly any patch.
 _FOREGROUND_SHARE = 1 / 3
@@ -34,6 +37,9 @@ class RandomPatches(Dataset[tuple[Tensor, Tensor]]):
 
     def __len__(self) -> int:
         return len(self.cases)  # type: ignore[arg-type]
+
+    def file_of(self, index: int) -> Path | None:
+        return self.cases.file_of(index) if isinstance(self.cases, Cases) else None
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image, labels = self.cases[index]

@@ -17,7 +17,7 @@ from deepsup.recipes.segmentation._dice import holds_probabilities
 Enlarge = Callable[[Tensor], Tensor]  # a map, to the case's size
 
 
-def class_logits(head: Any, spatial_dims: int, from_logits: bool) -> Tensor:
+def class_logits(head: Any, spatial_dims: int, from_logits: bool | None) -> Tensor:
     """``(C, *S)`` of a head ``(1, C, *S)``. A single channel becomes the second of two."""
     if not isinstance(head, Tensor) or head.ndim != spatial_dims + 2:
         found = f"has the shape {tuple(head.shape)}" if isinstance(head, Tensor) else "holds several"

@@ -1,0 +1,5 @@
+defaults:
+  - default
+
+ranking:
+  _target_: deepsup.SampleRanking

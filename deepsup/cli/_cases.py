@@ -1,0 +1,76 @@
+"""``deepsup-evaluate worst=N``: each case of a split, scored by itself."""
+
+import math
+from collections.abc import Sized
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._lightning_private import as_the_loop_would, running_loaders
+from .._spreadsheet import write_csv
+from ..supervision._ranks import from_every_rank
+from ..training._keeper import KeeperMixin
+from ..training._sample_names import sample_name
+from ._report import is_of_a_class, number, say, show_table
+from ._scores import direction_of
+
+
+class CaseScores(pl.Callback):
+    """After the first pass over a split, goes through its first loader's data set again, one case at a time."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, dict[str, float]] = {}
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._rows:
+            return
+        loader = running_loaders(trainer)[0]
+        if (
+            not isinstance(loader, DataLoader)
+            or loader.batch_sampler is None
+            or isinstance(loader.dataset, IterableDataset)
+        ):
+            raise ValueError("worst= needs a DataLoader with batches of a map-style data set. Leave it out.")
+        self._dataset = dataset = loader.dataset
+        assert isinstance(dataset, Sized)
+        keeper = next(each for each in trainer.callbacks if isinstance(each, KeeperMixin))
+        own = {
+            index: keeper.score_alone(as_the_loop_would(pl_module, loader.collate_fn([dataset[index]]), 0))
+            for index in range(trainer.global_rank, len(dataset), trainer.world_size)
+        }
+        self._rows = dict(sorted(item for rank in from_every_rank(own) for item in rank.items()))
+
+    on_validation_end = on_test_end
+
+    def report(self, count: int, output: Path | None) -> None:
+        """By the main head's loss, and by the module's first score."""
+        columns = list(dict.fromkeys(column for row in self._rows.values() for column in row))
+        shown = [column for column in columns if not is_of_a_class(column) and not column.startswith("loss/")]
+        for column in [each for each in shown if direction_of(each)][:2]:
+            say(f"\nThe worst cases by {column}:")
+            rows = ([self._name(i), *(number(self._rows[i].get(c)) for c in shown)] for i in self._by(column)[:count])
+            show_table(["case", *shown], rows)
+        if output is not None:
+            order = self._by("loss") if "loss" in columns else self._rows
+            write_csv(
+                output,
+                ["index", "name", *columns],
+                ([i, self._name(i), *map(self._rows[i].get, columns)] for i in order),
+            )
+            say(f"Wrote {output}")
+
+    def _name(self, index: int) -> str:
+        return sample_name(self._dataset, index)
+
+    def _by(self, column: str) -> list[int]:
+        """Worst first, and among equals by the loss. A loss of NaN is the worst, and a score of NaN is none."""
+        sign = 1 if direction_of(column) == "max" else -1
+
+        def rank(index: int) -> tuple[float, float]:
+            value, loss = (self._rows[index].get(key, math.nan) for key in (column, "loss"))
+            loss = math.inf if math.isnan(loss) else loss
+            return -loss if column == "loss" else math.inf if math.isnan(value) else sign * value, -loss
+
+        return sorted(self._rows, key=rank)

@@ -1,0 +1,156 @@
+"""``deepsup-compare``, which a sweep also prints at its end."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.experimental.callback import Callback
+
+from .._spreadsheet import write_csv
+from ._comparison import Comparison, Group, compare
+from ._folders import write_whole
+from ._report import number, say, show_table
+from ._run_records import read_runs
+
+_LONGEST_LABEL = 120
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "deepsup-compare",
+        description="Groups runs by what differs, apart from seed and fold, and compares each group with the first.",
+    )
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="of a sweep, of a run, or above them")
+    parser.add_argument("--score", metavar="TAG", help="such as test/dice; default: the monitored validation score")
+    parser.add_argument("--mode", choices=("min", "max"), help="which way the score is better, if its name doesn't say")
+    parser.add_argument(
+        "--output", type=Path, metavar="FOLDER", help="for comparison.md, .csv and .png; default: the first"
+    )
+    arguments = parser.parse_intermixed_args()
+    try:
+        report(arguments.folders, arguments.score, arguments.mode, arguments.output or arguments.folders[0])
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
+
+
+def report(folders: Sequence[Path], score: str | None, mode: str | None, output: Path) -> None:
+    runs, remarks = read_runs(folders)
+    for remark in remarks:
+        say(remark)
+    if not runs:
+        raise ValueError(f"There is no finished run below {', '.join(map(str, folders))}. One has a scores.json.")
+    comparison = compare(runs, score, mode)
+    header, rows = _table(comparison)
+    direction = "Higher" if comparison.mode == "max" else "Lower"
+    notes = [
+        *comparison.remarks,
+        f"{direction} {comparison.score} is better. Differences are from the first group, paired by seed and fold.",
+    ]
+    show_table(header, rows)
+    for note in notes:
+        say(note)
+
+    lines = [f"| {' | '.join(map(_plain, row))} |" for row in (header, *rows)]
+    lines.insert(1, "|" + " --- |" * len(header))
+    write_whole(output / "comparison.md", "\n\n".join(["\n".join(lines), *map(_plain, [*remarks, *notes])]) + "\n")
+    _write_csv(comparison, output / "comparison.csv")
+    if can_draw := find_spec("matplotlib") is not None:
+        _draw(comparison, output / "comparison.png")
+    say(f"Wrote {output / 'comparison'}.md, .csv{' and .png' if can_draw else '. The plot needs matplotlib'}.")
+
+
+class _Sweeps(Callback):
+    """Hydra tells only its callbacks where a sweep goes, and tells them nothing of its end if a job has failed."""
+
+    folders: ClassVar[list[Path]] = []
+
+    def on_multirun_start(self, config: Any, **_: Any) -> None:
+        self.folders.append(Path(config.hydra.sweep.dir).absolute())
+
+
+@contextmanager
+def compared_after_a_sweep() -> Iterator[list[str]]:
+    """Gives the overrides with which Hydra must run a sweep."""
+    try:
+        yield [f"++hydra.callbacks.compare._target_={__name__}._Sweeps"]
+    finally:
+        while _Sweeps.folders:
+            if (folder := _Sweeps.folders.pop()).is_dir():
+                try:
+                    report([folder], None, None, folder)
+                except (ValueError, OSError) as error:
+                    say(f"The sweep's runs are not compared. {error}")
+
+
+def _table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
+    def row(group: Group) -> list[str]:
+        spread = "" if group.deviation is None else f" ± {group.deviation:.2g}"
+        change, minutes, size = "", group.cost("seconds"), group.cost("parameters")
+        if group.interval is not None:
+            difference, margin = group.interval
+            change = f"{difference:+.2g}" + (
+                "" if margin is None else f" ({difference - margin:+.2g} to {difference + margin:+.2g})"
+            )
+        costs = "" if minutes is None else f"{minutes / 60:.1f}", "" if size is None else f"{size:,.0f}"
+        return [
+            _label(group, comparison),
+            str(len(group.runs)),
+            number(group.mean) + spread,
+            change,
+            group.verdict,
+            *costs,
+        ]
+
+    header = ["group", "runs", comparison.score, "difference (95% interval)", "verdict", "minutes", "parameters"]
+    return header, list(map(row, comparison.groups))
+
+
+def _label(group: Group, comparison: Comparison) -> str:
+    """Another model changes many keys. The CSV file has them all."""
+    if max(len(each.label) for each in comparison.groups) <= _LONGEST_LABEL:
+        return group.label
+    return f"as {group.runs[0].folder}"
+
+
+def _plain(text: str) -> str:
+    """What Markdown shows as this text."""
+    return re.sub(r"[\\|*`<\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text).replace("\n", " ")
+
+
+def _write_csv(comparison: Comparison, path: Path) -> None:
+    def row(group: Group) -> list[object]:
+        difference, margin = group.interval or (None, None)
+        ends = [None, None] if difference is None or margin is None else [difference - margin, difference + margin]
+        scores = [comparison.score, len(group.runs), group.mean, group.deviation, difference, *ends, group.pairs]
+        return [*group.setting.values(), *scores, group.verdict, group.cost("seconds"), group.cost("parameters")]
+
+    columns = ["score", "runs", "mean", "std", "difference", "low", "high", "pairs", "verdict", "seconds", "parameters"]
+    write_csv(path, [*comparison.groups[0].setting, *columns], map(row, comparison.groups))
+
+
+def _draw(comparison: Comparison, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups = comparison.groups
+    figure = Figure(figsize=(9, 1.2 + 0.45 * len(groups)), layout="constrained")
+    scores, differences = figure.subplots(1, 2, sharey=True)
+    for row, group in enumerate(groups):
+        scores.plot(list(group.scores.values()), [row] * len(group.scores), "o", color="C0", alpha=0.6)
+        scores.plot(group.mean, row, "|", color="C1", markersize=18, markeredgewidth=2)
+        if group.interval is not None:
+            differences.errorbar(
+                group.interval.difference, row, xerr=group.interval.margin, fmt="o", color="C1", capsize=4
+            )
+    differences.axvline(0, color="grey", linewidth=1)
+    scores.set_yticks(
+        range(len(groups)), [_label(group, comparison).replace(" ", "\n", 3) for group in groups], parse_math=False
+    )
+    scores.set_ylim(len(groups) - 0.5, -0.5)
+    scores.set_xlabel(f"{comparison.score}: each run, and the mean", parse_math=False)
+    differences.set_xlabel("difference from the first, with its 95% interval")
+    figure.savefig(path, dpi=120)

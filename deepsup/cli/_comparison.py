@@ -1,0 +1,143 @@
+"""Runs in groups of one setting, each beside the first group."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..supervision._errors import listing
+from ._run_records import RunRecord
+from ._scores import Interval, direction_of, paired, unpaired
+
+
+@dataclass
+class Group:
+    """Runs that differ only in seed and fold.
+
+    Attributes:
+        setting: Its values of the keys in which the groups differ.
+        scores: By seed and fold. An unseeded run pairs with none.
+    """
+
+    setting: dict[str, Any]
+    runs: list[RunRecord]
+    scores: dict[tuple[Any, Any], float]
+    interval: Interval | None = None
+    pairs: int = 0
+    verdict: str = "the baseline"
+
+    @property
+    def label(self) -> str:
+        return (
+            " ".join(f"{key}={'null' if value is None else value}" for key, value in self.setting.items()) or "all runs"
+        )
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.scores.values())
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.scores.values()) if len(self.scores) > 1 else None
+
+    def cost(self, kind: str) -> float | None:
+        known = [run.about[kind] for run in self.runs if run.about.get(kind) is not None]
+        return statistics.fmean(known) if known else None
+
+
+class Comparison(NamedTuple):
+    score: str
+    mode: str
+    groups: list[Group]
+    remarks: list[str]
+
+
+def compare(runs: Sequence[RunRecord], score: str | None, mode: str | None) -> Comparison:
+    _refuse_other_data(runs)
+    score = score or _default_score(runs)
+    mode = mode or _mode_of(score, runs)
+    remarks = [f"No finite {score}: {run.folder}" for run in runs if run.scores.get(score) is None]
+    if len(remarks) == len(runs):
+        raise ValueError(f"No run has the score {score}. They have {listing(_tags(runs))}: choose one with --score.")
+    runs = [run for run in runs if run.scores.get(score) is not None]
+    keys = [
+        key
+        for key in dict.fromkeys(key for run in runs for key in run.settings)
+        if _differ(key, [r.settings for r in runs])
+    ]
+    groups: dict[str, Group] = {}
+    for run in runs:
+        setting = {key: run.settings.get(key) for key in keys}
+        group = groups.setdefault(repr(setting), Group(setting, [], {}))
+        repeat = (str(run.folder), run.repeat[1]) if run.repeat[0] is None else run.repeat
+        if repeat in group.scores:  # it would count as new evidence
+            remarks.append(f"Left out, as an earlier run has its settings, seed and fold: {run.folder}")
+        else:
+            group.runs.append(run)
+            group.scores[repeat] = run.scores[score] or 0.0
+    first, *others = groups.values()
+    for group in others:
+        _judge(group, first, score, mode)
+    if of_data := [key for key in keys if key.startswith("data.")]:
+        remarks.append(f"The groups differ in {listing(of_data)}. That is taken not to change what is scored.")
+    return Comparison(score, mode, [first, *others], remarks)
+
+
+def _judge(group: Group, first: Group, score: str, mode: str) -> None:
+    shared = [repeat for repeat in group.scores if repeat in first.scores]
+    folds = [{fold for _, fold in each.scores} for each in (group, first)]
+    if "loss" in score and any(
+        key.startswith("criterion.") and value != first.setting[key] for key, value in group.setting.items()
+    ):
+        group.verdict = "its loss is another sum: choose a metric"
+        return
+    if len(shared) < 2 and folds[0] == folds[1] and min(len(group.scores), len(first.scores)) > 1:
+        group.interval, how = unpaired(list(group.scores.values()), list(first.scores.values())), " (unpaired)"
+    elif shared:
+        group.interval, group.pairs = paired([group.scores[each] - first.scores[each] for each in shared]), len(shared)
+        how = f" (on {len(shared)} pairs)" * (1 < len(shared) < max(len(group.scores), len(first.scores)))
+    elif folds[0] == folds[1]:
+        group.interval, how = Interval(group.mean - first.mean, None), ""
+    else:
+        group.verdict = "scored on other folds"
+        return
+    difference, margin = group.interval
+    if margin is None:
+        group.verdict = "one seed can't tell"
+    elif abs(difference) <= margin:
+        group.verdict = f"not distinguishable{how}"
+    else:
+        group.verdict = f"{'better' if (difference > 0) == (mode == 'max') else 'worse'}{how}"
+
+
+def _differ(key: str, settings: Sequence[dict[str, Any]]) -> bool:
+    return any(each.get(key) != settings[0].get(key) for each in settings)
+
+
+def _refuse_other_data(runs: Sequence[RunRecord]) -> None:
+    for run in runs:
+        if keys := [key for key in runs[0].data | run.data if _differ(key, [runs[0].data, run.data])]:
+            raise ValueError(
+                f"{runs[0].folder} and {run.folder} were scored on different data: they differ in {listing(keys)}, or "
+                "in the files there. Compare runs on the same data."
+            )
+
+
+def _tags(runs: Sequence[RunRecord]) -> list[str]:
+    return list(dict.fromkeys(tag for run in runs for tag in run.scores))
+
+
+def _default_score(runs: Sequence[RunRecord]) -> str:
+    """What the first run monitors, or else its first metric; a loss only if there is nothing else."""
+    tags = [tag for tag in (runs[0].settings.get("monitor"), *_tags(runs)) if tag in _tags(runs)]
+    return str(min(tags, key=lambda tag: "loss" in tag, default="val/loss"))
+
+
+def _mode_of(score: str, runs: Sequence[RunRecord]) -> str:
+    settings = runs[0].settings
+    is_monitored = str(settings.get("monitor")).partition("/")[2] == score.partition("/")[2]
+    if mode := (is_monitored and settings.get("monitor_mode")) or direction_of(score):
+        return str(mode)
+    if score not in _tags(runs):
+        return "max"  # which is refused next
+    raise ValueError(f"Is a higher or a lower {score} better? Give deepsup-compare --mode max, or --mode min.")

@@ -1,0 +1,52 @@
+"""Which way a score is better, and whether two sets of scores differ."""
+
+import re
+import statistics
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+_LOWER = re.compile(r"loss|error|distance|hausdorff|\b(hd(95)?|mae|r?mse|ece|perplexity)\b")
+_HIGHER = re.compile(
+    r"dice|iou|jaccard|accuracy|precision|recall|auroc|auc|\b(acc|map|ap|f1?|ods|ois|pck|r2|psnr|ssim)\b"
+)
+
+
+def direction_of(score: str) -> Literal["min", "max"] | None:
+    """As far as the score's name tells, without the name of a head or a class that follows it."""
+    name = re.sub(r"^(val|test)/", "", score).partition("/")[0].lower().replace("_", " ")
+    return "min" if _LOWER.search(name) else "max" if _HIGHER.search(name) else None
+
+
+class Interval(NamedTuple):
+    """A difference of means, and half the width of its 95% interval. That is ``None`` where one run can't tell."""
+
+    difference: float
+    margin: float | None
+
+
+def paired(differences: Sequence[float]) -> Interval:
+    """Student's t."""
+    count, mean = len(differences), statistics.fmean(differences)
+    return Interval(mean, _t(count - 1) * statistics.stdev(differences) / count**0.5 if count > 1 else None)
+
+
+def unpaired(ours: Sequence[float], theirs: Sequence[float]) -> Interval:
+    """Welch's t."""
+    difference = statistics.fmean(ours) - statistics.fmean(theirs)
+    if min(len(ours), len(theirs)) < 2:
+        return Interval(difference, None)
+    a, b = (statistics.variance(each) / len(each) for each in (ours, theirs))
+    if a + b == 0:
+        return Interval(difference, 0.0)
+    return Interval(
+        difference, _t((a + b) ** 2 / (a * a / (len(ours) - 1) + b * b / (len(theirs) - 1))) * (a + b) ** 0.5
+    )
+
+
+def _t(freedom: float) -> float:
+    """The value that |t| exceeds one time in twenty. With t = √ν·tan θ, the density of θ goes as cos θ to the ν − 1."""
+    edges = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return float(freedom**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))

@@ -1,0 +1,143 @@
+"""Which samples of a data set each batch holds, with no change to the batches."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from .._preserve import RandomState
+from .._torch_private import without_workers
+from ..supervision._errors import SupervisionError
+from ..supervision._nested import is_listed, items_of, tensors_in
+
+
+class Indexed(DataLoader[Any]):
+    """Mixed into a copy of the user's loader.
+
+    Attributes:
+        indices: Those of the batch that it gave last.
+    """
+
+    indices: list[int]
+
+    def __iter__(self) -> Any:
+        batches, drawn = super().__iter__(), vars(self)["batch_sampler"].drawn
+
+        def noted() -> Iterator[Any]:
+            for batch in batches:
+                self.indices = drawn.popleft()
+                yield batch
+
+        return noted()
+
+    def rows_of_each(self, rows: int) -> int:
+        """Of a batch with so many rows, how many each sample has. Only MONAI's is known to give several."""
+        count = len(self.indices)
+        if rows != count and not (_is_monais(self.collate_fn) and rows % count == 0):
+            raise SupervisionError(
+                f"SampleRanking can't tell whose losses these are: the loader took {count} samples, and the heads have "
+                f"{rows} rows. Give each sample one row, on the first axis."
+            )
+        return rows // count
+
+
+def indexed(loader: Any) -> Indexed:
+    """A loader that gives what ``loader`` would, from the same random numbers."""
+    if fault := _fault_of(loader):
+        raise SupervisionError(
+            f"SampleRanking can't tell which samples a batch holds, as {fault}. Train on one torch DataLoader, with "
+            "batches of a map-style data set."
+        )
+    twin: Indexed = without_workers(copy.copy(loader))
+    twin.__class__ = type(type(loader).__name__, (Indexed, type(loader)), {})
+    vars(twin)["batch_sampler"] = _Noting(loader.batch_sampler)  # the loader refuses an assignment
+    if loader.collate_fn is not default_collate and not _is_monais(loader.collate_fn):
+        twin.collate_fn = _InOrder(loader.collate_fn)
+    return twin
+
+
+def _fault_of(loader: Any) -> str | None:
+    if not isinstance(loader, DataLoader):
+        return f"the loader is a {type(loader).__name__}"
+    if any(
+        "__iter__" in vars(kind)
+        for kind in type(loader).__mro__
+        if issubclass(kind, DataLoader) and kind not in (DataLoader, Indexed)
+    ):
+        return f"{type(loader).__name__} iterates in a way of its own"
+    if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.dataset, Sized):
+        return "the data set is a stream"
+    if not isinstance(loader.batch_sampler, Sized):
+        return "the loader has batch_size=None, or a batch sampler without a length"
+    return None if loader.in_order else "the loader has in_order=False"
+
+
+def _is_monais(collate: object) -> bool:
+    return getattr(collate, "__module__", None) == "monai.data.utils"
+
+
+class _Noting:
+    """A batch sampler that keeps what it has drawn. It runs in the main process, ahead of the workers."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.drawn: deque[list[Any]] = deque()
+
+    def __iter__(self) -> Iterator[Any]:
+        drawn = self.drawn = deque()
+
+        def note(batch: Any) -> Any:
+            drawn.append(list(batch))
+            return batch
+
+        return map(note, self._sampler)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_sampler"), name)
+
+
+class _InOrder:
+    """A collate function, tried once on a batch and on its reverse: many sort the samples, and some mix them."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate, self._is_proven = collate, False
+
+    def __call__(self, samples: Any) -> Any:
+        if not self._is_proven and isinstance(samples, list) and len(samples) > 1:
+            random, count = RandomState.now(), len(samples)
+            try:
+                ours, reverse = (
+                    _columns(self._collate(copy.deepcopy(each)), count) for each in (samples, samples[::-1])
+                )
+            finally:
+                random.restore()
+            follows = [(_equal(a, b[::-1]), _equal(a, b)) for a, b in zip(ours, reverse, strict=False)]
+            self._is_proven = (True, False) in follows
+            if not self._is_proven and set(follows) != {(True, True)}:  # equal samples show nothing
+                raise SupervisionError(
+                    "SampleRanking can't tell which row of a batch is which sample: the collate_fn sorts, mixes or "
+                    "drops them, or returns no tensors. Keep the samples in their order, with a row for each."
+                )
+        return self._collate(samples)
+
+
+def _columns(batch: Any, count: int) -> list[list[Any]]:
+    """Each tensor and list in a batch that has an item for each sample."""
+    if isinstance(batch, Tensor):
+        return [list(batch)] if batch.shape[:1] == (count,) else []
+    inner = [column for _, item in items_of(batch) or () for column in _columns(item, count)]
+    return inner + [list(batch)] * (is_listed(batch) and len(batch) == count and bool(tensors_in(batch)))
+
+
+def _equal(ours: list[Any], theirs: list[Any]) -> bool:
+    a, b = tensors_in(ours), tensors_in(theirs)
+    return len(a) == len(b) and all(
+        x.shape == y.shape and torch.equal(x.nan_to_num(), y.nan_to_num()) for x, y in zip(a, b, strict=True)
+    )
