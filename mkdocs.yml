@@ -51,6 +51,8 @@ nav:
       - Come from MONAI or nnU-Net: migrating.md
       - Add side heads to a network: side-heads.md
       - Exit early: exits.md
+      - Compare runs: compare.md
+      - Find bad samples: ranking.md
       - Log and clip gradients: gradients.md
       - Write a loss in NumPy: external.md
       - Train on many GPUs: distributed.md

@@ -35,6 +35,13 @@ def fit(
     callbacks: Iterable[pl.Callback] = (),
     steps: int = 2,
 ) -> float:
+    """The mean seconds of a step on one batch."""
+    return fit_on(bench, module, repeat(batch, steps + 1), callbacks)
+
+
+def fit_on(
+    bench: Bench, module: pl.LightningModule, batches: Iterable[Any], callbacks: Iterable[pl.Callback] = ()
+) -> float:
     """The mean seconds of a step, logging to TensorBoard, after one that warms up."""
     watch = Stopwatch(bench)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
@@ -51,8 +58,8 @@ def fit(
             enable_model_summary=False,
             enable_progress_bar=False,
         )
-        trainer.fit(module, repeat(batch, steps + 1))
-    return (watch.stamps[-1] - watch.stamps[0]) / steps
+        trainer.fit(module, batches)
+    return (watch.stamps[-1] - watch.stamps[0]) / (len(watch.stamps) - 1)
 
 
 def gradient(module: torch.nn.Module) -> Tensor:

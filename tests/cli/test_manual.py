@@ -2,7 +2,7 @@
 
 Length: training gets ``debug=quick`` and one epoch (two on a resume), and the benchmark ``--quick``. Sweeps keep their
 jobs. Paths: made-up data lies where the command looks for it, and a checkpoint comes from the last plain training
-command above it on its page, or else from ``deepsup-train``.
+command above it on its page, or else from ``deepsup-train``. Runs to compare come from the last sweep above.
 
 What stands in for the machine:
 
@@ -78,13 +78,15 @@ def split(line):
 
 
 def read(text, page=""):
-    trained = Typed(("deepsup-train",))
+    trained, swept = Typed(("deepsup-train",)), None
     for block in re.findall(r"^ *```(?:bash|sh|shell|console)\n(.*?)^ *```", text, re.DOTALL | re.MULTILINE):
         sbatch = split(" ".join(re.findall(r"^#SBATCH (.*)", block, re.MULTILINE)))
         for words in filter(None, map(split, block.replace("\\\n", "").splitlines())):
             line = " ".join(words)
             opens_a_run = re.search(r"\.ckpt\b|--logdir", line) or ("ckpt_path=last" in line and "run_dir=" not in line)
-            typed = Typed(words, trained if opens_a_run else None, sbatch, page)
+            source = swept if re.search(r"[-/]compare\b", line) else trained if opens_a_run else None
+            typed = Typed(words, source, sbatch, page)
+            swept = typed if "--multirun" in words else swept
             is_plain = not re.search(r" -|ckpt_path=|init_from=|trainer=", line)
             if is_plain and re.match(r"deepsup-train|python tools/train\.py", line):
                 trained = typed
