@@ -1,7 +1,8 @@
 """Where a data set keeps its images, its labels and its splits."""
 
-import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,10 +21,12 @@ from deepsup.recipes._files import (
     warn,
 )
 from deepsup.recipes._pairing import Kinds, Pair, pair_files
+from deepsup.recipes._split_names import by_folder_names, split_in
 
 _FIRST_CHOICES = (("images", "labels"), ("imagestr", "labelstr"), ("images", "groundtruth"))
 _IMAGES = ("images", "image", "imgs", "img", "imagestr", "jpegimages", "leftimg8bit")
 _LABELS = ("labels", "label", "masks", "mask", "annotations", "ann", "gt", "edges", "segmentationclass", "gtfine")
+_LOOKED_AT = 1000  # files of a folder that is not read, to see whether it holds any data
 _STATE = "Set data.images and data.labels to the two folders."
 
 
@@ -47,23 +50,25 @@ def read_layout(
     *,
     for_test: bool = False,
     other_roots: Iterable[Path] = (),
+    advice: str = "",
 ) -> Layout:
     """``images`` and ``labels`` are folders or patterns from ``root``, in place of those that are known by name.
 
     Args:
         for_test: Take nnU-Net's ``imagesTs`` and ``labelsTs``, if there are both.
         other_roots: Folders that are read too, and so are not left out.
+        advice: What to do about a folder that is.
     """
     if images is None and labels is None:
         root = _unwrapped(root)
     splits, read = _read(root, kinds, images, labels, for_test)
-    known = {folder.resolve() for folder in (*other_roots, *(_base(place) for each in read for place in each))}
+    if splits.keys() == {"train"}:
+        splits = by_folder_names(splits["train"], root)
+    used = [*other_roots, *(_base(place) for each in read for place in each)]
+    known = {path for folder in used for path in (folder.absolute(), folder.resolve())}
     if unread := [folder.relative_to(root) for folder in _unread(root, known, kinds)]:
         names = ", ".join(map(str, unread[:12])) + ", …" * (len(unread) > 12)
-        warn(
-            f"Leaving out these folders of {root}: {names}. "
-            "If one holds the labels or a split, set data.labels, data.val_root or data.test_root."
-        )
+        warn(f"Leaving out these folders of {root}: {names}. {advice}".strip())
     return Layout(root, splits)
 
 
@@ -89,29 +94,18 @@ def _read(
     read = list(places.values())
     if (test := places.get("test")) is not None and not _has_labels(test):
         say_left_out(find_files(places.pop("test").images)[1], "the test split has no labels.")
-    splits = {split: _paired(_narrowed(each), kinds) for split, each in places.items()}
-    return _by_folder_names(splits["train"], _base(places["train"].images)) if len(
-        read
-    ) == 1 and "train" in splits else splits, read
+    return {split: _paired(_narrowed(each), kinds) for split, each in places.items()}, read
 
 
 def _unread(folder: Path, known: set[Path], kinds: Kinds) -> Iterator[Path]:
-    """The folders with images or labels that lie beside those that were read."""
-    for inner in folders_in(folder) if folder.resolve() not in known else ():
-        if any(each.is_relative_to(inner.resolve()) for each in known):
+    """The folders with images or labels that lie beside those that were read. nnU-Net's test set has its own word."""
+    for inner in folders_in(folder) if not known & {folder.absolute(), folder.resolve()} else ():
+        if any(each.is_relative_to(path) for each in known for path in (inner.absolute(), inner.resolve())):
             yield from _unread(inner, known, kinds)
-        elif any(file.name.lower().endswith(kinds[0] + kinds[1]) for file in files_below(inner)):
-            yield inner
-
-
-def _by_folder_names(pairs: list[Pair], base: Path) -> dict[str, list[Pair]]:
-    """A folder such as ``val2017`` or ``ISIC_Test_Input`` is held out, if other cases are left to train on."""
-    splits: dict[str, list[Pair]] = {"train": []}
-    for pair in pairs:
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(pair.images[0].parent.relative_to(base)))
-        named = set(filter(None, map(split_of, words)))
-        splits.setdefault(named.pop() if len(named) == 1 else "train", []).append(pair)
-    return splits if splits["train"] else {"train": pairs}
+        elif inner.name.lower() not in ("imagests", "labelsts"):
+            with suppress(OSError):  # such as a volume's lost+found
+                files = islice(files_below(inner), _LOOKED_AT)
+                yield from [inner] * any(file.name.lower().endswith(kinds[0] + kinds[1]) for file in files)
 
 
 def _paired(places: _Places, kinds: Kinds, *, is_partial: bool = False) -> list[Pair]:
@@ -165,7 +159,8 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
     (ours, theirs), folder = (_split_folders(_base(place)) for place in places), _base(places.images)
     has_own = folder.is_dir() and any(entry.name.lower().endswith(kinds[0]) for entry in entries(folder))
     parts = places.images.relative_to(folder).parts  # a pattern such as */images/*.png spans the splits by itself
-    if has_own or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
+    has_more = {split_in(each.name) for each in folders_in(folder)} - {None, *ours}  # such as val2017/ beside train/
+    if has_own or has_more or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
         return {"train": places}
 
     def within(place: Path, inner: Path) -> Path:
@@ -201,7 +196,7 @@ def _narrowed(places: _Places) -> _Places:
 def _by_lists(root: Path, pairs: list[Pair]) -> dict[str, list[Pair]]:
     """VOC's lists of names. Without one for training, that takes all cases which are not held out."""
     files = sorted(root.glob("ImageSets/Segmentation/*.txt"))
-    lists = {split: file for file in files if (split := split_of(file.stem))}
+    lists = {split: file for rule in (split_in, split_of) for file in files if (split := rule(file.stem))}
     folder = Path(*Path(pairs[0].labels).parts[: len(root.parts) + 1])
     by_name = {composed(pair.labels.with_suffix("").relative_to(folder).as_posix()): pair for pair in pairs}
     splits: dict[str, list[Pair]] = {}

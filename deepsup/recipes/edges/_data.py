@@ -16,6 +16,7 @@ from deepsup.recipes._layouts import read_layout
 from deepsup.recipes._loading import make_loader
 from deepsup.recipes._pictures import read_image
 from deepsup.recipes._scenes import draw_scene
+from deepsup.recipes._split_names import warn_of_held_out
 from deepsup.recipes._splits import say_what_was_found, split_fold, verify_pictures
 from deepsup.recipes.edges import _bsds
 
@@ -136,6 +137,7 @@ class EdgeData(pl.LightningDataModule):
                 f"{self.root} does not hold BSDS500, which data.download=true fetches, nor images/ with labels/. "
                 + re.sub(r" (Set|Choose) .*data\.images.*", "", str(error))  # segmentation's keys
             ) from None
+        warn_of_held_out(pairs.get("train", ()), folder)
         if "val" not in pairs and "train" in pairs:
             pairs["train"], pairs["val"] = split_fold(pairs["train"])
         files = {split: [(pair.images[0], pair.labels) for pair in each] for split, each in pairs.items()}

@@ -167,7 +167,9 @@ class SegmentationData(pl.LightningDataModule):
         if self.synthetic:
             return self._intensities._replace(channels=(SYNTHETIC_CHANNELS[self.spatial_dims],))
         cases = [case for split in self._layout.splits.values() for case in split]
-        is_numbered = all(stem_of(c.images[0]).endswith("_0000") and not c.name.endswith("0000") for c in cases)
+        is_numbered = any(not case.name.endswith("0000") for case in cases) and all(
+            stem_of(case.images[0]).endswith("_0000") for case in cases
+        )
         return self._intensities._replace(channels=check_cases(cases, self._stated_channels), is_numbered=is_numbered)
 
     @cached_property
@@ -192,7 +194,8 @@ class SegmentationData(pl.LightningDataModule):
         if not self.synthetic and split not in self._layout.splits:
             if self.root is None and split == "train":
                 raise ValueError("data.val_root and data.test_root are only scored. To train, set data.root too.")
-            raise ValueError(f"{self._layout.folder} has no {split} split. Check data.root and data.{split}_root.")
+            keys = "data.root" + f" and data.{split}_root" * (split != "train")
+            raise ValueError(f"{self._layout.folder} has no {split} split. Check {keys}.")
         reading = self._reading  # its checks come first, as they read only headers
         source: CaseFiles | SyntheticCases = (
             SyntheticCases(split, self.patch_size)

@@ -14,6 +14,7 @@ from deepsup.recipes._splits import read_each
 from deepsup.recipes.segmentation._legend import Legend
 
 _MOST_MAPPED = 256  # values or colours; more come from smoothed edges, or number the objects
+_MOST_THIN = 32  # grey values below this are class numbers, even of thin lines
 _USUAL_VOIDS = (255, 65535)
 
 
@@ -181,29 +182,30 @@ def _is_colour(value: Sequence[object]) -> bool:
     return len(value) == 3 and all(isinstance(part, int) and 0 <= part <= 255 for part in value)
 
 
-def _is_smoothed(mask: Mask, values: Tensor) -> bool:
-    """Whether it is black and white with greys between, which unlike classes form no areas."""
-    if (
-        mask.is_colour
-        or mask.colours
-        or mask.values.ndim > 2
-        or len(values) < 6
-        or not 127 < values[-2] < values[-1] == 255
-    ):
-        return False
-    inner = mask.values[:-1, :-1]
-    is_flat, is_grey = (inner == mask.values[1:, :-1]) & (inner == mask.values[:-1, 1:]), inner % 255 != 0
-    return bool(is_flat[is_grey].float().mean() < 0.2 and is_flat[~is_grey].float().mean() > 0.5)
+def _refuse_smoothed(path: Path, mask: Mask, values: Tensor) -> None:
+    """Resizing leaves several values that form no areas, along most of the outlines between those that do."""
+    if mask.values.ndim > 2 or len(values) < 5 or (not mask.colours and values[-1] < _MOST_THIN):
+        return
+    numbers = torch.bucketize(mask.values.contiguous(), values)
+    here, below, beside = numbers[:-1, :-1], numbers[1:, :-1], numbers[:-1, 1:]
+    is_flat = (here == below) & (here == beside)
+    flat, every = (each.bincount(minlength=len(values)) for each in (here[is_flat], here.flatten()))
+    is_thin, is_area = flat < 0.2 * every, flat > 0.5 * every
+    is_blend = is_thin[here] | is_thin[below] | is_thin[beside]
+    if is_thin.sum() > 2 and is_area.sum() > 1 and is_blend[~is_flat].float().mean() > 0.7:
+        areas = [list(unpacked(value)) if mask.is_colour else value for value in values[is_area].tolist()]
+        raise ValueError(
+            f"{path} has {int(is_thin.sum())} values that lie only along outlines, as from resizing. Export the labels "
+            "without smoothing, or list all classes and ignore the rest, as in "
+            f"'data.label_values={str(areas).replace(' ', '')}' data.ignore_index=255."
+        )
 
 
 def _distinct(path: Path) -> Mask:
     """One pixel of each value, so that a whole data set's masks fit in memory."""
     values = (mask := read_mask(path)).values.unique()
-    if _is_smoothed(mask, values):
-        raise ValueError(
-            f"{path} has {len(values)} grey levels along its outlines, as from resizing. Export the labels without "
-            "smoothing, or ignore those pixels with 'data.label_values=[0,255]' data.ignore_index=255."
-        )
+    if mask.white is None:
+        _refuse_smoothed(path, mask, values)
     white = None if mask.white is None else torch.isin(values, mask.values[mask.white].unique())
     return replace(mask, values=values, white=white)
 

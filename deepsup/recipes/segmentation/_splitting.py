@@ -15,6 +15,7 @@ from deepsup.recipes._files import (
 )
 from deepsup.recipes._layouts import Layout, read_layout
 from deepsup.recipes._pairing import Pair
+from deepsup.recipes._split_names import warn_of_held_out
 from deepsup.recipes._splits import say_what_was_found, split_fold
 from deepsup.recipes.segmentation._folders import check_held_out
 
@@ -42,12 +43,15 @@ def find_splits(sources: Sources, spatial_dims: int) -> Layout:
         if root is not None and not root.is_dir():
             raise FileNotFoundError(f"There is no folder {root}. Check {_key(split)}.")
         if root is not None:
-            places, others = (
-                (sources.images, sources.labels),
-                [each for each in roots.values() if each and each != root],
-            )
+            others = [each for name, each in roots.items() if each and name != split and (each != root or layouts)]
             layouts[split] = read_layout(
-                root, _KINDS[spatial_dims], *places, for_test=split == "test", other_roots=others
+                root,
+                _KINDS[spatial_dims],
+                sources.images,
+                sources.labels,
+                for_test=split == "test",
+                other_roots=others,
+                advice="If one holds the labels or a split, set data.labels, data.val_root or data.test_root.",
             )
     folder = next(iter(layouts.values())).folder
     splits = layouts.pop("train").splits if "train" in layouts else {}
@@ -56,6 +60,7 @@ def find_splits(sources: Sources, spatial_dims: int) -> Layout:
         say_left_out((case.images[0] for case in splits.get(split, ())), f"{_key(split)} takes their place.")
         splits[split] = _part(layout, split)
         check_held_out(splits.get("train", ()), splits[split], _key(split))
+    warn_of_held_out(splits.get("train", ()), folder)
     if "train" in splits and "val" not in splits:
         splits["train"], splits["val"] = _fold(splits["train"], folder, sources.fold, sources.folds)
     elif "train" in splits and (sources.fold, sources.folds) != (None, None):

@@ -176,6 +176,10 @@ def cases_in(root, image, labels, folders):
     [
         ("images/{}/{}.png", "masks/{}/{}.png", ("train2017", "val2017", "test2017"), {}),
         ("images/{}/{}.png", "masks/{}/{}.png", ("trainval", "Validation_A", "test"), {}),
+        ("images/{}/{}.png", "masks/{}/{}.png", ("train", "valset", "testA"), {}),
+        ("images/{}/{}.png", "masks/{}/{}.png", ("train2017", "val", "test"), {}),
+        ("images/train_test_split/{}/{}.png", "masks/train_test_split/{}/{}.png", ("train", "val", "test"), {}),
+        ("JPEGImages/{}/{}.png", "SegmentationClass/{}/{}.png", ("train", "val", "test"), {}),
         ("{}/{}.png", "{}annot/{}.png", ("train", "val", "test"), {"images": "*/*.png", "labels": "*annot/*.png"}),
         ("{}/i/{}.png", "{}/l/{}.png", ("train", "val", "test"), {"images": "*/i/*.png", "labels": "*/l/*.png"}),
         (
@@ -196,9 +200,10 @@ def test_what_a_folders_name_holds_out_is_never_trained_on(tmp_path, image, labe
     )
 
 
-def test_a_list_of_test_cases_holds_them_out_without_one_for_validation(tmp_path):
+@pytest.mark.parametrize("name", ["Test", "test_set"])
+def test_a_list_of_test_cases_holds_them_out_without_one_for_validation(tmp_path, name):
     cases_in(tmp_path, "JPEGImages/{1}.png", "SegmentationClass/{1}.png", range(7))
-    write(tmp_path / "ImageSets/Segmentation/Test.txt", "0\n3")
+    write(tmp_path / f"ImageSets/Segmentation/{name}.txt", "0\n3")
     data = SegmentationData(tmp_path, patch_size=(8, 8))
     assert (seeds_of(data.val_dataloader()), seeds_of(data.test_dataloader())) == ([6], [0, 3])
 
@@ -231,7 +236,10 @@ def test_smoothed_outlines_are_no_classes(tmp_path, caplog, resample):
     mask = np.asarray(Image.fromarray(disc).resize((80, 80), resample))
     save(tmp_path / "images/a.png", mask)
     save(tmp_path / "labels/a.png", mask)
-    with pytest.raises(ValueError, match=r"a\.png has \d+ grey levels.*label_values=\[0,255\]' data\.ignore_index=255"):
+    with pytest.raises(
+        ValueError,
+        match=r"a\.png has \d+ values that lie only along outlines.*label_values=\[0,255\]' data\.ignore_index=255",
+    ):
         SegmentationData(val_root=tmp_path, patch_size=(8, 8), ignore_index=255).setup("validate")
     ((_, labels),) = SegmentationData(
         val_root=tmp_path, patch_size=(8, 8), ignore_index=255, label_values=[0, 255]
@@ -247,3 +255,64 @@ def test_numbered_images_are_no_channels_and_ten_steps_train(tmp_path):
     succeed(tmp_path, "train", *settings, "trainer.max_epochs=10", "data.patch_size=[8,8]")
     said = succeed(tmp_path, "predict", "ckpt_path=run/checkpoints/last.ckpt", "input=data/images", "data.mean=0")
     assert ("5 of 5 files" in said, "does not read 'data.mean'" in said) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("folder", "listed", "said"),
+    [("Val_Gardena", "notes.txt", "as if held out: Val_Gardena/4.png"), ("Zermatt", "test.txt", "test.txt in")],
+)
+def test_what_only_suggests_a_split_is_trained_on_with_a_warning(tmp_path, caplog, folder, listed, said):
+    cases_in(tmp_path, "images/{}/{}.png", "masks/{}/{}.png", ["Chamonix"] * 4 + [folder])
+    write(tmp_path / listed, "4")
+    assert sizes_of(SegmentationData(tmp_path, patch_size=(8, 8), fold=0)) == {"train": 4, "val": 1}
+    assert (said in caplog.text, caplog.text.count("To hold cases out")) == (True, 1)
+
+
+def test_folders_that_are_linked_or_unreadable_are_not_said_to_be_left_out(tmp_path, caplog, monkeypatch):
+    for split in ("train", "val"):
+        (tmp_path / "data" / split).mkdir(parents=True)
+        for folder in plain(tmp_path / split, [len(split)]).iterdir():
+            (tmp_path / "data" / split / folder.name).symlink_to(folder)
+    (tmp_path / "data/lost+found").mkdir()
+
+    def listed(folder, listdir=os.listdir):
+        if Path(folder).name == "lost+found":
+            raise PermissionError(folder)
+        return listdir(folder)
+
+    monkeypatch.setattr(os, "listdir", listed)
+    assert sizes_of(SegmentationData(tmp_path / "data", patch_size=(8, 8))) == {"train": 1, "val": 1}
+    assert "Leaving out" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("colour", "size", "resample", "advice"),
+    [
+        ([128, 0, 0], 76, Image.Resampling.BILINEAR, "[[0,0,0],[128,0,0]]"),
+        ([128] * 3, 76, Image.Resampling.BILINEAR, "[0,128]"),
+        ([255] * 3, 40, Image.Resampling.BOX, "[0,255]"),
+    ],
+)
+def test_smoothing_is_found_in_any_colours(tmp_path, colour, size, resample, advice):
+    disc = (np.hypot(*np.mgrid[-40:40, -40:40]) < 24)[..., None] * np.array(colour, np.uint8)
+    for folder in ("images", "labels"):
+        save(
+            tmp_path / folder / "a.png",
+            np.asarray(Image.fromarray(disc).resize((size, size), resample)),
+        )
+    with pytest.raises(ValueError, match="only along outlines") as refused:
+        SegmentationData(val_root=tmp_path, patch_size=(8, 8)).setup("validate")
+    assert f"data.label_values={advice}" in str(refused.value)
+
+
+def test_a_few_stray_pixels_between_areas_are_classes(tmp_path):
+    mask = np.kron(np.arange(4).reshape(2, 2) * 40, np.ones((16, 16))).astype(np.uint8)
+    mask[3, 3], mask[8, 8], mask[20, 20] = 10, 20, 30
+    for folder in ("images", "labels"):
+        save(tmp_path / folder / "a.png", mask)
+    assert SegmentationData(val_root=tmp_path, patch_size=(8, 8)).num_classes == 7
+
+
+def test_a_case_may_itself_be_numbered_0000(tmp_path):
+    cases_in(tmp_path, "imagesTr/case_{1:05}_0000.png", "labelsTr/case_{1:05}.png", range(5))
+    assert SegmentationData(tmp_path, patch_size=(8, 8))._reading.is_numbered
