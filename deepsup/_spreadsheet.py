@@ -5,13 +5,16 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import fsspec
+
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _TAKEN_FOR_ANOTHER_THING = re.compile(
-    rf"\s*[=+\-@'].*|[\d\s.,:/%e+-]*\d[\d\s.,:/%-]*|true|false|[\d -]*{_MONTH}[\d -]+", re.I | re.S
+    rf"\s*[=+\-@#'].*|[\d\s.,:/%e+$€£(-]*\d[\d\s.,:/%$€£)-]*([ap]m)?|true|false|(?=.*\d)[\d -]*{_MONTH}[\d -]*",
+    re.I | re.S,
 )
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def write_csv(path: Path | str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Text that a spreadsheet would take for a formula, a number or a date gets an apostrophe before it."""
 
     def cell(value: object) -> object:
@@ -19,6 +22,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
             return f"'{value}" if _TAKEN_FOR_ANOTHER_THING.fullmatch(value) else value
         return value if value == value else None  # NaN is an empty cell
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:  # Excel needs the mark
+    system = fsspec.filesystem(str(path).rpartition("://")[0] or "file", auto_mkdir=True)  # a log_dir may be a URL
+    # Excel needs the byte-order mark.
+    with system.open(str(path), "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows(map(cell, row) for row in (header, *rows))

@@ -1,7 +1,6 @@
 """``deepsup-evaluate worst=N``: each case of a split, scored by itself."""
 
 import math
-from collections.abc import Sized
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +33,12 @@ class CaseScores(pl.Callback):
         ):
             raise ValueError("worst= needs a DataLoader with batches of a map-style data set. Leave it out.")
         self._dataset = dataset = loader.dataset
-        assert isinstance(dataset, Sized)
+        drawn = {int(index) for batch in loader.batch_sampler for index in batch}  # a sampler may make the split
+        indices = sorted(set().union(*from_every_rank(drawn)))
         keeper = next(each for each in trainer.callbacks if isinstance(each, KeeperMixin))
         own = {
             index: keeper.score_alone(as_the_loop_would(pl_module, loader.collate_fn([dataset[index]]), 0))
-            for index in range(trainer.global_rank, len(dataset), trainer.world_size)
+            for index in indices[trainer.global_rank :: trainer.world_size]
         }
         self._rows = dict(sorted(item for rank in from_every_rank(own) for item in rank.items()))
 

@@ -52,7 +52,8 @@ def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) 
         say(f"Your checkpoint callback has chosen by {savers[0].monitor}, and not by monitor={run.config.monitor}.")
     if path is not None:
         say(f"{kind} checkpoint (step {step}): {path}")
-    if (ranking := run.folder / "samples.csv").exists():
+    ranks = any(is_a(each, "SampleRankingMixin") for each in trainer.callbacks)
+    if ranks and (ranking := run.folder / "samples.csv").exists():
         say(f"The training samples, worst first: {ranking}")
     if any(is_a(logger, "TensorBoardLogger") for logger in trainer.loggers):
         say("All heads on one chart, once TensorBoard runs: http://localhost:6006/#custom_scalars")

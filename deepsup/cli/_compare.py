@@ -18,6 +18,7 @@ from ._report import number, say, show_table
 from ._run_records import read_runs
 
 _LONGEST_LABEL = 120
+_OF_A_REPEAT = re.compile(r"\W*(seed|data\.fold|name|run_dir|ckpt_path)=")
 
 
 def main() -> None:
@@ -31,25 +32,38 @@ def main() -> None:
     parser.add_argument(
         "--output", type=Path, metavar="FOLDER", help="for comparison.md, .csv and .png; default: the first"
     )
+    parser.add_argument(
+        "--same-data", action="store_true", help="the runs' data differs, but not what they were scored on"
+    )
     arguments = parser.parse_intermixed_args()
     try:
-        report(arguments.folders, arguments.score, arguments.mode, arguments.output or arguments.folders[0])
+        report(**vars(arguments))
     except (ValueError, OSError) as error:
         sys.exit(str(error))
 
 
-def report(folders: Sequence[Path], score: str | None, mode: str | None, output: Path) -> None:
+def report(
+    folders: Sequence[Path],
+    *,
+    score: str | None = None,
+    mode: str | None = None,
+    output: Path | None = None,
+    same_data: bool = False,
+) -> None:
+    output = output or folders[0]
     runs, remarks = read_runs(folders)
     for remark in remarks:
         say(remark)
     if not runs:
-        raise ValueError(f"There is no finished run below {', '.join(map(str, folders))}. One has a scores.json.")
-    comparison = compare(runs, score, mode)
+        raise ValueError(
+            f"There is no finished run below {', '.join(map(str, folders))}. A finished run has a scores.json."
+        )
+    comparison = compare(runs, score, mode, same_data=same_data)
     header, rows = _table(comparison)
     direction = "Higher" if comparison.mode == "max" else "Lower"
     notes = [
         *comparison.remarks,
-        f"{direction} {comparison.score} is better. Differences are from the first group, paired by seed and fold.",
+        f"{direction} {comparison.score} is better. Differences are from the first group, paired by shared seeds.",
     ]
     show_table(header, rows)
     for note in notes:
@@ -82,7 +96,7 @@ def compared_after_a_sweep() -> Iterator[list[str]]:
         while _Sweeps.folders:
             if (folder := _Sweeps.folders.pop()).is_dir():
                 try:
-                    report([folder], None, None, folder)
+                    report([folder])
                 except (ValueError, OSError) as error:
                     say(f"The sweep's runs are not compared. {error}")
 
@@ -111,10 +125,17 @@ def _table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 
 
 def _label(group: Group, comparison: Comparison) -> str:
-    """Another model changes many keys. The CSV file has them all."""
+    """Another model changes many keys, so then what was typed names the group. The CSV file has them all."""
     if max(len(each.label) for each in comparison.groups) <= _LONGEST_LABEL:
         return group.label
-    return f"as {group.runs[0].folder}"
+    typed = [
+        [word for word in each.runs[0].about.get("overrides", ()) if not _OF_A_REPEAT.match(word)]
+        for each in comparison.groups
+    ]
+    labels = [" ".join(word for word in words if not all(word in each for each in typed)) for words in typed]
+    if len(set(labels)) < len(labels):
+        return f"as {group.runs[0].folder}"
+    return labels[comparison.groups.index(group)] or "the defaults"
 
 
 def _plain(text: str) -> str:

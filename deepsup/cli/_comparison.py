@@ -52,8 +52,9 @@ class Comparison(NamedTuple):
     remarks: list[str]
 
 
-def compare(runs: Sequence[RunRecord], score: str | None, mode: str | None) -> Comparison:
-    _refuse_other_data(runs)
+def compare(runs: Sequence[RunRecord], score: str | None, mode: str | None, *, same_data: bool = False) -> Comparison:
+    """With ``same_data``, what differs in the runs' data is a setting like any other."""
+    runs, of_copies = (_data_as_settings(runs), []) if same_data else (runs, _check_data(runs))
     score = score or _default_score(runs)
     mode = mode or _mode_of(score, runs)
     remarks = [f"No finite {score}: {run.folder}" for run in runs if run.scores.get(score) is None]
@@ -65,30 +66,33 @@ def compare(runs: Sequence[RunRecord], score: str | None, mode: str | None) -> C
         for key in dict.fromkeys(key for run in runs for key in run.settings)
         if _differ(key, [r.settings for r in runs])
     ]
-    groups: dict[str, Group] = {}
+    groups: list[Group] = []
     for run in runs:
         setting = {key: run.settings.get(key) for key in keys}
-        group = groups.setdefault(repr(setting), Group(setting, [], {}))
+        if (group := next((each for each in groups if each.setting == setting), None)) is None:
+            groups.append(group := Group(setting, [], {}))
         repeat = (str(run.folder), run.repeat[1]) if run.repeat[0] is None else run.repeat
         if repeat in group.scores:  # it would count as new evidence
             remarks.append(f"Left out, as an earlier run has its settings, seed and fold: {run.folder}")
         else:
             group.runs.append(run)
             group.scores[repeat] = run.scores[score] or 0.0
-    first, *others = groups.values()
+    first, *others = groups
     for group in others:
         _judge(group, first, score, mode)
     if of_data := [key for key in keys if key.startswith("data.")]:
         remarks.append(f"The groups differ in {listing(of_data)}. That is taken not to change what is scored.")
-    return Comparison(score, mode, [first, *others], remarks)
+    if {run.repeat[1] is None for run in runs} == {True, False}:
+        remarks.append("Runs without data.fold are taken for a fold of their own. State it if it is one of the others.")
+    return Comparison(score, mode, groups, remarks + of_copies)
 
 
 def _judge(group: Group, first: Group, score: str, mode: str) -> None:
     shared = [repeat for repeat in group.scores if repeat in first.scores]
     folds = [{fold for _, fold in each.scores} for each in (group, first)]
-    if "loss" in score and any(
-        key.startswith("criterion.") and value != first.setting[key] for key, value in group.setting.items()
-    ):
+    changed = [key for key, value in group.setting.items() if value != first.setting[key]]
+    has_other_heads = group.runs[0].about.get("losses") != first.runs[0].about.get("losses")
+    if "loss" in score and (has_other_heads or any(key.startswith("criterion.") for key in changed)):
         group.verdict = "its loss is another sum: choose a metric"
         return
     if len(shared) < 2 and folds[0] == folds[1] and min(len(group.scores), len(first.scores)) > 1:
@@ -104,6 +108,9 @@ def _judge(group: Group, first: Group, score: str, mode: str) -> None:
     difference, margin = group.interval
     if margin is None:
         group.verdict = "one seed can't tell"
+    elif margin < 1e-9 * abs(first.mean) or margin == 0:  # as where a score takes few values
+        group.interval = Interval(difference, None)
+        group.verdict = "no spread to judge by" if difference else "identical"
     elif abs(difference) <= margin:
         group.verdict = f"not distinguishable{how}"
     else:
@@ -114,13 +121,32 @@ def _differ(key: str, settings: Sequence[dict[str, Any]]) -> bool:
     return any(each.get(key) != settings[0].get(key) for each in settings)
 
 
-def _refuse_other_data(runs: Sequence[RunRecord]) -> None:
+def _other_data(runs: Sequence[RunRecord]) -> list[str]:
+    scored_on = [run.scored_on for run in runs]
+    return [key for key in dict.fromkeys(key for each in scored_on for key in each) if _differ(key, scored_on)]
+
+
+def _check_data(runs: Sequence[RunRecord]) -> list[str]:
+    """Raises, or else remarks on what it can't prove."""
     for run in runs:
-        if keys := [key for key in runs[0].data | run.data if _differ(key, [runs[0].data, run.data])]:
+        if keys := _other_data([runs[0], run]):
             raise ValueError(
                 f"{runs[0].folder} and {run.folder} were scored on different data: they differ in {listing(keys)}, or "
-                "in the files there. Compare runs on the same data."
+                "in the files there. If only the training data differs, give deepsup-compare --same-data."
             )
+    copies = [key for key in runs[0].data if _differ(key, [run.data for run in runs])]
+    return [f"The paths in {listing(copies)} are taken for copies: their files' names, and a sample, agree."] * bool(
+        copies
+    )
+
+
+def _data_as_settings(runs: Sequence[RunRecord]) -> list[RunRecord]:
+    def shown(run: RunRecord, key: str) -> Any:
+        value, digest = run.data.get(key), run.scored_on.get(key)
+        return value if value == digest else f"{value}#{digest:.6}"
+
+    keys = _other_data(runs)
+    return [run._replace(settings=run.settings | {key: shown(run, key) for key in keys}) for run in runs]
 
 
 def _tags(runs: Sequence[RunRecord]) -> list[str]:

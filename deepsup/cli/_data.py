@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ _LOADING = re.compile(
     r"|^data\.(download|flip|flip_axes|warp|zoom|zoom_jitter|degrees|shift|brightness)$"
 )
 _IN_THE_RUN = re.compile(r"\$\{(run_dir|hydra:runtime\.output_dir|hydra:run\.dir)\}")
-_FILES_SAMPLED, _BYTES_SAMPLED = 500, 4096
+_FILES_LISTED, _FILES_SAMPLED, _BYTES_SAMPLED = 200_000, 1000, 4096
 
 
 def paths_in(config: DictConfig) -> dict[str, str]:
@@ -30,7 +31,7 @@ def paths_in(config: DictConfig) -> dict[str, str]:
 
 
 def digests_of(config: DictConfig) -> dict[str, str]:
-    """For each path a digest of the first files there, by which data is known again after it has moved."""
+    """For each path a digest of the files there, by which data is known again after it has moved."""
     return {key: _digest(Path(path)) for key, path in paths_in(config).items() if exists(path)}
 
 
@@ -67,22 +68,25 @@ def _settings(config: DictConfig) -> dict[str, Any]:
 
 
 def _digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    for file in islice(_files(path), _FILES_SAMPLED):
-        try:
-            with file.open("rb") as stream:
-                digest.update(
-                    os.fsencode(f"{file.relative_to(path)} {file.stat().st_size}") + stream.read(_BYTES_SAMPLED)
-                )
-        except OSError:
-            continue
+    """Of all names, and of the sizes and first bytes of some files that are spread over them."""
+    names = list(islice(_files(path), _FILES_LISTED))
+    digest = hashlib.sha256(os.fsencode("\n".join(names)))
+    for file in (path / name for name in names[:: len(names) // _FILES_SAMPLED + 1]):
+        with suppress(OSError):
+            if file.is_file():  # not a pipe
+                with file.open("rb") as stream:
+                    digest.update(b"%d" % file.stat().st_size + stream.read(_BYTES_SAMPLED))
     return digest.hexdigest()
 
 
-def _files(path: Path) -> Iterator[Path]:
+def _files(path: Path) -> Iterator[str]:
+    """From ``path``, through links, and without the folders of runs."""
     if path.is_file():
-        yield path
-    for folder, folders, names in os.walk(path):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        shown = sorted(name for name in names if not name.startswith("."))
-        yield from filter(Path.is_file, (Path(folder, name) for name in shown[:: len(shown) // 50 + 1]))
+        yield "."
+    seen = set()
+    for folder, folders, names in os.walk(path, followlinks=True):
+        is_new = (real := os.path.realpath(folder)) not in seen and ".starts" not in names
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        inside = Path(folder).relative_to(path).as_posix()
+        yield from sorted(f"{inside}/{name}" for name in names if is_new and not name.startswith("."))

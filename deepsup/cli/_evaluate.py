@@ -64,8 +64,9 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         if not any(results):
             raise ValueError(f"The {split} split is empty. Check data.root, or choose the other split.")
         tables = _report_heads(trainer, costs, composed.heads)
-        dataset = getattr(trainer.test_dataloaders if split == "test" else trainer.val_dataloaders, "dataset", None)
-        size = f"has {len(dataset):,} samples" if isinstance(dataset, Sized) else "was scored"
+        loader = trainer.test_dataloaders if split == "test" else trainer.val_dataloaders
+        drawn = getattr(loader, "sampler" if trainer.world_size == 1 else "dataset", None)
+        size = f"has {len(drawn):,} samples" if isinstance(drawn, Sized) else "was scored"
         say(f"The {split} split {size}.")
         say_what_was_scored(trainer, data, config, ["test" if split == "test" else "val"])
         _say_what_is_left_of_training(OmegaConf.create(record["config"]), config)

@@ -16,13 +16,13 @@ ABOUT, ERROR = "about.json", "error.txt"
 # These tell repeats of one setting apart, or change no result.
 _NO_SETTING = re.compile(
     r"(seed|data\.fold|name|run_dir|ckpt_path|test|surrogate|list_taps|logger\..*|callbacks\.(last|images|ranking)\..*)"
-    r"|data\.(num_workers|cache|verify|download)|trainer\.(enable_progress_bar|enable_model_summary|log_every_n_steps)"
+    r"|data\.(num_workers|cache\w*|verify|download)|trainer\.(enable_progress_bar|enable_model_summary|log_every_n_steps)"
 )
 # These choose the samples or the labels that a score is of.
 _SCORED = re.compile(
     r"trainer\.limit_(val|test)_batches"
-    r"|data\.(_target_|images|folds|scenes|consensus|ignore_index|(\w*_)?(root|dir|folder|path|file|labels?|split|subset)s?(_\w*)?)"
-    r"|data\.(val|test)_(?!batch_size)\w*"
+    r"|data\.(_target_|images|folds|scenes|consensus|ignore_index|label_values|(val|test)_(?!batch_size|workers)\w*)"
+    r"|data\.(?!train_)(\w*_)?(root|dir|folder|path|file|label|split|subset)s?"
 )
 
 
@@ -31,7 +31,8 @@ class RunRecord(NamedTuple):
 
     Attributes:
         repeat: Its seed and fold.
-        data: The settings that say what it was scored on, with a digest of the files in place of a path.
+        data: The settings that say what it was scored on.
+        about: Its cost, the digests of its paths, and the like.
     """
 
     folder: Path
@@ -40,6 +41,11 @@ class RunRecord(NamedTuple):
     data: dict[str, Any]
     scores: dict[str, float | None]
     about: dict[str, Any]
+
+    @property
+    def scored_on(self) -> dict[str, Any]:
+        """``data``, with a digest of the files in place of a path."""
+        return {key: self.about.get("digests", {}).get(key, value) for key, value in self.data.items()}
 
 
 def read_runs(folders: Sequence[Path]) -> tuple[list[RunRecord], list[str]]:
@@ -73,11 +79,13 @@ def _run_folders(top: Path) -> Iterator[Path]:
 
 
 def _read(folder: Path) -> RunRecord:
-    config = dict(leaves(OmegaConf.to_container(OmegaConf.create(_text(folder / "config.yaml")))))
     about = json.loads(_text(folder / ABOUT)) if (folder / ABOUT).is_file() else {}
+    config = dict(
+        leaves(about.get("config") or OmegaConf.to_container(OmegaConf.create(_text(folder / "config.yaml"))))
+    )
     given = {key: value for key, value in config.items() if value is not None and not _NO_SETTING.fullmatch(key)}
-    digests = about.get("digests", {})
-    data = {key: digests.get(key, value) for key, value in given.items() if _SCORED.fullmatch(key) or key in digests}
+    paths = [key for key in about.get("digests", {}) if not key.startswith("data.train_")]
+    data = {key: value for key, value in given.items() if _SCORED.fullmatch(key) or key in paths}
     settings = {key: value for key, value in given.items() if key not in data}
     scores = {
         tag: None if value is None else float(value) for tag, value in json.loads(_text(folder / "scores.json")).items()

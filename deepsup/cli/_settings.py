@@ -1,5 +1,6 @@
 """A run's settings, in its folder, its checkpoints and its loggers."""
 
+import json
 import time
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from ..training._packages import is_a
 from ._data import digests_of
 from ._folders import write_whole
 from ._paths import leaves
-from ._report import as_json, count_parameters
+from ._report import count_parameters
 from ._run_records import ABOUT, ERROR
 
 # The default callbacks change no result, and would be TensorBoard's first columns.
@@ -50,8 +51,14 @@ class RecordSettings(pl.Callback):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:
-            about = {"seconds": round(self._record["seconds"], 1), "parameters": count_parameters(pl_module)}
-            write_whole(self._folder / ABOUT, as_json(about | {"digests": self._record["digests"]}))
+            about: dict[str, Any] = {
+                "seconds": round(self._record["seconds"], 1),
+                "parameters": count_parameters(pl_module),
+            }
+            about["losses"] = sorted(tag for tag in trainer.callback_metrics if tag.startswith("head_loss/val/"))
+            # A resume that trains no step rewrites config.yaml, but not this.
+            about |= {key: self._record[key] for key in ("digests", "overrides", "config")}
+            write_whole(self._folder / ABOUT, json.dumps(about, indent=2) + "\n")
 
     def _as_columns(self) -> dict[str, Any]:
         """Without the paths that follow the run's folder, in which all runs would differ."""

@@ -14,11 +14,11 @@ from ._ranks import this_rank_only
 def losses_by_sample(step: Step) -> tuple[Tensor, dict[str, Tensor]]:
     """The main head's loss, and that of each entry with labels, all ``(B,)``. A teacher says nothing about labels."""
     entries = [entry for entry in step.plan.entries if entry.name in step.scores and not entry.is_teacher()]
-    if any(entry.spec.takes_losses for entry in entries):
-        raise SupervisionError("A precomputed loss is that of a whole batch, so it can't rank samples.")
+    entries = [entry for entry in entries if not entry.spec.takes_losses]
     if not (main := [entry for entry in step.plan.main_entries() if entry in entries]):
         raise SupervisionError(
-            "Samples are ranked by the main head's loss on their labels, and it has none. Set main=."
+            "Samples are ranked by the main head's loss on their labels, and it has none, or only a precomputed one "
+            "for the whole batch. Set main= to a head that the criterion scores."
         )
     losses = {entry.name: _by_sample(entry, step.scores[entry.name]).float() for entry in entries}
     return losses[main[0].name] if len(main) == 1 else sum(losses[e.name] * e.weight for e in main), losses  # type: ignore[return-value]

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from .._preserve import RandomState
 from .._torch_private import without_workers
 from ..supervision._errors import SupervisionError
 from ..supervision._nested import is_listed, items_of, tensors_in
+from ._packages import is_a
+
+_TRIALS = 8  # batches on which a collate function is tried
 
 
 class Indexed(DataLoader[Any]):
@@ -52,6 +55,8 @@ def indexed(loader: Any) -> Indexed:
             f"SampleRanking can't tell which samples a batch holds, as {fault}. Train on one torch DataLoader, with "
             "batches of a map-style data set."
         )
+    if isinstance(loader, Indexed):  # that of an earlier fit
+        return loader
     twin: Indexed = without_workers(copy.copy(loader))
     twin.__class__ = type(type(loader).__name__, (Indexed, type(loader)), {})
     vars(twin)["batch_sampler"] = _Noting(loader.batch_sampler)  # the loader refuses an assignment
@@ -71,61 +76,83 @@ def _fault_of(loader: Any) -> str | None:
         return f"{type(loader).__name__} iterates in a way of its own"
     if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.dataset, Sized):
         return "the data set is a stream"
+    if is_a(loader.dataset, "SmartCacheDataset"):
+        return "a SmartCacheDataset puts other samples under its indices"
     if not isinstance(loader.batch_sampler, Sized):
         return "the loader has batch_size=None, or a batch sampler without a length"
     return None if loader.in_order else "the loader has in_order=False"
 
 
 def _is_monais(collate: object) -> bool:
-    return getattr(collate, "__module__", None) == "monai.data.utils"
+    return str(getattr(collate, "__module__", "")).startswith("monai.")
 
 
-class _Noting:
+class _StandIn:
+    """Its public attributes are those of what it stands for, which a callback may change from epoch to epoch."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(None if name.startswith("_") else self._inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value) if name.startswith("_") else setattr(self._inner, name, value)
+
+
+class _Noting(_StandIn):
     """A batch sampler that keeps what it has drawn. It runs in the main process, ahead of the workers."""
 
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-        self.drawn: deque[list[Any]] = deque()
-
     def __iter__(self) -> Iterator[Any]:
-        drawn = self.drawn = deque()
+        drawn = self._drawn = deque[list[Any]]()
 
         def note(batch: Any) -> Any:
             drawn.append(list(batch))
             return batch
 
-        return map(note, self._sampler)
+        return map(note, self._inner)
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return len(self._inner)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_sampler"), name)
+    @property
+    def drawn(self) -> deque[list[Any]]:
+        return self._drawn
 
 
-class _InOrder:
-    """A collate function, tried once on a batch and on its reverse: many sort the samples, and some mix them."""
+class _InOrder(_StandIn):
+    """A collate function, tried on its first batches and their reverses: many sort the samples, and some mix them."""
 
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self._collate, self._is_proven = collate, False
+    _tried, _is_proven = 0, False
 
     def __call__(self, samples: Any) -> Any:
-        if not self._is_proven and isinstance(samples, list) and len(samples) > 1:
-            random, count = RandomState.now(), len(samples)
-            try:
-                ours, reverse = (
-                    _columns(self._collate(copy.deepcopy(each)), count) for each in (samples, samples[::-1])
-                )
-            finally:
-                random.restore()
-            follows = [(_equal(a, b[::-1]), _equal(a, b)) for a, b in zip(ours, reverse, strict=False)]
-            self._is_proven = (True, False) in follows
-            if not self._is_proven and set(follows) != {(True, True)}:  # equal samples show nothing
+        if self._tried < _TRIALS and isinstance(samples, list) and len(samples) > 1:
+            self._tried += 1
+            if not self._keeps_order(samples):
                 raise SupervisionError(
                     "SampleRanking can't tell which row of a batch is which sample: the collate_fn sorts, mixes or "
                     "drops them, or returns no tensors. Keep the samples in their order, with a row for each."
                 )
-        return self._collate(samples)
+        return self._inner(samples)
+
+    def _keeps_order(self, samples: list[Any]) -> bool:
+        """A column follows the samples, stays as it was, does both if its rows are equal, or neither if random."""
+        pairs = list(zip(self._trial(samples), self._trial(samples[::-1]), strict=False))
+        found = [(_equal(a, b[::-1]), _equal(a, b)) for a, b in pairs]
+        is_sorted = any(
+            kind == (False, True) and any(row.numel() > 1 for row in tensors_in(a))  # not a mere count of the rows
+            for kind, (a, _) in zip(found, pairs, strict=True)
+        )
+        self._is_proven |= (True, False) in found
+        may_show_later = self._is_proven or self._tried < _TRIALS or set(found) == {(True, True)}
+        return not is_sorted and any(follows for follows, _ in found) and may_show_later
+
+    def _trial(self, samples: list[Any]) -> list[list[Any]]:
+        random = RandomState.now()
+        try:
+            return _columns(self._inner(copy.deepcopy(samples)), len(samples))
+        finally:
+            random.restore()
 
 
 def _columns(batch: Any, count: int) -> list[list[Any]]:
@@ -133,7 +160,7 @@ def _columns(batch: Any, count: int) -> list[list[Any]]:
     if isinstance(batch, Tensor):
         return [list(batch)] if batch.shape[:1] == (count,) else []
     inner = [column for _, item in items_of(batch) or () for column in _columns(item, count)]
-    return inner + [list(batch)] * (is_listed(batch) and len(batch) == count and bool(tensors_in(batch)))
+    return [*inner, list(batch)] if is_listed(batch) and len(batch) == count and tensors_in(batch) else inner
 
 
 def _equal(ours: list[Any], theirs: list[Any]) -> bool:

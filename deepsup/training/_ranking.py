@@ -4,8 +4,7 @@ import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
-from pathlib import Path
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,10 +18,11 @@ from ..supervision._errors import SupervisionError
 from ..supervision._ranks import from_every_rank, this_rank_only
 from ._indices import Indexed, indexed
 from ._packages import ModuleBase, Trainer, is_a
-from ._sample_names import sample_name
+from ._sample_names import fingerprint, sample_name
 from ._watching import CriterionCallback
 from ._worst_pictures import show_worst
 
+_BY_INDEX = "SampleRanking knows samples by their indices, but"
 _SHOWN = 8
 _POWER = 2  # epoch k counts k to this power
 
@@ -45,9 +45,9 @@ class _Visit(NamedTuple):
 class SampleRankingMixin(CriterionCallback):
     """Ranks the training samples by their loss over the run, worst first, to find wrong labels and broken files.
 
-    A sample's score is the mean of its main head's loss over the run, in which epoch k counts k². The callback only
-    watches: batches and trained weights are the same without it. When training ends, it writes ``samples.csv`` to the
-    Trainer's ``log_dir``, and shows the worst samples in TensorBoard.
+    A sample's score is the mean of its main head's loss over the run, in which epoch k has the weight k². The
+    callback only watches: batches and trained weights are the same without it. When training ends, it writes
+    ``samples.csv`` to the Trainer's ``log_dir``, and shows the worst samples in TensorBoard.
 
     Args:
         names: From an index of the training data set to that sample's name. By default its file, for the recipes,
@@ -64,7 +64,8 @@ class SampleRankingMixin(CriterionCallback):
             raise TypeError("names is a function of a sample's index. For a list, pass its __getitem__.")
         self._names = names
         self._dataset: Any = None
-        self._totals: dict[str, Tensor] = {}  # by column, (2, samples): Σ weight · value, and Σ weight
+        self._totals: dict[str, Tensor] = {}  # by column, (3, samples): Σ weight · value, Σ weight, and the visits
+        self._fingerprint = ""
         self._visits: dict[tuple[str, int], list[_Visit]] = defaultdict(list)  # by column and epoch
         self._patches = ExitStack()
 
@@ -92,20 +93,19 @@ class SampleRankingMixin(CriterionCallback):
             self._patches.enter_context(mock.patch.object(trainer.strategy, "process_dataloader", noting))
 
     def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._dataset = _loader_of(trainer).dataset
-        if trainer.global_step == 0:
-            self._totals = {}
-        elif self._totals and self._totals["score"].shape[1] != len(self._dataset):
+        self._dataset, self._folder = _loader_of(trainer).dataset, trainer.log_dir or trainer.default_root_dir
+        before, self._fingerprint, self._size = self._fingerprint, fingerprint(self._dataset), len(self._dataset)
+        if len(set(from_every_rank(self._fingerprint))) > 1:
+            raise SupervisionError(f"{_BY_INDEX} the ranks have different data sets. Give all the same one.")
+        if trainer.global_step and self._totals and before != self._fingerprint:
             warnings.warn("The training data is not the checkpoint's, so SampleRanking starts afresh.", stacklevel=1)
+        if trainer.global_step == 0 or before != self._fingerprint:
             self._totals = {}
-        self._size = len(self._dataset)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
         self._loader, self._calls = _loader_of(trainer), 0
-        if len(self._loader.dataset) != self._size:  # type: ignore[arg-type]
-            raise SupervisionError(
-                "SampleRanking knows samples by their index, but the data set has changed its length."
-            )
+        if batch_idx == 0 and fingerprint(self._loader.dataset) != self._fingerprint:
+            raise SupervisionError(f"{_BY_INDEX} this epoch has other samples under them. Draw a part with a sampler.")
         self._norms_before = _grad_norms(trainer)
         self._watch()
 
@@ -119,24 +119,29 @@ class SampleRankingMixin(CriterionCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._add_up()
-        folder = trainer.log_dir or trainer.default_root_dir  # every rank must ask
-        if self._totals and trainer.is_global_zero:
-            self._write(Path(folder, "samples.csv"))
+        self._write()
         if self._totals:
             show_worst(pl_module, _loader_of(trainer), self.worst(_SHOWN))
+
+    def on_exception(self, trainer: Trainer, pl_module: ModuleBase, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        if self._dataset is not None and trainer.state.fn == "fit":
+            with suppress(OSError):  # which may be what has ended the run
+                self._write()
 
     def state_dict(self) -> dict[str, Any]:
         with (
             this_rank_only() if self._visits and self._trainer.interrupted else nullcontext()
         ):  # the others may be gone
             self._add_up()
-        return {"totals": {column: totals.clone() for column, totals in self._totals.items()}}
+        return {"totals": {column: each.clone() for column, each in self._totals.items()}, "data": self._fingerprint}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if (
             getattr(self, "_trainer", None) is None or self._trainer.state.fn == "fit"
         ):  # not the best epoch's, in a test
             self._totals = {column: totals.cpu() for column, totals in state_dict["totals"].items()}
+            self._fingerprint = state_dict["data"]
 
     def _on_step(self, step: Step) -> None:
         if not step.learns or not step.scores:
@@ -178,22 +183,27 @@ class SampleRankingMixin(CriterionCallback):
         }
         for (column, epoch), (indices, values) in (item for rank in from_every_rank(own) for item in rank.items()):
             weights = values.isfinite().double() * (epoch + 1) ** _POWER  # a GradScaler's overflow is no sample's fault
-            totals = self._totals.setdefault(column, torch.zeros(2, self._size, dtype=torch.float64, device="cpu"))
-            totals.index_add_(1, indices, torch.stack([weights * values.nan_to_num(0, 0, 0), weights]))
+            totals = self._totals.setdefault(column, torch.zeros(3, self._size, dtype=torch.float64, device="cpu"))
+            totals.index_add_(
+                1, indices, torch.stack([weights * values.nan_to_num(0, 0, 0), weights, torch.ones_like(weights)])
+            )
 
     def _means(self, column: str) -> Tensor:
-        """NaN for a sample that was never drawn."""
-        return self._totals[column][0] / self._totals[column][1]
+        """NaN for a sample that was never drawn, and infinite for one whose value was never finite."""
+        total, weight, visits = self._totals[column]
+        return (total / weight).masked_fill((weight == 0) & (visits > 0), torch.inf)
 
     def _name(self, index: int) -> str:
         return sample_name(self._dataset, index) if self._names is None else str(self._names(index))
 
-    def _write(self, path: Path) -> None:
+    def _write(self) -> None:
+        if not (self._totals and self._trainer.is_global_zero):
+            return
         ranked = [sample.index for sample in self.worst(self._size)]
         order = [*ranked, *sorted(set(range(self._size)).difference(ranked))]
         values = torch.stack([self._means(column) for column in self._totals], 1)[order].tolist()
         rows = ([i, self._name(i), *(float(f"{x:.6g}") for x in row)] for i, row in zip(order, values, strict=True))
-        write_csv(path, ["index", "name", *self._totals], rows)
+        write_csv(f"{self._folder}/samples.csv", ["index", "name", *self._totals], rows)
 
     def _release(self) -> None:
         super()._release()
@@ -203,7 +213,10 @@ class SampleRankingMixin(CriterionCallback):
 
 def _loader_of(trainer: Trainer) -> Indexed:
     if not isinstance(loader := trainer.train_dataloader, Indexed):
-        raise SupervisionError("SampleRanking ranks the samples of one training DataLoader, but there are several.")
+        raise SupervisionError(
+            "SampleRanking needs one training DataLoader, not in a list or dict, and not loaded before the Trainer's "
+            "setup ends, as by estimated_stepping_batches."
+        )
     return loader
 
 

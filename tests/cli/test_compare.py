@@ -4,13 +4,18 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from omegaconf import OmegaConf
 from scipy import stats
 
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule
 from deepsup.cli import _compare
+from deepsup.cli._cases import CaseScores
+from deepsup.cli._data import digests_of
 from deepsup.cli._scores import paired, unpaired
 from tests.cli.commands import DISCS, command, scores_of, succeed
 from tests.cli.made_up import write_data
+from tests.toys import trainer
 
 
 def rows_of(path):
@@ -109,6 +114,45 @@ def test_runs_scored_on_different_data_are_not_pooled(tmp_path, compare, other):
     write_run(tmp_path / "b", 0.6, seed=1, **other)
     with pytest.raises(SystemExit, match="scored on different data"):
         compare()
+    assert [row["runs"] for row in compare("--same-data")] == ["1", "1"]
+
+
+def test_a_digest_sees_every_name_through_links_and_no_run(tmp_path):
+    for number in range(1500):
+        (tmp_path / f"{number}.png").touch()
+    for name in ("val", "root/run"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "root/linked").symlink_to(tmp_path)
+    config = OmegaConf.create({"data": {"root": str(tmp_path / "root")}})
+    before = digests_of(config)
+    for name in (".starts", "scores.json"):
+        (tmp_path / "root/run" / name).touch()
+    assert digests_of(config) == before
+    (tmp_path / "val/new.png").touch()
+    assert digests_of(config) != before
+
+
+def test_equal_numbers_are_one_setting_and_equal_differences_no_evidence(tmp_path, compare):
+    for number, (weight, score) in enumerate([(0, 0.5), (0.0, 0.7), (1, 0.6), (1.0, 0.8), (2, 0.5), (2, 0.7)]):
+        write_run(tmp_path / str(number), score, number % 2, criterion__side_weight=weight)
+    assert [row["verdict"] for row in compare()] == ["the baseline", "no spread to judge by", "identical"]
+
+
+def test_a_loss_over_other_heads_is_not_compared_and_many_keys_go_by_what_was_typed(tmp_path, compare):
+    for name in "ab":
+        write_run(tmp_path / name, 0.5, model={f"key{number}": name for number in range(20)})
+        about = {"losses": [name], "overrides": ["experiment=mine", f"model={name}", f"run_dir={name}"]}
+        (tmp_path / name / "about.json").write_text(json.dumps(about | {"digests": {"data.root": "same"}}))
+    assert "choose a metric" in compare("--score", "val/loss")[1]["verdict"]
+    assert "| model=b | 1 |" in (tmp_path / "comparison.md").read_text("utf-8")
+
+
+def test_the_worst_cases_are_those_that_the_sampler_draws(tmp_path):
+    module = DeepSupervisionModule(DeepSupervisionLoss(torch.nn.MSELoss()), torch.nn.Linear(1, 1))
+    loader = torch.utils.data.DataLoader([(each, each) for each in torch.randn(9, 1)], 2, sampler=[7, 2, 5])
+    trainer(callbacks=[cases := CaseScores()], logger=False).validate(module, loader, verbose=False)
+    cases.report(1, tmp_path / "cases.csv")
+    assert sorted(row["index"] for row in rows_of(tmp_path / "cases.csv")) == ["2", "5", "7"]
 
 
 def test_it_neither_compares_two_kinds_of_loss_nor_guesses_a_direction(tmp_path, compare):

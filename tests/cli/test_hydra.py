@@ -121,6 +121,6 @@ def test_a_requeued_sweep_finds_its_jobs_again(tmp_path):
 
 def test_a_module_need_not_take_keys_that_are_null(tmp_path):
     options = ("module=default", "module._target_=tests.cli.project.FixedArguments", "debug=quick", "test=false")
-    options += ("experiment=unet2d",)
+    options += ("experiment=unet2d", "monitor=val/loss", "monitor_mode=min")
     assert command(tmp_path, "train", *options).ok
     assert "eval_heads" in command(tmp_path, "train", *options, "module.eval_heads=true").err

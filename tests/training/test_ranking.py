@@ -4,9 +4,10 @@ from functools import partial
 import lightning.pytorch
 import monai
 import pytest
+import pytorch_lightning
 import torch
 from PIL import Image
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -176,7 +177,7 @@ def test_the_table_has_gradient_norms_and_no_teacher():
 
 
 def test_names_stay_text_and_samples_never_drawn_come_last():
-    names = ["=1+1", "007", "1e5", "3-4", "SEPT2", "-x", "TRUE", 'a,"b"\nc', "é.png", "case 12", "10.png"]
+    names = ["=1+1", "007", "1e5", "3 May", "SEPT2", "-x", "TRUE", 'a,"b"\nc', "é.png", "case 12", "10.png"]
     ranking = SampleRanking(names.__getitem__)
     trainer(callbacks=[ranking], logger=False).fit(module_of(), DataLoader(DATA, 4, sampler=range(1, COUNT)))
     assert [sample.name for sample in sorted(ranking.worst(99))] == names[1:]
@@ -220,6 +221,16 @@ def mixed(samples):
     return images + images.roll(1, 0), labels.roll(1, 0)
 
 
+def sorted_with_its_order(samples):
+    images, labels = default_collate(samples)
+    order = images.flatten(1).sum(1).argsort()
+    return {"image": images[order], "label": labels[order], "back": order.argsort()}
+
+
+def mixed_later(samples):
+    return stacked(samples) if len(samples) == 4 else mixed(samples)
+
+
 @pytest.mark.parametrize(
     ("loader", "cause"),
     [
@@ -230,6 +241,8 @@ def mixed(samples):
         (monai.data.ThreadDataLoader(DATA, batch_size=4), "a way of its own"),
         (DataLoader(DATA, 4, collate_fn=lambda each: stacked(sorted(each, key=lambda s: s[0].sum()))), "sorts, mixes"),
         (DataLoader(DATA, 4, collate_fn=mixed), "sorts, mixes"),
+        (DataLoader(DATA, 4, collate_fn=mixed_later), "sorts, mixes"),
+        (DataLoader(DATA, 4, collate_fn=sorted_with_its_order), "sorts, mixes"),
         (DataLoader(DATA, 4, collate_fn=lambda each: stacked(each[1:])), "drops"),
     ],
 )
@@ -247,3 +260,59 @@ def test_a_step_that_regroups_its_samples_is_refused(calls, cause):
 
     with pytest.raises(SupervisionError, match=cause):
         ranked(module_of(base=Regrouping), DataLoader(DATA, 4))
+
+
+def test_an_index_must_keep_its_sample():
+    class Redrawing(DeepSupervisionModule):
+        def train_dataloader(self):
+            return DataLoader(Subset(DATA, range(self.current_epoch, self.current_epoch + 4)), 4)
+
+    with pytest.raises(SupervisionError, match="other samples under them"):
+        ranked(module_of(base=Redrawing), None, max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    assert len(table()) == 4  # of the epoch that had ended
+
+    first, other = (DataLoader(Subset(DATA, part), 4) for part in (range(4), range(4, 8)))
+    ranked(module_of(), first, ModelCheckpoint("saved", "one"), enable_checkpointing=True)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        ranking = ranked(module := module_of(), other, ckpt_path="saved/one.ckpt", max_epochs=2)
+    assert_close(scores_of(ranking), one_by_one(module)[4:8])
+
+
+def test_a_sample_whose_loss_is_never_finite_comes_first():
+    class Skipping(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.criterion = Net(), DeepSupervisionLoss(nn.CrossEntropyLoss())
+
+        def training_step(self, batch, _):
+            loss = self.criterion(self.net(batch[0]), batch[1])
+            return loss if loss.isfinite() else 0 * self.net.fine.bias.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    data = TensorDataset(IMAGES.index_fill(0, torch.tensor(7), torch.nan), LABELS)
+    assert ranked(Skipping(), DataLoader(data, 4)).worst(1) == [(7, "sample 7", torch.inf)]
+
+
+def test_a_callback_still_reaches_the_loaders_parts():
+    def grow(fitter, _):
+        fitter.train_dataloader.batch_sampler.batch_size = COUNT
+
+    fitter = trainer(callbacks=[SampleRanking(), LambdaCallback(on_train_epoch_end=grow)], logger=False, max_epochs=2)
+    fitter.fit(module_of(), DataLoader(DATA, 4))
+    assert fitter.global_step == 3 + 1
+
+
+def test_a_batch_may_hold_counts_and_share_a_random_crop():
+    def collate(samples):
+        images, labels = stacked(samples)
+        side = int(torch.randint(2, 5, ()))
+        return images, labels, images[..., :side], torch.arange(len(samples)), side, None
+
+    class FirstTwo(DeepSupervisionModule):
+        def split_batch(self, batch):
+            return batch[:2]
+
+    module = module_of(base=FirstTwo)
+    assert_close(scores_of(ranked(module, DataLoader(DATA, 4, collate_fn=collate))), one_by_one(module))
