@@ -191,7 +191,7 @@ class SampleRankingMixin(CriterionCallback):
     def _means(self, column: str) -> Tensor:
         """NaN for a sample that was never drawn, and infinite for one whose value was never finite."""
         total, weight, visits = self._totals[column]
-        return (total / weight).masked_fill((weight == 0) & (visits > 0), torch.inf)
+        return torch.where((weight == 0) & (visits > 0), torch.inf, total / weight)
 
     def _name(self, index: int) -> str:
         return sample_name(self._dataset, index) if self._names is None else str(self._names(index))
