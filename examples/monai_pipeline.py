@@ -15,7 +15,7 @@ from monai.losses import DiceCELoss
 from monai.metrics import DiceMetric, HausdorffDistanceMetric
 from monai.networks.nets import DynUNet
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule, Term
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule
 
 KEYS, PATCH = ["image", "label"], (16, 16, 16)
 
@@ -45,7 +45,7 @@ with tempfile.TemporaryDirectory() as folder:
 network = DynUNet(3, 1, 2, [3, 3, 3], [1, 2, 2], [2, 2], filters=[8, 16, 32], deep_supervision=True)
 loss = DiceCELoss(to_onehot_y=True, softmax=True)
 module = Segmenter(
-    DeepSupervisionLoss(Term(loss, weights="halving", stack_dim=1)),  # DynUNet stacks its heads in training
+    DeepSupervisionLoss(loss, weights="monai", stack_dim=1, main="0"),  # DynUNet stacks its heads in training
     network,
     optimizer=partial(torch.optim.AdamW, lr=0.01),
     metrics={"dice": DiceMetric(include_background=False), "hd95": HausdorffDistanceMetric(percentile=95)},

@@ -52,7 +52,9 @@ def export(composed: DictConfig, line: CommandLine) -> None:
 
     model = OneHead(module, run).eval()
     with torch.no_grad():
-        model(*example.inputs, **example.named)  # a wrong head name is best reported before tracing
+        first = tensors_in(model(*example.inputs, **example.named))  # a wrong head name is best reported before tracing
+    # Tracing may leave the network changed: DynUNet's layers then fill another list of heads than it reads.
+    trials = [(example, first), *((each, _answer(model, each)) for each in examples[1:] if composed.dynamic)]
     for name in ("torch.onnx", "torch.export", "torch.fx.experimental.symbolic_shapes", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -64,7 +66,7 @@ def export(composed: DictConfig, line: CommandLine) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # only a checked file gets the name
                 runner = _WRITERS[path.suffix](program, Path(folder, path.name))
-                verdicts = list(_compare(model, runner, examples if composed.dynamic else examples[:1]))
+                verdicts = list(_compare(runner, trials))
                 for file in Path(folder).iterdir():
                     file.replace(path.with_name(file.name))
             say(f"Wrote {path}")
@@ -121,13 +123,18 @@ def _examples(module: Any, composed: DictConfig) -> list[Example]:
     return [make(2 if composed.dynamic else None, (0,)), make(3, (0,)), make(1, (32, 64)), make(1, (5, 3))]
 
 
-def _compare(model: OneHead, runner: Runner, examples: list[Example]) -> Iterator[str]:
-    for i, example in enumerate(examples):
+def _answer(model: OneHead, example: Example) -> list[Tensor] | None:
+    try:
+        with torch.no_grad():
+            return tensors_in(model(*example.inputs, **example.named))
+    except (RuntimeError, ValueError, AssertionError, IndexError):
+        return None
+
+
+def _compare(runner: Runner, trials: list[tuple[Example, list[Tensor] | None]]) -> Iterator[str]:
+    for i, (example, expected) in enumerate(trials):
         shapes = " and ".join(str(tuple(x.shape)) for x in example.tensors)
-        try:
-            with torch.no_grad():
-                expected = tensors_in(model(*example.inputs, **example.named))
-        except (RuntimeError, ValueError, AssertionError, IndexError):
+        if expected is None:
             yield f"{shapes}: the network itself does not take this size"
             continue
         try:

@@ -90,7 +90,8 @@ def _destinations(module: Any, source: Path, output: Path) -> dict[Path, Path]:
     if not source.exists() and "*" not in str(source):
         raise FileNotFoundError(f"There is no file or folder at {source}. Check input=.")
     folder, found = (source.parent, [source]) if source.is_file() else find_files(source)
-    files = found if source.is_file() else of_kind(found, suffixes, source)
+    fix = "Check input=. For other kinds of file, give the module input_suffixes and predict_file."
+    files = found if source.is_file() else of_kind(found, suffixes, source, fix)
     say_left_out(set(found) - set(files), "they are of another kind.")
     if source == folder and (top := [file for file in files if file.parent == folder]):
         below = (file for file in files if file.parent != folder and not file.is_relative_to(output))

@@ -1,5 +1,6 @@
 """A classifier that answers easy inputs from a side head."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..supervision._errors import SupervisionError, describe, listing
+from ..supervision._inputs import forward_of
 from ..supervision._nested import map_tensors, tensors_in
 from ..supervision._tree import gather
 from ._all_heads import all_heads
@@ -111,7 +113,8 @@ class EarlyExit(nn.Module):
                 f"{_shown(call)}. Pass them in the example's way and size, or make another EarlyExit."
             )
         if not 0 < (count := len(tensors[0])) <= cut.most:
-            raise SupervisionError(f"EarlyExit needs from 1 to {cut.most:g} samples in a batch, but got {count}.")
+            limit = f"at most {cut.most:g} samples" if count else "at least one sample"
+            raise SupervisionError(f"EarlyExit needs {limit} in a batch, but got {count}.")
         values, answers = dict(zip(cut.inputs, _in_order(call), strict=True)), []
         rows = torch.arange(count, device=tensors[0].device)
         for index, stage in enumerate(cut.stages):
@@ -193,7 +196,8 @@ class EarlyExit(nn.Module):
         else:
             raise SupervisionError(f"calibrate needs batches (inputs, labels), but got {describe(batch)}.")
         if named and isinstance(inputs, Mapping):
-            return ((), {key: inputs[key] for key in named if key in inputs}), labels
+            taken = {*named, *inspect.signature(forward_of(self.model)).parameters} - {"label", "labels"}
+            return ((), {key: value for key, value in inputs.items() if key in taken}), labels
         return (tuple(inputs) if len(arguments) > 1 else (inputs,), {}), labels
 
 

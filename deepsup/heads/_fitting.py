@@ -25,12 +25,13 @@ class TokenPool(NamedTuple):
     def __call__(self, x: Tensor, call: Call, mask: Any) -> Tensor:
         fits = isinstance(mask, Tensor) and mask.shape == (x.shape[0], x.shape[self.axis]) and self.pool is not None
         if isinstance(mask, Tensor) and not fits and not torch.compiler.is_compiling() and not mask.all():
-            warnings.warn(
-                f"The head on {self.tap!r} pools padding too: it can't apply an attention mask of shape "
-                f"{describe(mask)} to {describe(x)}. Choose another tap, or pass a head= of your own.",
-                SupervisionWarning,
-                stacklevel=2,
+            why = (
+                f"it can't apply an attention mask of shape {describe(mask)} to {describe(x)}. Choose another tap, or "
+                "pass a head= of your own."
+                if self.pool
+                else "head='conv' takes no attention mask. Leave head= out."
             )
+            warnings.warn(f"The head on {self.tap!r} pools padding too: {why}", SupervisionWarning, stacklevel=2)
         if not fits:
             return x if self.pool in (None, "mean") else x.narrow(self.axis, -(self.pool == "last"), 1)
         counted: Tensor = mask != 0

@@ -20,6 +20,8 @@ from ._taps import Tap, find_taps, run_tapped
 
 Layout = Literal["channels_first", "channels_last"]
 
+_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "attention_mask")
+
 
 class WithSideHeads(nn.Module):
     """Puts a head on each named submodule of a network, with no change to the network.
@@ -96,7 +98,7 @@ class WithSideHeads(nn.Module):
         outputs = {"main": output}
         for tap, head, reader, x in zip(self._taps, self.heads.values(), self._readers, features, strict=True):
             if reader is not None:
-                x = reader(x, (inputs, named_inputs), self._mask(tap, inputs, named_inputs))
+                x = reader(x, (inputs, named_inputs), self._mask(tap, reader, inputs, named_inputs))
             outputs[tap.name] = _on_its_own_stream(head, x, self._seeds)
         return outputs
 
@@ -119,12 +121,19 @@ class WithSideHeads(nn.Module):
         """The network may go on to change it in place."""
         return (feature.detach() if self._detach else feature).clone()
 
-    def _mask(self, tap: Tap, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def _mask(self, tap: Tap, reader: Any, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         given = dict(zip(self._parameter_names, inputs, strict=False)) | named
         if inputs and isinstance(inputs[0], Mapping):
             given = {**inputs[0], **given}
+        # A classifier's decoder, given nothing of its own, reads the encoder's tokens.
         is_decoder = "decoder_attention_mask" in self._parameter_names and "decoder" in tap.module.split(".")
-        return given.get("decoder_attention_mask" if is_decoder else "attention_mask")
+        if is_decoder and any(given.get(f"decoder_{key}") is not None for key in _TOKEN_INPUTS):
+            return given.get("decoder_attention_mask")
+        mask, tokens = given.get("attention_mask"), given.get("input_ids")
+        if mask is None and tokens is not None and getattr(reader, "pool", None) == "last":
+            padding = getattr(getattr(self.model, "config", None), "pad_token_id", None)
+            return None if padding is None else tokens != padding  # as a causal classifier finds its own last token
+        return mask
 
 
 def _positional(model: nn.Module) -> Iterator[str]:

@@ -25,6 +25,7 @@ class Distill(nn.Module):
     """
 
     _is_masked_mean = True
+    _compares_classes = True
     rescale = "area"
 
     def __init__(self, temperature: float = 3.0) -> None:

@@ -69,12 +69,12 @@ def find_files(place: Path) -> tuple[Path, list[Path]]:
     return folder, [f for f in files_below(folder) if pattern.fullmatch(composed(f.relative_to(folder).as_posix()))]
 
 
-def of_kind(files: list[Path], suffixes: tuple[str, ...], place: Path) -> list[Path]:
+def of_kind(files: list[Path], suffixes: tuple[str, ...], place: Path, fix: str = "Check the path.") -> list[Path]:
     """Those of the files at ``place`` that end in one of ``suffixes``, in any case. Raises if none does."""
     if found := [file for file in files if file.name.lower().endswith(suffixes)]:
         return found
     held = f"It holds {examples(file.name for file in files)}" if files else "It is empty"
-    raise FileNotFoundError(f"{place} has no file that ends in {', '.join(suffixes)}. {held}. Check the path.")
+    raise FileNotFoundError(f"{place} has no file that ends in {', '.join(suffixes)}. {held}. {fix}")
 
 
 def stem_of(path: Path, suffixes: Iterable[str] = VOLUME_SUFFIXES) -> str:

@@ -187,7 +187,9 @@ class EvalNames:
         root = nodes[0].value
         if isinstance(root, Tensor) or any(node.name == "main" for node in nodes[1:]):
             return nodes
-        return walk({"main": root}) if any(name.startswith("main/") for name in self._known_names()) else nodes
+        stated = (name for spec in self._specs for name in (*spec.weights.patterns, spec.teacher or ""))
+        is_wrapped = any(name.startswith("main/") for name in (*self._known_names(), *stated))
+        return walk({"main": root}) if is_wrapped else nodes
 
     def _known_names(self) -> list[str]:
         patterns = [pattern for spec in self._specs for pattern in (*spec.heads, *spec.exclude)]

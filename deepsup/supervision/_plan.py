@@ -8,7 +8,7 @@ from ._entry import Entry
 from ._errors import SupervisionError, Warn, listing
 from ._layout import Layout
 from ._patterns import covered
-from ._select import Selection, default_main, head_names, names_a_side_head, one, select
+from ._select import Selection, default_main, extras_among, head_names, names_a_side_head, one, select
 from ._targets import Targets
 from ._tasks import answers, rivals
 from ._term import Term, TermSpec
@@ -62,8 +62,8 @@ class Plan:
     def require_main(self) -> Node:
         if (main := self.main) is None:
             raise SupervisionError(
-                f"Several of the heads {listing(head_names(self.selection.nodes))} are equally fine, so which is the "
-                "model's answer? Name it: DeepSupervisionLoss(..., main='-1') for the last, or main='0' for the first."
+                f"Several of the heads {listing(head_names(self.selection.heads()))} are equally fine, so which is the "
+                "model's answer? Name it: DeepSupervisionLoss(..., main='0') for the first, or main='-1' for the last."
             )
         if self.doubts is not None and (rival := next(rivals(main, self.selection, self.entries), None)):
             self.doubts(
@@ -117,6 +117,11 @@ def weighed(plan: Plan, request: Request, weights: list[list[float]], progress: 
     for spec, teacher in plan.selection.teachers.items():
         request.targets.set_teacher(spec.target, teacher.value)
     for term, spec, heads, values in zip(request.terms, request.specs, plan.selection.by_term, weights, strict=True):
+        if extras := extras_among(spec, [node for node, weight in zip(heads, values, strict=True) if weight]):
+            request.warn(
+                f"The network's output has {listing(extras)}, by name no prediction, and that is scored as a head. "
+                "Leave it out with exclude=, or name the heads with heads=."
+            )
         for node, weight in zip(heads, values, strict=True):
             if (name := spec.prefix + node.label) in entries:
                 raise SupervisionError(f"Two entries are both named {name!r}. Give each of their terms its own name=.")

@@ -17,6 +17,7 @@ Unstack = Callable[[Node, int], list[Node] | None]
 """The heads that a tensor stacks on an axis, or ``None`` if it is one head."""
 
 _SIDE_NAME = re.compile(r"(^|/)(aux|side)([0-9_/]|$)")
+_EXTRA_NAME = re.compile(r"(^|/)(loss|pooler_output|(\w+_)?(hidden_states?|attentions))(/\d+)?$")
 
 
 @dataclass(slots=True)
@@ -100,6 +101,14 @@ def finest(nodes: list[Node]) -> list[Node]:
 def names_a_side_head(name: str) -> bool:
     """Whether a name, or a pattern, is one that networks give their auxiliary heads."""
     return _SIDE_NAME.search(name.removesuffix("*")) is not None
+
+
+def extras_among(spec: TermSpec, heads: list[Node]) -> list[str]:
+    """What a Hugging Face model returns beside its prediction, if a term took that only because it takes all."""
+    if spec.heads != ("**",) or spec.takes_losses:
+        return []
+    extras = [node.label for node in heads if _EXTRA_NAME.search(node.label)]
+    return extras if len(extras) < len(heads) else []
 
 
 def head_names(nodes: Sequence[Node]) -> list[str]:

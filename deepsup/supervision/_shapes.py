@@ -10,6 +10,11 @@ from ._traits import Traits, loss_name
 
 Shape = tuple[int, ...]
 
+CLASSES_LAST = (
+    "The classes seem to be on the last axis: return logits.movedim(-1, 1), which is (B, C, T) for tokens, or give "
+    "the criterion {name: head.movedim(-1, 1) for name, head in deepsup.gather(outputs).items()}."
+)
+
 
 def check_target(traits: Traits, shape: Shape, target: Any, stack: tuple[int, int] | None) -> None:
     """Refuse a target that one of torch's losses would broadcast or misread against a head of this shape."""
@@ -80,6 +85,14 @@ def accepts(traits: Traits, shape: Shape, target: Tensor, *, resized: bool) -> b
     return channels in (None, 1, shape[1])
 
 
+def has_classes_last(head: Any, targets: list[Tensor]) -> bool:
+    """Whether some labels fit the head with its classes last, and none with its classes first."""
+    shapes = {target.shape for target in targets if not target.is_floating_point()}
+    if not isinstance(head, Tensor) or head.ndim < 3:
+        return False
+    return head.shape[:-1] in shapes and head.shape[:1] + head.shape[2:] not in shapes
+
+
 def choose_one(targets: Any) -> str:
     """The fix where a loss needs one tensor, and got ``targets``."""
     keys = [key for key, _ in items_of(targets) or ()]
@@ -104,7 +117,7 @@ def _fix(head: Shape, expected: Shape, found: Shape, stack: tuple[int, int] | No
     if expected[:1] != found[:1]:
         return "The batch sizes differ: check the loader, or set stack_dim if the head stacks several."
     if found == head[:-1] and len(expected) < len(head):
-        return "The classes seem to be on the last axis: return logits.movedim(-1, 1), which is (B, C, T) for tokens."
+        return CLASSES_LAST
     if len(expected) > len(found):
         return "Add the channel axis with target.unsqueeze(1)."
     if len(expected) < len(found):

@@ -11,7 +11,7 @@ from ._errors import SupervisionError, Warn, describe, listing
 from ._given import given_for
 from ._nested import is_listed, items_of, map_tensors, tensors_in, widen
 from ._rescale import POOLING, Mode, Size, checked_mode, resize
-from ._shapes import accepts, check_axes, check_mask, check_target
+from ._shapes import CLASSES_LAST, accepts, check_axes, check_mask, check_target, has_classes_last
 from ._term import Source, Teacher, Term, TermSpec, spec_of
 from ._traits import TORCH_IGNORE_INDEX, Stages, Traits, loss_name, takes_mask
 from ._tree import Node
@@ -108,6 +108,8 @@ class Targets:
                 key = (spec, head.shape[:2] + prepared.enlarge_to, head.dtype)
                 if key in self._prepared:
                     return self._prepared[key]
+            if getattr(term.loss, "_compares_classes", False) and has_classes_last(head, tensors_in(self._targets)):
+                self.warn(f"{loss_name(term.loss)} takes axis 1 of head {node.label!r} for the classes. {CLASSES_LAST}")
             if traits.is_torchs and isinstance(head, Tensor):
                 shape = head.shape if prepared.enlarge_to is None else (*head.shape[:2], *prepared.enlarge_to)
                 check_target(traits, tuple(shape), prepared.target, node.stack)

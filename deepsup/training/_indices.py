@@ -40,7 +40,7 @@ class Indexed(DataLoader[Any]):
     def rows_of_each(self, rows: int) -> int:
         """Of a batch with so many rows, how many each sample has. Only MONAI's is known to give several."""
         count = len(self.indices)
-        if rows != count and not (_is_monais(self.collate_fn) and rows % count == 0):
+        if rows != count and not (isinstance(self.collate_fn, _EqualCrops) and rows % count == 0):
             raise SupervisionError(
                 f"SampleRanking can't tell whose losses these are: the loader took {count} samples, and the heads have "
                 f"{rows} rows. Give each sample one row, on the first axis."
@@ -60,8 +60,8 @@ def indexed(loader: Any) -> Indexed:
     twin: Indexed = without_workers(copy.copy(loader))
     twin.__class__ = type(type(loader).__name__, (Indexed, type(loader)), {})
     vars(twin)["batch_sampler"] = _Noting(loader.batch_sampler)  # the loader refuses an assignment
-    if loader.collate_fn is not default_collate and not _is_monais(loader.collate_fn):
-        twin.collate_fn = _InOrder(loader.collate_fn)
+    if loader.collate_fn is not default_collate:
+        twin.collate_fn = (_EqualCrops if _is_monais(loader.collate_fn) else _InOrder)(loader.collate_fn)
     return twin
 
 
@@ -118,6 +118,18 @@ class _Noting(_StandIn):
     @property
     def drawn(self) -> deque[list[Any]]:
         return self._drawn
+
+
+class _EqualCrops(_StandIn):
+    """A collate function of MONAI's, which joins each sample's list of crops."""
+
+    def __call__(self, samples: Any) -> Any:
+        if len(counts := {len(sample) if isinstance(sample, list) else 1 for sample in samples}) > 1:
+            raise SupervisionError(
+                f"SampleRanking can't tell which row of a batch is which sample: they give {sorted(counts)} crops. "
+                "Take equally many of each, or use batch_size=1."
+            )
+        return self._inner(samples)
 
 
 class _InOrder(_StandIn):

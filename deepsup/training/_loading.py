@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+_ELSE = "For another, pass the arguments that the module was built from, such as criterion= and model=."
+
 
 class PointingToLoad:
     """Lightning's method, with a hint in its errors. A descriptor, so that it still refuses a call on an instance."""
@@ -20,7 +22,7 @@ class PointingToLoad:
                 return method(*arguments, **options)
             except (TypeError, RuntimeError) as error:
                 if "missing" in str(error).lower() or "state_dict" in str(error):
-                    error.args = (f"{error}\nFor a checkpoint of deepsup-train, use deepsup.load(path).",)
+                    error.args = (f"{error}\nFor a checkpoint of deepsup-train, use deepsup.load(path). {_ELSE}",)
                 raise
 
         return load_from_checkpoint

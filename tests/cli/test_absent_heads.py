@@ -89,6 +89,15 @@ def test_eval_heads_can_be_given_for_a_checkpoint_that_was_trained_without(tmp_p
     assert_close(torch.export.load(tmp_path / "side.pt2").module()(x), side)
 
 
+def test_the_export_of_dynunets_side_head_is_checked_at_other_sizes(tmp_path):
+    pytest.importorskip("monai")
+    sizes = "kernel_size: [3, 3, 3], strides: [1, 2, 2], upsample_kernel_size: [2, 2], filters: [2, 2, 2]"
+    dynunet = f"monai.networks.nets.DynUNet, spatial_dims: 2, in_channels: 1, out_channels: 2, {sizes}"
+    checkpoint, _ = trained(tmp_path, STACKED.replace(f"{__name__}.Stacked", f"{dynunet}, deep_supervision: true"))
+    said = succeed(tmp_path, "export", checkpoint, "module.eval_heads=true", "head=1", "output=side.pt2")
+    assert said.count("agrees with the original") >= 3
+
+
 def test_an_export_takes_a_mapping_by_its_keys_at_any_length(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     checkpoint, network = trained(tmp_path, SENTENCES)

@@ -239,6 +239,7 @@ def mixed_later(samples):
         (DataLoader([(IMAGES, LABELS)], batch_size=None), "batch_size=None"),
         (DataLoader(DATA, 4, in_order=False), "in_order=False"),
         (monai.data.ThreadDataLoader(DATA, batch_size=4), "a way of its own"),
+        (monai.data.DataLoader([[DATA[0]], [DATA[1]] * 3], batch_size=2), r"they give \[1, 3\] crops"),
         (DataLoader(DATA, 4, collate_fn=lambda each: stacked(sorted(each, key=lambda s: s[0].sum()))), "sorts, mixes"),
         (DataLoader(DATA, 4, collate_fn=mixed), "sorts, mixes"),
         (DataLoader(DATA, 4, collate_fn=mixed_later), "sorts, mixes"),
