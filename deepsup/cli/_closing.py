@@ -13,13 +13,14 @@ from . import _checkpoints
 from ._config import is_sweep
 from ._folders import write_whole
 from ._report import RunReport, as_json, say, say_what_was_scored, scores_in, show_scores
+from ._settings import note_rescoring, set_scores_aside
 from ._start import Run
 from ._trainer import has_loader
 
 
 def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> float | None:
     """Score the best checkpoint, or the last where none was validated, and give the monitored value."""
-    if trainer.is_global_zero and trainer.global_step == run.resumed_step > 0:
+    if (had_ended := trainer.global_step == run.resumed_step > 0) and trainer.is_global_zero:
         say("The run had ended already. To train on, raise its max_epochs, max_steps or early stopping's patience.")
     savers = [c for c in trainer.checkpoint_callbacks if getattr(c, "monitor", None) and c.best_model_path]
     savers.sort(key=lambda saver: saver.monitor != run.config.monitor)
@@ -44,7 +45,13 @@ def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) 
     monitored = (scores | (logged or {})).get(run.config.monitor)
     if monitored is None and kind == "Best" and savers[0].monitor == run.config.monitor:
         monitored = float(savers[0].best_model_score)
-    write_whole(run.folder / "scores.json", as_json(scores))
+    if had_ended:
+        note_rescoring(run)
+    if (file := run.folder / "scores.json").exists() and file.read_bytes() != as_json(scores).encode():
+        set_scores_aside(run.folder)
+    write_whole(file, as_json(scores))
+    if savers and kind != "Best":
+        say(f"{savers[0].best_model_path} is gone, so these are not the best scores.")
     show_scores(scores)
     if scores:
         say_what_was_scored(trainer, data, run.config, sorted({tag.partition("/")[0] for tag in scores}, reverse=True))

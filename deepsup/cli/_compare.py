@@ -126,6 +126,8 @@ def _table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
 
 def _label(group: Group, comparison: Comparison) -> str:
     """Another model changes many keys, so then what was typed names the group. The CSV file has them all."""
+    if len(comparison.groups) == 1:
+        return f"as {group.runs[0].folder}"
     if max(len(each.label) for each in comparison.groups) <= _LONGEST_LABEL:
         return group.label
     typed = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..supervision._errors import listing
-from ._run_records import RunRecord
+from ._run_records import ABOUT, RunRecord
 from ._scores import Interval, direction_of, paired, unpaired
 
 
@@ -28,9 +28,7 @@ class Group:
 
     @property
     def label(self) -> str:
-        return (
-            " ".join(f"{key}={'null' if value is None else value}" for key, value in self.setting.items()) or "all runs"
-        )
+        return " ".join(f"{key}={'null' if value is None else value}" for key, value in self.setting.items())
 
     @property
     def mean(self) -> float:
@@ -122,22 +120,24 @@ def _differ(key: str, settings: Sequence[dict[str, Any]]) -> bool:
 
 
 def _other_data(runs: Sequence[RunRecord]) -> list[str]:
-    scored_on = [run.scored_on for run in runs]
+    scored_on = [run.scored_on if all("digests" in each.about for each in runs) else run.data for run in runs]
     return [key for key in dict.fromkeys(key for each in scored_on for key in each) if _differ(key, scored_on)]
 
 
 def _check_data(runs: Sequence[RunRecord]) -> list[str]:
     """Raises, or else remarks on what it can't prove."""
+    first = next((run for run in runs if "digests" in run.about), runs[0])
     for run in runs:
-        if keys := _other_data([runs[0], run]):
+        if keys := _other_data([first, run]):
             raise ValueError(
-                f"{runs[0].folder} and {run.folder} were scored on different data: they differ in {listing(keys)}, or "
+                f"{first.folder} and {run.folder} were scored on different data: they differ in {listing(keys)}, or "
                 "in the files there. If only the training data differs, give deepsup-compare --same-data."
             )
     copies = [key for key in runs[0].data if _differ(key, [run.data for run in runs])]
-    return [f"The paths in {listing(copies)} are taken for copies: their files' names, and a sample, agree."] * bool(
-        copies
-    )
+    remarks = [f"Its files are not checked, as it has no {ABOUT}: {r.folder}" for r in runs if "digests" not in r.about]
+    if copies:
+        remarks.append(f"The paths in {listing(copies)} are taken for copies: their files' names, and a sample, agree.")
+    return remarks
 
 
 def _data_as_settings(runs: Sequence[RunRecord]) -> list[RunRecord]:

@@ -27,6 +27,11 @@ def is_sweep() -> bool:
     return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
+def sweep_folder() -> Path | None:
+    hydra = HydraConfig.get()
+    return Path(hydra.runtime.output_dir).parents[len(Path(str(hydra.sweep.subdir)).parts) - 1] if is_sweep() else None
+
+
 def as_text(value: object) -> str:
     """What a config must hold to give back this very text."""
     return str(value).replace("${", "\\${")

@@ -3,12 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
+from ..recipes._files import read_text
+from ..supervision._errors import first_line
 from ._paths import leaves
 
 ABOUT, ERROR = "about.json", "error.txt"
@@ -57,10 +59,10 @@ def read_runs(folders: Sequence[Path]) -> tuple[list[RunRecord], list[str]]:
         if (folder / "scores.json").is_file():
             try:
                 finished.append(_read(folder))
-            except Exception as error:  # each parser has its own
-                remarks.append(f"Unreadable: {folder} ({type(error).__name__} in its config.yaml or its JSON files)")
+            except (ValueError, TypeError, AttributeError) as error:  # the last two for valid JSON of another form
+                remarks.append(f"Unreadable: {folder} ({error})")
         elif (folder / ERROR).is_file():
-            remarks.append(f"Failed: {folder} ({_text(folder / ERROR).strip().partition(chr(10))[0]})")
+            remarks.append(f"Failed: {folder} ({read_text(folder / ERROR).strip().partition(chr(10))[0]})")
         else:
             remarks.append(f"Unfinished: {folder}")
     return finished, remarks
@@ -79,19 +81,30 @@ def _run_folders(top: Path) -> Iterator[Path]:
 
 
 def _read(folder: Path) -> RunRecord:
-    about = json.loads(_text(folder / ABOUT)) if (folder / ABOUT).is_file() else {}
-    config = dict(
-        leaves(about.get("config") or OmegaConf.to_container(OmegaConf.create(_text(folder / "config.yaml"))))
-    )
-    given = {key: value for key, value in config.items() if value is not None and not _NO_SETTING.fullmatch(key)}
+    about = read_about(folder)
+    config = dict(leaves(about.get("config") or _parsed(folder / "config.yaml", _from_yaml)))
+    trained, scored = map(_given, (config, dict(leaves(about.get("rescored_with", {}))) or config))
     paths = [key for key in about.get("digests", {}) if not key.startswith("data.train_")]
-    data = {key: value for key, value in given.items() if _SCORED.fullmatch(key) or key in paths}
-    settings = {key: value for key, value in given.items() if key not in data}
-    scores = {
-        tag: None if value is None else float(value) for tag, value in json.loads(_text(folder / "scores.json")).items()
-    }
+    data = {key: value for key, value in scored.items() if _SCORED.fullmatch(key) or key in paths}
+    settings = {key: value for key, value in trained.items() if not (_SCORED.fullmatch(key) or key in paths)}
+    scores = {tag: None if x is None else float(x) for tag, x in _parsed(folder / "scores.json", json.loads).items()}
     return RunRecord(folder, settings, (config.get("seed"), config.get("data.fold")), data, scores, about)
 
 
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig")
+def read_about(folder: Path) -> dict[str, Any]:
+    return dict(_parsed(folder / ABOUT, json.loads)) if (folder / ABOUT).is_file() else {}
+
+
+def _given(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None and not _NO_SETTING.fullmatch(key)}
+
+
+def _from_yaml(text: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.create(text))
+
+
+def _parsed(path: Path, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(read_text(path))
+    except Exception as error:  # each parser has its own
+        raise ValueError(f"{path.name}: {first_line(error)}") from error

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,30 @@ from omegaconf import OmegaConf
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from ..training._packages import is_a
+from ._config import as_plain
 from ._data import digests_of
 from ._folders import write_whole
 from ._paths import leaves
 from ._report import count_parameters
-from ._run_records import ABOUT, ERROR
+from ._run_records import ABOUT, ERROR, read_about
+from ._start import Run
 
 # The default callbacks change no result, and would be TensorBoard's first columns.
 _NO_SETTINGS = ("run_dir", "ckpt_path", "logger.", "callbacks.checkpoint.", "callbacks.last.", "callbacks.images.")
+
+
+def set_scores_aside(folder: Path) -> None:
+    with suppress(FileNotFoundError):
+        (folder / "scores.json").replace(folder / "earlier-scores.json")
+
+
+def note_rescoring(run: Run) -> None:
+    """A resume that trains no step has its checkpoint's settings, but is scored on the data as it is now."""
+    about = {key: run.record[key] for key in ("seconds", "overrides", "config") if key in run.record}
+    with suppress(ValueError, TypeError):
+        about |= read_about(run.folder) if run.is_at_home else {}
+    about |= {"digests": digests_of(run.config), "rescored_with": as_plain(run.config)}
+    write_whole(run.folder / ABOUT, json.dumps(about, indent=2) + "\n")
 
 
 class RecordSettings(pl.Callback):
@@ -42,8 +59,8 @@ class RecordSettings(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:
-            for name in ("scores.json", ERROR):  # only a finished run has the one, and a failed one the other
-                (self._folder / name).unlink(missing_ok=True)
+            set_scores_aside(self._folder)  # only a finished run has scores, and only a failed one an error
+            (self._folder / ERROR).unlink(missing_ok=True)
         self._started = time.monotonic() - self._record["seconds"]
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
@@ -56,7 +73,6 @@ class RecordSettings(pl.Callback):
                 "parameters": count_parameters(pl_module),
             }
             about["losses"] = sorted(tag for tag in trainer.callback_metrics if tag.startswith("head_loss/val/"))
-            # A resume that trains no step rewrites config.yaml, but not this.
             about |= {key: self._record[key] for key in ("digests", "overrides", "config")}
             write_whole(self._folder / ABOUT, json.dumps(about, indent=2) + "\n")
 

@@ -67,8 +67,9 @@ class StopOnSignal(pl.Callback):
         numbers: From ``stop_signals``.
     """
 
-    def __init__(self, path: Path | None, numbers: list[int]) -> None:
+    def __init__(self, path: Path | None, numbers: list[int], sweep: Path | None) -> None:
         self._path, self._numbers = path, numbers
+        self._to_resume = f"ckpt_path={path}" if sweep is None else f"run_dir={sweep} ckpt_path=last"
         self._received: dict[int, float] = {}
         self._listening = ExitStack()
         self._is_overdue = False
@@ -122,7 +123,7 @@ class StopOnSignal(pl.Callback):
         for logger in trainer.loggers:
             logger.save()
         if trainer.is_global_zero:
-            resume = f" Resume with ckpt_path={self._path}" if self._path and self._path.exists() else ""
+            resume = f" Resume with {self._to_resume}" if self._path and self._path.exists() else ""
             print(f"\nStopped at step {trainer.global_step}.{resume}", file=sys.stderr, flush=True)
         if number not in (signal.SIGINT, signal.SIGTERM):
             if _is_submitits() and callable(self._before[number]):

@@ -17,7 +17,7 @@ from ._arguments import CommandLine, quoted
 from ._build import build_run, facts_of, unused_groups
 from ._closing import check_monitor, conclude
 from ._compare import compared_after_a_sweep
-from ._config import as_plain, is_sweep, key_of, typed_in, typed_overrides
+from ._config import as_plain, is_sweep, key_of, sweep_folder, typed_in, typed_overrides
 from ._folders import write_whole
 from ._report import RunReport, count_parameters, say
 from ._resume import ResumeRun
@@ -47,7 +47,7 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
         own = [report, ResumeRun(run), RecordSettings(run.folder, record)]
         trainer = build_trainer(run.config, module, [SaveFinalWeights(last)] if last else [], own)
         numbers = stop_signals(trainer)
-        trainer.callbacks.append(StopOnSignal(last, numbers))
+        trainer.callbacks.append(StopOnSignal(last, numbers, sweep_folder()))
         if not (is_sweep() and launches_ranks(trainer)):
             _prepare(run, data, module, record, leads=leads)
             with passed_to_spawned_ranks(trainer, numbers):

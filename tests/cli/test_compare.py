@@ -117,6 +117,33 @@ def test_runs_scored_on_different_data_are_not_pooled(tmp_path, compare, other):
     assert [row["runs"] for row in compare("--same-data")] == ["1", "1"]
 
 
+def test_a_run_without_its_digests_goes_by_its_paths_and_a_damaged_file_is_named(tmp_path, compare, capsys):
+    for seed in range(4):
+        write_run(tmp_path / str(seed), 0.5, seed, data__root="/data")
+    (tmp_path / "0/about.json").unlink()
+    (tmp_path / "1/scores.json").write_text('{"val/dice": 0.8}', encoding="utf-16")
+    (tmp_path / "2/about.json").write_text("{")
+    (row,) = compare()
+    assert (row["runs"], float(row["mean"])) == ("3", pytest.approx(0.6))
+    said = capsys.readouterr().out
+    assert ("not checked, as it has no about.json" in said, "(about.json: " in said) == (True, True)
+
+
+def test_a_finished_run_that_is_scored_again_says_on_what_and_with_which_settings_it_was_trained(tmp_path, compare):
+    def train(seed, *more):
+        succeed(tmp_path, "train", *DISCS, "debug=quick", f"seed={seed}", *more)
+
+    train(0, "run_dir=a")
+    train(1, "run_dir=b")
+    train(2, "run_dir=c", "ckpt_path=a/checkpoints/last.ckpt")
+    assert [row["runs"] for row in compare()] == ["2"]
+    before = scores_of(tmp_path / "b")
+    train(1, "run_dir=b", "ckpt_path=last", "trainer.limit_val_batches=1")
+    assert json.loads((tmp_path / "b/earlier-scores.json").read_text()) == before != scores_of(tmp_path / "b")
+    with pytest.raises(SystemExit, match=r"different data.*limit_val_batches"):
+        compare()
+
+
 def test_a_digest_sees_every_name_through_links_and_no_run(tmp_path):
     for number in range(1500):
         (tmp_path / f"{number}.png").touch()
