@@ -140,3 +140,8 @@ def test_submitits_signal_saves_before_it_requeues(tmp_path):
 
         wait_for(lambda: process.poll() is not None or "Resuming" in logs())
         assert (f"Resuming {tmp_path}/sweep/0" in logs(), "Stopped at step" in logs()) == (True, True), logs()
+
+
+def test_a_stopped_sweep_says_how_all_its_jobs_go_on(tmp_path):
+    result = stopped(tmp_path, signal.SIGTERM, "-m", "seed=0,1", "run_dir=sweep")
+    assert f"Resume with run_dir={tmp_path / 'sweep'} ckpt_path=last" in result.err
