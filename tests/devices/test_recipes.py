@@ -20,7 +20,8 @@ RECIPES = {
     "unet2d": "data.patch_size=[8,8] model.widths=[4,4,4] callbacks=[early_stopping,gradients] balance=anneal",
     "unet3d": "data.patch_size=[8,8,8] model.widths=[4,4,4] model.depths=null",
     "hourglass": "data.size=32 model.stacks=2 model.widths=[8,8]",
-    "classifier": "data.size=16 model.model.widths=[4,4,4] model.model.depth=2",
+    "classifier": "data.size=16 model.model.widths=[4,4,4]",
+    "smp_unet": "data.patch_size=[32,32] model.model.encoder_weights=null",
     "grid_detector": "data.size=32 model.widths=[4,4,4]",
 }
 SHORT_RUN = (
