@@ -82,6 +82,9 @@ def compare(runs: Sequence[RunRecord], score: str | None, mode: str | None, *, s
         remarks.append(f"The groups differ in {listing(of_data)}. That is taken not to change what is scored.")
     if {run.repeat[1] is None for run in runs} == {True, False}:
         remarks.append("Runs without data.fold are taken for a fold of their own. State it if it is one of the others.")
+    remarks += [
+        f"Its files are not checked, as it has no {ABOUT}: {r.folder}" for r in runs if "digests" not in r.about
+    ]
     return Comparison(score, mode, groups, remarks + of_copies)
 
 
@@ -89,7 +92,7 @@ def _judge(group: Group, first: Group, score: str, mode: str) -> None:
     shared = [repeat for repeat in group.scores if repeat in first.scores]
     folds = [{fold for _, fold in each.scores} for each in (group, first)]
     changed = [key for key, value in group.setting.items() if value != first.setting[key]]
-    has_other_heads = group.runs[0].about.get("losses") != first.runs[0].about.get("losses")
+    has_other_heads = len({tuple(r.about["losses"]) for r in (*group.runs, *first.runs) if "losses" in r.about}) > 1
     if "loss" in score and (has_other_heads or any(key.startswith("criterion.") for key in changed)):
         group.verdict = "its loss is another sum: choose a metric"
         return
@@ -120,8 +123,10 @@ def _differ(key: str, settings: Sequence[dict[str, Any]]) -> bool:
 
 
 def _other_data(runs: Sequence[RunRecord]) -> list[str]:
-    scored_on = [run.scored_on if all("digests" in each.about for each in runs) else run.data for run in runs]
-    return [key for key in dict.fromkeys(key for each in scored_on for key in each) if _differ(key, scored_on)]
+    """By the digests where runs have them, and beside a run that has none also by the paths."""
+    known = [run.scored_on for run in runs if "digests" in run.about]
+    views = [known] if len(known) == len(runs) else [known, [run.data for run in runs]]
+    return list(dict.fromkeys(key for view in views for each in view for key in each if _differ(key, view)))
 
 
 def _check_data(runs: Sequence[RunRecord]) -> list[str]:
@@ -134,10 +139,8 @@ def _check_data(runs: Sequence[RunRecord]) -> list[str]:
                 "in the files there. If only the training data differs, give deepsup-compare --same-data."
             )
     copies = [key for key in runs[0].data if _differ(key, [run.data for run in runs])]
-    remarks = [f"Its files are not checked, as it has no {ABOUT}: {r.folder}" for r in runs if "digests" not in r.about]
-    if copies:
-        remarks.append(f"The paths in {listing(copies)} are taken for copies: their files' names, and a sample, agree.")
-    return remarks
+    remark = f"The paths in {listing(copies)} are taken for copies: their files' names, and a sample, agree."
+    return [remark] if copies else []
 
 
 def _data_as_settings(runs: Sequence[RunRecord]) -> list[RunRecord]:

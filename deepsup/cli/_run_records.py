@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from omegaconf import OmegaConf
 
 from ..recipes._files import read_text
-from ..supervision._errors import first_line
+from ..supervision._errors import first_line, listing
 from ._paths import leaves
 
 ABOUT, ERROR = "about.json", "error.txt"
@@ -26,6 +26,7 @@ _SCORED = re.compile(
     r"|data\.(_target_|images|folds|scenes|consensus|ignore_index|label_values|(val|test)_(?!batch_size|workers)\w*)"
     r"|data\.(?!train_)(\w*_)?(root|dir|folder|path|file|label|split|subset)s?"
 )
+_SCORES = re.compile(r"(data|model|module|criterion)\.|monitor|trainer\.(limit_(val|test)_batches|precision)")
 
 
 class RunRecord(NamedTuple):
@@ -58,9 +59,14 @@ def read_runs(folders: Sequence[Path]) -> tuple[list[RunRecord], list[str]]:
     for folder in {each.resolve(): each for top in folders for each in _run_folders(top)}.values():
         if (folder / "scores.json").is_file():
             try:
-                finished.append(_read(folder))
+                run = _read(folder)
             except (ValueError, TypeError, AttributeError) as error:  # the last two for valid JSON of another form
                 remarks.append(f"Unreadable: {folder} ({error})")
+                continue
+            if changed := run.about.get("rescored_with"):
+                remarks.append(f"Left out, as it was scored again with other {listing(changed)}: {folder}")
+            else:
+                finished.append(run)
         elif (folder / ERROR).is_file():
             remarks.append(f"Failed: {folder} ({read_text(folder / ERROR).strip().partition(chr(10))[0]})")
         else:
@@ -83,16 +89,27 @@ def _run_folders(top: Path) -> Iterator[Path]:
 def _read(folder: Path) -> RunRecord:
     about = read_about(folder)
     config = dict(leaves(about.get("config") or _parsed(folder / "config.yaml", _from_yaml)))
-    trained, scored = map(_given, (config, dict(leaves(about.get("rescored_with", {}))) or config))
+    given = _given(config)
     paths = [key for key in about.get("digests", {}) if not key.startswith("data.train_")]
-    data = {key: value for key, value in scored.items() if _SCORED.fullmatch(key) or key in paths}
-    settings = {key: value for key, value in trained.items() if not (_SCORED.fullmatch(key) or key in paths)}
+    data = {key: value for key, value in given.items() if _SCORED.fullmatch(key) or key in paths}
+    settings = {key: value for key, value in given.items() if key not in data}
     scores = {tag: None if x is None else float(x) for tag, x in _parsed(folder / "scores.json", json.loads).items()}
     return RunRecord(folder, settings, (config.get("seed"), config.get("data.fold")), data, scores, about)
 
 
 def read_about(folder: Path) -> dict[str, Any]:
     return dict(_parsed(folder / ABOUT, json.loads)) if (folder / ABOUT).is_file() else {}
+
+
+def changes_to_scoring(about: dict[str, Any], config: dict[str, Any], digests: dict[str, str]) -> list[str]:
+    """The keys that can change a trained network's scores, and are no longer as in ``about``."""
+    known = about.get("digests", {})
+    before = _given(dict(leaves(about.get("config") or config))) | known
+    now = _given(dict(leaves(config))) | {key: digests.get(key) for key in known}
+    before["data.fold"], now["data.fold"] = (
+        each["data"].get("fold") for each in (about.get("config") or config, config)
+    )
+    return [key for key in before | now if _SCORES.match(key) and before.get(key) != now.get(key)]
 
 
 def _given(config: dict[str, Any]) -> dict[str, Any]:

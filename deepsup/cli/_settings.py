@@ -16,7 +16,7 @@ from ._data import digests_of
 from ._folders import write_whole
 from ._paths import leaves
 from ._report import count_parameters
-from ._run_records import ABOUT, ERROR, read_about
+from ._run_records import ABOUT, ERROR, changes_to_scoring, read_about
 from ._start import Run
 
 # The default callbacks change no result, and would be TensorBoard's first columns.
@@ -29,11 +29,11 @@ def set_scores_aside(folder: Path) -> None:
 
 
 def note_rescoring(run: Run) -> None:
-    """A resume that trains no step has its checkpoint's settings, but is scored on the data as it is now."""
-    about = {key: run.record[key] for key in ("seconds", "overrides", "config") if key in run.record}
+    """A resume that trains no step has its checkpoint's settings, but is scored with those of now."""
+    about = {key: run.record[key] for key in ("seconds", "digests", "overrides", "config") if key in run.record}
     with suppress(ValueError, TypeError):
         about |= read_about(run.folder) if run.is_at_home else {}
-    about |= {"digests": digests_of(run.config), "rescored_with": as_plain(run.config)}
+    about["rescored_with"] = changes_to_scoring(about, as_plain(run.config), digests_of(run.config))
     write_whole(run.folder / ABOUT, json.dumps(about, indent=2) + "\n")
 
 

@@ -67,7 +67,7 @@ class StopOnSignal(pl.Callback):
         numbers: From ``stop_signals``.
     """
 
-    def __init__(self, path: Path | None, numbers: list[int], sweep: Path | None) -> None:
+    def __init__(self, path: Path | None, numbers: list[int], sweep: Path | str | None) -> None:
         self._path, self._numbers = path, numbers
         self._to_resume = f"ckpt_path={path}" if sweep is None else f"run_dir={sweep} ckpt_path=last"
         self._received: dict[int, float] = {}

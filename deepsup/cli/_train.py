@@ -1,6 +1,7 @@
 """``deepsup-train``."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -30,6 +31,8 @@ from ._signals import StopOnSignal, handled, passed_to_spawned_ranks, stop_signa
 from ._start import Run
 from ._trainer import build_trainer, launches_ranks, saves_checkpoints
 
+_SWEEP = "DEEPSUP_SWEEP"  # its folder, for a job that runs as a command of its own
+
 
 def main() -> None:
     with compared_after_a_sweep() as for_sweeps:
@@ -47,7 +50,7 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
         own = [report, ResumeRun(run), RecordSettings(run.folder, record)]
         trainer = build_trainer(run.config, module, [SaveFinalWeights(last)] if last else [], own)
         numbers = stop_signals(trainer)
-        trainer.callbacks.append(StopOnSignal(last, numbers, sweep_folder()))
+        trainer.callbacks.append(StopOnSignal(last, numbers, sweep_folder() or os.environ.get(_SWEEP)))
         if not (is_sweep() and launches_ranks(trainer)):
             _prepare(run, data, module, record, leads=leads)
             with passed_to_spawned_ranks(trainer, numbers):
@@ -93,7 +96,8 @@ def _run_apart(run: Run, line: CommandLine, numbers: list[int]) -> float | None:
     replaced = ("run_dir", "ckpt_path", "init_from" if run.resumed else "")
     overrides = [override for override in typed_overrides() if key_of(override) not in replaced]
     overrides += [f"run_dir={quoted(run.folder)}", f"ckpt_path={quoted(run.resumed) if run.resumed else 'null'}"]
-    job = subprocess.Popen([sys.executable, "-m", "deepsup.cli._train", *line.config_flags, *overrides], cwd=typed_in())
+    command = [sys.executable, "-m", "deepsup.cli._train", *line.config_flags, *overrides]
+    job = subprocess.Popen(command, cwd=typed_in(), env=os.environ | {_SWEEP: str(sweep_folder())})
     received: list[int] = []
 
     def pass_on(number: int, frame: Any) -> None:

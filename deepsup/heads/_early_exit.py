@@ -196,7 +196,7 @@ class EarlyExit(nn.Module):
         else:
             raise SupervisionError(f"calibrate needs batches (inputs, labels), but got {describe(batch)}.")
         if named and isinstance(inputs, Mapping):
-            taken = {*named, *inspect.signature(forward_of(self.model)).parameters} - {"label", "labels"}
+            taken = inspect.signature(forward_of(self.model)).parameters.keys() - {"label", "labels"} | set(named)
             return ((), {key: value for key, value in inputs.items() if key in taken}), labels
         return (tuple(inputs) if len(arguments) > 1 else (inputs,), {}), labels
 

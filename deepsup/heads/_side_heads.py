@@ -125,14 +125,15 @@ class WithSideHeads(nn.Module):
         given = dict(zip(self._parameter_names, inputs, strict=False)) | named
         if inputs and isinstance(inputs[0], Mapping):
             given = {**inputs[0], **given}
-        # A classifier's decoder, given nothing of its own, reads the encoder's tokens.
         is_decoder = "decoder_attention_mask" in self._parameter_names and "decoder" in tap.module.split(".")
-        if is_decoder and any(given.get(f"decoder_{key}") is not None for key in _TOKEN_INPUTS):
-            return given.get("decoder_attention_mask")
-        mask, tokens = given.get("attention_mask"), given.get("input_ids")
-        if mask is None and tokens is not None and getattr(reader, "pool", None) == "last":
+        # A classifier's decoder, given nothing of its own, reads the encoder's tokens.
+        has_own = "input_ids" not in given or any(given.get(f"decoder_{key}") is not None for key in _TOKEN_INPUTS)
+        prefix = "decoder_" if is_decoder and has_own else ""
+        mask, tokens = given.get(f"{prefix}attention_mask"), given.get(f"{prefix}input_ids")
+        # Causal layers need no mask for padding on the right, so people leave it out.
+        if mask is None and tokens is not None and getattr(reader, "pool", None) in ("last", prefix and "mean"):
             padding = getattr(getattr(self.model, "config", None), "pad_token_id", None)
-            return None if padding is None else tokens != padding  # as a causal classifier finds its own last token
+            return None if padding is None else tokens != padding
         return mask
 
 

@@ -117,7 +117,8 @@ def weighed(plan: Plan, request: Request, weights: list[list[float]], progress: 
     for spec, teacher in plan.selection.teachers.items():
         request.targets.set_teacher(spec.target, teacher.value)
     for term, spec, heads, values in zip(request.terms, request.specs, plan.selection.by_term, weights, strict=True):
-        if extras := extras_among(spec, [node for node, weight in zip(heads, values, strict=True) if weight]):
+        counted = [node for node, weight in zip(heads, values, strict=True) if weight]
+        if extras := extras_among(spec, counted, request.main):
             request.warn(
                 f"The network's output has {listing(extras)}, by name no prediction, and that is scored as a head. "
                 "Leave it out with exclude=, or name the heads with heads=."

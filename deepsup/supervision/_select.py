@@ -17,7 +17,7 @@ Unstack = Callable[[Node, int], list[Node] | None]
 """The heads that a tensor stacks on an axis, or ``None`` if it is one head."""
 
 _SIDE_NAME = re.compile(r"(^|/)(aux|side)([0-9_/]|$)")
-_EXTRA_NAME = re.compile(r"(^|/)(loss|pooler_output|(\w+_)?(hidden_states?|attentions))(/\d+)?$")
+_EXTRA_NAME = re.compile(r"(^|/)(pooler_output|(\w+_)?(loss|hidden_states?|attentions|router_logits))(/\d+)?$")
 
 
 @dataclass(slots=True)
@@ -103,11 +103,11 @@ def names_a_side_head(name: str) -> bool:
     return _SIDE_NAME.search(name.removesuffix("*")) is not None
 
 
-def extras_among(spec: TermSpec, heads: list[Node]) -> list[str]:
+def extras_among(spec: TermSpec, heads: list[Node], main: str | None) -> list[str]:
     """What a Hugging Face model returns beside its prediction, if a term took that only because it takes all."""
     if spec.heads != ("**",) or spec.takes_losses:
         return []
-    extras = [node.label for node in heads if _EXTRA_NAME.search(node.label)]
+    extras = [node.label for node in heads if _EXTRA_NAME.search(node.label) and node.label != main]
     return extras if len(extras) < len(heads) else []
 
 

@@ -90,7 +90,8 @@ def has_classes_last(head: Any, targets: list[Tensor]) -> bool:
     shapes = {target.shape for target in targets if not target.is_floating_point()}
     if not isinstance(head, Tensor) or head.ndim < 3:
         return False
-    return head.shape[:-1] in shapes and head.shape[:1] + head.shape[2:] not in shapes
+    shifted = (*head.shape[:-2], head.shape[-2] - 1)  # a causal model's next tokens
+    return not shapes.isdisjoint([head.shape[:-1], shifted]) and head.shape[:1] + head.shape[2:] not in shapes
 
 
 def choose_one(targets: Any) -> str:

@@ -84,7 +84,7 @@ def _fault_of(loader: Any) -> str | None:
 
 
 def _is_monais(collate: object) -> bool:
-    return str(getattr(collate, "__module__", "")).startswith("monai.")
+    return str(getattr(getattr(collate, "func", collate), "__module__", "")).startswith("monai.")
 
 
 class _StandIn:
@@ -149,7 +149,11 @@ class _InOrder(_StandIn):
 
     def _keeps_order(self, samples: list[Any]) -> bool:
         """A column follows the samples, stays as it was, does both if its rows are equal, or neither if random."""
-        pairs = list(zip(self._trial(samples), self._trial(samples[::-1]), strict=False))
+        random = RandomState.now()
+        try:
+            pairs = list(zip(self._trial(samples), self._trial(samples[::-1]), strict=False))
+        finally:
+            random.restore()
         found = [(_equal(a, b[::-1]), _equal(a, b)) for a, b in pairs]
         is_sorted = any(
             kind == (False, True) and any(row.numel() > 1 for row in tensors_in(a))  # not a mere count of the rows
@@ -160,11 +164,7 @@ class _InOrder(_StandIn):
         return not is_sorted and any(follows for follows, _ in found) and may_show_later
 
     def _trial(self, samples: list[Any]) -> list[list[Any]]:
-        random = RandomState.now()
-        try:
-            return _columns(self._inner(copy.deepcopy(samples)), len(samples))
-        finally:
-            random.restore()
+        return _columns(self._inner(copy.deepcopy(samples)), len(samples))
 
 
 def _columns(batch: Any, count: int) -> list[list[Any]]:

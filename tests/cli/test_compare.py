@@ -129,7 +129,14 @@ def test_a_run_without_its_digests_goes_by_its_paths_and_a_damaged_file_is_named
     assert ("not checked, as it has no about.json" in said, "(about.json: " in said) == (True, True)
 
 
-def test_a_finished_run_that_is_scored_again_says_on_what_and_with_which_settings_it_was_trained(tmp_path, compare):
+def test_one_run_without_digests_does_not_merge_the_others(tmp_path, compare):
+    for seed, digest in enumerate("aabb"):
+        write_run(tmp_path / str(seed), 0.5, seed, digest, data__root="/data")
+    (tmp_path / "3/about.json").unlink()
+    assert [row["runs"] for row in compare("--same-data")] == ["2", "1", "1"]
+
+
+def test_a_run_that_is_scored_again_counts_once_and_only_as_it_was_trained(tmp_path, compare):
     def train(seed, *more):
         succeed(tmp_path, "train", *DISCS, "debug=quick", f"seed={seed}", *more)
 
@@ -140,8 +147,8 @@ def test_a_finished_run_that_is_scored_again_says_on_what_and_with_which_setting
     before = scores_of(tmp_path / "b")
     train(1, "run_dir=b", "ckpt_path=last", "trainer.limit_val_batches=1")
     assert json.loads((tmp_path / "b/earlier-scores.json").read_text()) == before != scores_of(tmp_path / "b")
-    with pytest.raises(SystemExit, match=r"different data.*limit_val_batches"):
-        compare()
+    assert [row["runs"] for row in compare()] == ["1"]
+    assert "again with other 'trainer.limit_val_batches'" in (tmp_path / "comparison.md").read_text()
 
 
 def test_a_digest_sees_every_name_through_links_and_no_run(tmp_path):

@@ -36,6 +36,9 @@ def test_a_decoder_that_reads_the_encoders_tokens_leaves_their_padding_out():
     model = WithSideHeads(network, tap := "model.decoder.layers.0", 3, TEXT, eval_heads=True).eval()
     padded = model(input_ids=F.pad(IDS, (0, 3), value=1), attention_mask=F.pad(TEXT["attention_mask"], (0, 3)))
     assert_close(padded[tap], model(**TEXT)[tap])
+    own = [model(**TEXT, decoder_input_ids=IDS)[tap]]
+    longer = F.pad(IDS, (0, 3), value=1)
+    assert_close([model(input_ids=longer, attention_mask=longer != 1, decoder_input_ids=longer)[tap]], own)
 
 
 def test_without_a_mask_the_last_token_is_the_one_that_the_network_reads():
@@ -71,5 +74,6 @@ def test_what_comes_beside_the_logits_is_not_scored_in_silence(more, name):
 def test_calibration_refuses_an_input_that_the_example_lacked_and_skips_other_columns():
     exits = EarlyExit(classifier(), [TAP, "main/logits"], TEXT)
     exits.calibrate([TEXT | {"labels": LABELS, "row": LABELS}])
+    EarlyExit(classifier(), [TAP, "main/logits"], batch := TEXT | {"labels": LABELS}).calibrate([batch])
     with pytest.raises(SupervisionError, match="token_type_ids"):
         exits.calibrate([TEXT | {"labels": LABELS, "token_type_ids": IDS % 2}])

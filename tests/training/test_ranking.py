@@ -211,6 +211,15 @@ def test_monais_several_crops_of_a_case_count_for_that_case():
     assert ranking.worst(1)[0].name == f"scan{one_by_one(module).argmax()}.nii"
 
 
+def test_a_collate_function_may_add_noise():
+    def noisy(samples):
+        images, labels = default_collate(samples)
+        return images, {"label": labels, "noise": torch.randn(len(samples), 4)}
+
+    module = module_of([Term(nn.CrossEntropyLoss(), target="label")])
+    assert_close(scores_of(ranked(module, DataLoader(DATA, 4, collate_fn=noisy))), one_by_one(module))
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(DATA)
