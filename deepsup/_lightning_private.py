@@ -19,8 +19,8 @@ def trainer_of(module: Any) -> Any:
 def restart_train_loader(trainer: Any) -> None:
     """On a resume, Lightning starts the loader before the epoch's number and the random state are back."""
     loop = trainer.fit_loop
-    if loop._data_fetcher and (loop.is_resuming or loop.epoch_loop.restarting):
-        iter(loop._data_fetcher)
+    if (fetcher := loop._data_fetcher) and (loop.is_resuming or loop.epoch_loop.restarting):
+        iter(fetcher)
 
 
 def running_loaders(trainer: Any) -> list[Any]:

@@ -68,12 +68,16 @@ def function_of(node: Any) -> type:
 
 def shape_at(edge: GradientEdge) -> torch.Size:
     """The shape of the gradient on an edge, whose tensor is gone."""
-    return torch.Size(edge.node._input_metadata[edge.output_nr].shape)
+    return torch.Size(_gradient_metadata(edge.node)[edge.output_nr].shape)
 
 
 def takes_float16(node: Any) -> bool:
     """Whether a node's gradients are float16. Heads don't tell: many networks cast them to float32."""
-    return any(metadata.dtype == torch.float16 for metadata in node._input_metadata)
+    return any(metadata.dtype == torch.float16 for metadata in _gradient_metadata(node))
+
+
+def _gradient_metadata(node: Any) -> Any:
+    return node._input_metadata
 
 
 def allow_second_backward() -> None:
