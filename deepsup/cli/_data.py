@@ -15,7 +15,7 @@ from ._config import resolved
 from ._paths import exists, leaves
 
 # How samples are loaded, and how the recipes vary them for training: the validation split stays what it was.
-_LOADING = re.compile(
+LOADING = re.compile(
     r"batch_size|workers|pin_memory|prefetch|shuffle|drop_last|cache|augment|verify"
     r"|^data\.(download|flip|flip_axes|warp|zoom|zoom_jitter|degrees|shift|brightness)$"
 )
@@ -51,7 +51,7 @@ def differences(before: DictConfig, digests: dict[str, str], now: DictConfig) ->
         # While the old folder is there, the new one is more likely a corrected copy.
         return not exists(old[key]) and digests.get(key) == _digest(Path(new[key]))
 
-    return [key for key in old | new if not _LOADING.search(key) and not is_same(key)]
+    return [key for key in old | new if not LOADING.search(key) and not is_same(key)]
 
 
 def describe(data: Any, config: DictConfig) -> str:

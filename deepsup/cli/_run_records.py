@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 
 from ..recipes._files import read_text
 from ..supervision._errors import first_line, listing
+from ._data import LOADING
 from ._paths import leaves
 
 ABOUT, ERROR = "about.json", "error.txt"
@@ -26,7 +27,7 @@ _SCORED = re.compile(
     r"|data\.(_target_|images|folds|scenes|consensus|ignore_index|label_values|(val|test)_(?!batch_size|workers)\w*)"
     r"|data\.(?!train_)(\w*_)?(root|dir|folder|path|file|label|split|subset)s?"
 )
-_SCORES = re.compile(r"(data|model|module|criterion)\.|monitor|trainer\.(limit_(val|test)_batches|precision)")
+_SCORES = re.compile(r"(data|model|module|criterion)\.|monitor|trainer\.(limit_(val|test)_batches|precision|max_)")
 
 
 class RunRecord(NamedTuple):
@@ -102,14 +103,18 @@ def read_about(folder: Path) -> dict[str, Any]:
 
 
 def changes_to_scoring(about: dict[str, Any], config: dict[str, Any], digests: dict[str, str]) -> list[str]:
-    """The keys that can change a trained network's scores, and are no longer as in ``about``."""
-    known = about.get("digests", {})
-    before = _given(dict(leaves(about.get("config") or config))) | known
+    """The keys that can change a trained network's scores, or end its run early, and are no longer as in ``about``."""
+    known, trained = about.get("digests", {}), about.get("config") or config
+    before = _given(dict(leaves(trained))) | known
     now = _given(dict(leaves(config))) | {key: digests.get(key) for key in known}
-    before["data.fold"], now["data.fold"] = (
-        each["data"].get("fold") for each in (about.get("config") or config, config)
-    )
-    return [key for key in before | now if _SCORES.match(key) and before.get(key) != now.get(key)]
+    before["data.fold"], now["data.fold"] = trained["data"].get("fold"), config["data"].get("fold")
+    changed = [key for key in before | now if _SCORES.match(key) and before.get(key) != now.get(key)]
+    counts_batches = any(key.startswith("trainer.limit_") for key in now)
+    return [key for key in changed if not _only_loads(key) or (counts_batches and "batch_size" in key)]
+
+
+def _only_loads(key: str) -> bool:
+    return key.startswith("data.") and LOADING.search(key) is not None
 
 
 def _given(config: dict[str, Any]) -> dict[str, Any]:

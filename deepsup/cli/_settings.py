@@ -60,7 +60,8 @@ class RecordSettings(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:
             set_scores_aside(self._folder)  # only a finished run has scores, and only a failed one an error
-            (self._folder / ERROR).unlink(missing_ok=True)
+            for name in (ABOUT, ERROR):
+                (self._folder / name).unlink(missing_ok=True)
         self._started = time.monotonic() - self._record["seconds"]
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:

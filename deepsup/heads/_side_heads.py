@@ -133,7 +133,9 @@ class WithSideHeads(nn.Module):
         # Causal layers need no mask for padding on the right, so people leave it out.
         if mask is None and tokens is not None and getattr(reader, "pool", None) in ("last", prefix and "mean"):
             padding = getattr(getattr(self.model, "config", None), "pad_token_id", None)
-            return None if padding is None else tokens != padding
+            if padding is not None:
+                mask = tokens != padding
+                mask[:, 0] |= bool(prefix)  # T5's decoder starts with the pad token
         return mask
 
 

@@ -21,7 +21,7 @@ from deepsup.recipes._files import (
     warn,
 )
 from deepsup.recipes._pairing import Kinds, Pair, pair_files
-from deepsup.recipes._split_names import by_folder_names, split_in
+from deepsup.recipes._split_names import by_folder_names, list_of_each_split, split_in
 
 _FIRST_CHOICES = (("images", "labels"), ("imagestr", "labelstr"), ("images", "groundtruth"))
 _IMAGES = ("images", "image", "imgs", "img", "imagestr", "jpegimages", "leftimg8bit")
@@ -159,8 +159,9 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
     (ours, theirs), folder = (_split_folders(_base(place)) for place in places), _base(places.images)
     has_own = folder.is_dir() and any(entry.name.lower().endswith(kinds[0]) for entry in entries(folder))
     parts = places.images.relative_to(folder).parts  # a pattern such as */images/*.png spans the splits by itself
-    has_more = {split_in(each.name) for each in folders_in(folder)} - {None, *ours}  # such as val2017/ beside train/
-    if has_own or has_more or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
+    named = {each.name: split_in(each.name) for each in folders_in(folder)}  # such as val2017/ beside train/
+    labelled = {split for name, split in named.items() if split != "test" or (_base(places.labels) / name).is_dir()}
+    if has_own or labelled - {None, *ours} or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
         return {"train": places}
 
     def within(place: Path, inner: Path) -> Path:
@@ -195,8 +196,7 @@ def _narrowed(places: _Places) -> _Places:
 
 def _by_lists(root: Path, pairs: list[Pair]) -> dict[str, list[Pair]]:
     """VOC's lists of names. Without one for training, that takes all cases which are not held out."""
-    files = sorted(root.glob("ImageSets/Segmentation/*.txt"))
-    lists = {split: file for rule in (split_in, split_of) for file in files if (split := rule(file.stem))}
+    lists = list_of_each_split(sorted(root.glob("ImageSets/Segmentation/*.txt")))
     folder = Path(*Path(pairs[0].labels).parts[: len(root.parts) + 1])
     by_name = {composed(pair.labels.with_suffix("").relative_to(folder).as_posix()): pair for pair in pairs}
     splits: dict[str, list[Pair]] = {}

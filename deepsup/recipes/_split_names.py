@@ -38,6 +38,24 @@ def by_folder_names(pairs: list[Pair], root: Path) -> dict[str, list[Pair]]:
     return splits
 
 
+def list_of_each_split(files: Sequence[Path]) -> dict[str, Path]:
+    """``train.txt`` goes before ``train_aug.txt``. Without a list for training, one that is not read is trained on."""
+    named: dict[str, list[Path]] = {}
+    for file in files:
+        if split := split_in(file.stem):
+            named.setdefault(split, []).append(file)
+    chosen = {}
+    for split, found in named.items():
+        exact = [file for file in found if split_of(file.stem) and "train" in named]
+        if len(exact or found) > 1:
+            raise ValueError(
+                f"{found[0].parent} has several lists for {split}: {examples(file.name for file in found)}. "
+                f"Put the cases that are meant into one {split}.txt, and move the other lists away."
+            )
+        chosen[split] = (exact or found)[0]
+    return chosen
+
+
 def warn_of_held_out(training: Sequence[Pair], root: Path) -> None:
     """Of signs that some of these cases were not meant for training. A word that they all have is none."""
     if not training:

@@ -148,16 +148,18 @@ class _InOrder(_StandIn):
         return self._inner(samples)
 
     def _keeps_order(self, samples: list[Any]) -> bool:
-        """A column follows the samples, stays as it was, does both if its rows are equal, or neither if random."""
+        """From one random state, a column follows the samples, stays as it was, or does both if its rows are equal."""
         random = RandomState.now()
         try:
-            pairs = list(zip(self._trial(samples), self._trial(samples[::-1]), strict=False))
+            forwards, drawn_anew = self._trial(samples), self._trial(samples)
+            random.restore()
+            columns = list(zip(forwards, self._trial(samples[::-1]), drawn_anew, strict=False))
         finally:
             random.restore()
-        found = [(_equal(a, b[::-1]), _equal(a, b)) for a, b in pairs]
-        is_sorted = any(
-            kind == (False, True) and any(row.numel() > 1 for row in tensors_in(a))  # not a mere count of the rows
-            for kind, (a, _) in zip(found, pairs, strict=True)
+        found = [(_equal(a, b[::-1]), _equal(a, b)) for a, b, _ in columns]
+        is_sorted = any(  # and neither noise, nor a mere count of the rows
+            kind == (False, True) and _equal(a, anew) and any(row.numel() > 1 for row in tensors_in(a))
+            for kind, (a, _, anew) in zip(found, columns, strict=True)
         )
         self._is_proven |= (True, False) in found
         may_show_later = self._is_proven or self._tried < _TRIALS or set(found) == {(True, True)}

@@ -12,6 +12,7 @@ from deepsup import DeepSupervisionLoss, DeepSupervisionModule
 from deepsup.cli import _compare
 from deepsup.cli._cases import CaseScores
 from deepsup.cli._data import digests_of
+from deepsup.cli._run_records import changes_to_scoring
 from deepsup.cli._scores import paired, unpaired
 from tests.cli.commands import DISCS, command, scores_of, succeed
 from tests.cli.made_up import write_data
@@ -149,6 +150,24 @@ def test_a_run_that_is_scored_again_counts_once_and_only_as_it_was_trained(tmp_p
     assert json.loads((tmp_path / "b/earlier-scores.json").read_text()) == before != scores_of(tmp_path / "b")
     assert [row["runs"] for row in compare()] == ["1"]
     assert "again with other 'trainer.limit_val_batches'" in (tmp_path / "comparison.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("group", "key", "limit", "counts"),
+    [
+        ("trainer", "max_epochs", None, True),
+        ("data", "batch_size", None, False),
+        ("data", "batch_size", 2, True),
+        ("data", "size", None, True),
+        ("optimizer", "lr", None, False),
+    ],
+)
+def test_which_changes_make_a_second_scoring_another_result(group, key, limit, counts):
+    def config(value):
+        plain = {"data": {}, "optimizer": {}, "trainer": {"limit_val_batches": limit}}
+        return plain | {group: plain[group] | {key: value}}
+
+    assert changes_to_scoring({"config": config(4)}, config(1), {}) == [f"{group}.{key}"] * counts
 
 
 def test_a_digest_sees_every_name_through_links_and_no_run(tmp_path):

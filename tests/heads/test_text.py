@@ -41,6 +41,15 @@ def test_a_decoder_that_reads_the_encoders_tokens_leaves_their_padding_out():
     assert_close([model(input_ids=longer, attention_mask=longer != 1, decoder_input_ids=longer)[tap]], own)
 
 
+def test_a_decoders_first_token_counts_though_it_is_the_pad_token():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    network = transformers.T5ForSequenceClassification(transformers.T5Config(decoder_start_token_id=0, **sizes))
+    text = {"input_ids": (ids := torch.tensor([[5, 6, 7, 1], [8, 3, 4, 1]])), "attention_mask": torch.ones_like(ids)}
+    model = WithSideHeads(network, tap := "transformer.decoder.block.0:0", 3, text, eval_heads=True).eval()
+    assert_close(model(**text, decoder_input_ids=network._shift_right(ids))[tap], model(**text)[tap])
+
+
 def test_without_a_mask_the_last_token_is_the_one_that_the_network_reads():
     network = gpt2()
     network.config.pad_token_id = 1

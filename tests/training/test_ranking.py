@@ -220,6 +220,16 @@ def test_a_collate_function_may_add_noise():
     assert_close(scores_of(ranked(module, DataLoader(DATA, 4, collate_fn=noisy))), one_by_one(module))
 
 
+def test_a_collate_function_may_draw_for_the_whole_batch():
+    def flipped(samples):
+        return (
+            [each.flip(-1) for each in default_collate(samples)] if torch.rand(()) < 0.5 else default_collate(samples)
+        )
+
+    module = module_of()
+    assert_close(scores_of(ranked(module, DataLoader(DATA, 2, collate_fn=flipped), max_epochs=2)), one_by_one(module))
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(DATA)

@@ -15,6 +15,7 @@ from deepsup.recipes.segmentation._legend import Legend
 
 _MOST_MAPPED = 256  # values or colours; more come from smoothed edges, or number the objects
 _MOST_THIN = 32  # grey values below this are class numbers, even of thin lines
+_MOST_LINES = 12  # classes of thin lines on one background
 _USUAL_VOIDS = (255, 65535)
 
 
@@ -192,6 +193,8 @@ def _refuse_smoothed(path: Path, mask: Mask, values: Tensor) -> None:
     flat, every = (each.bincount(minlength=len(values)) for each in (here[is_flat], here.flatten()))
     is_thin, is_area = flat < 0.2 * every, flat > 0.5 * every
     is_blend = is_thin[here] | is_thin[below] | is_thin[beside]
+    if is_area.sum() == 1 and is_thin.sum() > _MOST_LINES:  # vessels or cracks, which form no areas themselves
+        is_area[[0, -1]] = True
     if is_thin.sum() > 2 and is_area.sum() > 1 and is_blend[~is_flat].float().mean() > 0.7:
         areas = [list(unpacked(value)) if mask.is_colour else value for value in values[is_area].tolist()]
         raise ValueError(

@@ -208,6 +208,22 @@ def test_a_list_of_test_cases_holds_them_out_without_one_for_validation(tmp_path
     assert (seeds_of(data.val_dataloader()), seeds_of(data.test_dataloader())) == ([6], [0, 3])
 
 
+@pytest.mark.parametrize("names", [("test_A", "test_B"), ("test", "test_B"), ("train", "val_fold0", "val_fold1")])
+def test_several_lists_for_one_split_are_refused(tmp_path, names):
+    cases_in(tmp_path, "JPEGImages/{1}.png", "SegmentationClass/{1}.png", range(7))
+    for number, name in enumerate(names):
+        write(tmp_path / f"ImageSets/Segmentation/{name}.txt", str(number))
+    with pytest.raises(ValueError, match=f"several lists.*{names[-2]}.txt.*{names[-1]}.txt"):
+        SegmentationData(tmp_path, patch_size=(8, 8)).setup("fit")
+
+
+def test_a_folder_of_test_images_without_labels_is_left_out_by_any_name(tmp_path, caplog):
+    cases_in(tmp_path, "images/{}/{}.png", "masks/{}/{}.png", ["train", "train", "val"])
+    save(tmp_path / "images/test_unlabeled/a.png", classes(0))
+    assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).val_dataloader()) == [2]
+    assert "test_unlabeled" in caplog.text
+
+
 @pytest.mark.parametrize("ending", ["", "_mask"])
 def test_every_folder_that_is_not_read_is_named(tmp_path, caplog, ending):
     cases_in(tmp_path, "images/{}/{}.png", "masks/{}/{}" + ending + ".png", ["."] * 5 + ["backup"])
@@ -303,6 +319,15 @@ def test_smoothing_is_found_in_any_colours(tmp_path, colour, size, resample, adv
     with pytest.raises(ValueError, match="only along outlines") as refused:
         SegmentationData(val_root=tmp_path, patch_size=(8, 8)).setup("validate")
     assert f"data.label_values={advice}" in str(refused.value)
+
+
+def test_smoothing_is_found_on_lines_too_thin_to_be_areas(tmp_path):
+    rows, columns = np.mgrid[:128, :128]
+    line = (abs(rows - 0.37 * columns - 30) < 2).astype(np.uint8) * 255
+    for folder in ("images", "labels"):
+        save(tmp_path / folder / "a.png", np.asarray(Image.fromarray(line).resize((96, 96), Image.Resampling.BILINEAR)))
+    with pytest.raises(ValueError, match=r"only along outlines.*label_values=\[0,255\]"):
+        SegmentationData(val_root=tmp_path, patch_size=(8, 8)).setup("validate")
 
 
 def test_a_few_stray_pixels_between_areas_are_classes(tmp_path):
