@@ -24,7 +24,7 @@ from ._worst_pictures import show_worst
 
 _BY_INDEX = "SampleRanking knows samples by their indices, but"
 _SHOWN = 8
-_POWER = 2  # epoch k counts k to this power
+_POWER = 4  # epoch k counts k to this power
 
 
 class RankedSample(NamedTuple):
@@ -45,7 +45,7 @@ class _Visit(NamedTuple):
 class SampleRankingMixin(CriterionCallback):
     """Ranks the training samples by their loss over the run, worst first, to find wrong labels and broken files.
 
-    A sample's score is the mean of its main head's loss over the run, in which epoch k has the weight k². The
+    A sample's score is the mean of its main head's loss over the run, in which epoch k has the weight k⁴. The
     callback only watches: batches and trained weights are the same without it. When training ends, it writes
     ``samples.csv`` to the Trainer's ``log_dir``, and shows the worst samples in TensorBoard.
 

@@ -144,7 +144,7 @@ def test_later_epochs_count_more_and_a_resume_changes_nothing():
 
     loader, saver = DataLoader(DATA, COUNT, shuffle=True), ModelCheckpoint("saved", "{epoch}", save_top_k=-1)
     whole = ranked(module_of(lr=1.0, base=Noting), loader, saver, max_epochs=3, enable_checkpointing=True)
-    assert_close(scores_of(whole), (losses[0] + 4 * losses[1] + 9 * losses[2]) / 14)
+    assert_close(scores_of(whole), (losses[0] + 16 * losses[1] + 81 * losses[2]) / 98)
     assert torch.load("saved/epoch=0.ckpt", weights_only=True)["callbacks"]["SampleRanking"]
     resumed = ranked(module_of(lr=1.0), loader, ckpt_path="saved/epoch=0.ckpt", max_epochs=3)
     assert resumed.worst(COUNT) == whole.worst(COUNT)
