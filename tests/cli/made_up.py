@@ -68,6 +68,8 @@ def _class_folders(root):
         for i in range(count):
             write_image(root / f"{split}/left/{i}.png", box=(i, 4, i + 6, 12))
             write_image(root / f"{split}/right/{i}.png", box=(i + 14, 4, i + 20, 12))
+    rows = [f"train/{side}/{i}.png,{side}" for side in ("left", "right") for i in range(5)]
+    (root / "labels.csv").write_text("\n".join(["file,label", *rows]))
 
 
 _WRITERS = {

@@ -17,7 +17,8 @@ def test_a_sweep_on_two_ranks(tmp_path):
     options = ("trainer=ddp_cpu", "trainer.max_epochs=1", "run_dir=sweep", "model.width=4,6", "--multirun")
     with launched(tmp_path, *TRAIN, *options) as process:
         assert process.wait(280) == 0, process.output()
-    assert sorted(path.name for path in tmp_path.glob("*/*")) == ["0", "1", "multirun.yaml"]
+    compared = [f"comparison.{kind}" for kind in ("csv", "md", "png")]
+    assert sorted(path.name for path in tmp_path.glob("*/*")) == ["0", "1", *compared, "multirun.yaml"]
     for job, width in (("0", 4), ("1", 6)):
         assert OmegaConf.load(tmp_path / "sweep" / job / "config.yaml").model.width == width
         checkpoint = load(tmp_path / "sweep" / job / "checkpoints/last.ckpt")
