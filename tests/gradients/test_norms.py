@@ -47,6 +47,7 @@ def assert_fast_and_exact(model, x):
     st.sampled_from(["zeros", "reflect", "replicate", "circular"]),
     st.booleans(),
 )
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 def test_convolutions(dims, transposed, data, channels, padding_mode, bias):
     def each(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * dims))
@@ -201,6 +202,7 @@ def test_reentrant_checkpointing_is_refused():
         norms_of(model, torch.randn(4, 4))
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 def test_equals_opacus():
     opacus = pytest.importorskip("opacus")
     model = nn.Sequential(

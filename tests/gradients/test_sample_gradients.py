@@ -111,6 +111,7 @@ UNEVEN = {
 
 @pytest.mark.parametrize("rescale", ["auto", "output"])
 @pytest.mark.parametrize("kind", UNEVEN)
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
 def test_mean_over_batch_keeps_the_batchs_gradient_and_the_default_says_that_it_does_not(kind, rescale):
     loss, target = UNEVEN[kind]()
     options = {"target": "target", "mask": "mask"} if isinstance(target, dict) else {}

@@ -91,6 +91,7 @@ def test_a_later_in_place_operation_does_not_reach_the_head():
     assert torch.equal(model(x)["block.0"], model.model.block[0](x))
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_it_survives_copies_checkpointing_and_compilation():
     model, x = small(), torch.randn(3, 2, 4)
     expected, counter = gradient(model, x), CompileCounterWithBackend("aot_eager")
@@ -150,6 +151,7 @@ def test_a_network_with_a_dict_keeps_its_names_and_stays_the_main_head():
     assert run.predict(module, data)[0].shape == (3, 2, 2)
 
 
+@pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
 def test_it_exports_with_the_networks_own_argument_names():
     model, x = small(), torch.randn(3, 2, 4)
     assert inspect.signature(model.forward) == inspect.signature(Small().forward)

@@ -63,6 +63,7 @@ class NoisyGradient(torch.autograd.Function):
         return gradient + 0.01 * torch.randn_like(gradient)
 
 
+@pytest.mark.filterwarnings("ignore:The gradient of module 'model.down' has stayed zero")
 def test_it_only_watches_even_random_backwards_and_recomputed_batch_norm():
     class Touchy(Pyramid):
         def forward(self, x):
@@ -122,6 +123,7 @@ def test_other_steps_cost_no_backward():
 
 
 @pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.filterwarnings("ignore:.*exact but slow")
 def test_a_compiled_model_first_probed_at_step_5(whole):
     plain, module = regressor(), regressor()
     expected, run = (trainer(callbacks=[GradientLogger(5), PerSampleBackward(norms=True)]) for _ in range(2))

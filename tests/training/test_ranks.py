@@ -242,6 +242,7 @@ def results(name, ranks=2):
 @pytest.mark.parametrize(
     ("name", "ranks"), [*((name, 2) for name in SETUPS), *((name, 4) for name in ON_FOUR if name in SETUPS)]
 )
+@pytest.mark.filterwarnings("ignore:The gradient of module 'model.down' has stayed zero")
 def test_ranks_equal_one_process(name, ranks):
     alone, together = train(name), results(name, ranks)
     for result in together:

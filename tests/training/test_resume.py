@@ -150,6 +150,7 @@ def test_a_schedule_that_does_not_show_its_length_stretches_too(tmp_path):
     assert longer == pytest.approx(rates_of(trainer(max_epochs=4), warm_cosine)[8:])
 
 
+@pytest.mark.filterwarnings("ignore:SWA is currently only supported every epoch")
 def test_a_schedule_that_swa_has_replaced_is_left_alone():
     swa = pl.callbacks.StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)
     rates = rates_of(trainer(max_epochs=6, callbacks=[swa]), torch.optim.lr_scheduler.CosineAnnealingLR)

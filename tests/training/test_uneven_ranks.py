@@ -118,6 +118,7 @@ def launch():
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.filterwarnings("ignore:No (positive|negative) samples in targets")
 def test_two_ranks_finish_with_the_scores_of_one(name):
     assert [results[name] for results in launch()] == [pytest.approx(JOBS[name](), abs=1e-5)] * 2
 
