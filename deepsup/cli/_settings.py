@@ -30,7 +30,8 @@ def set_scores_aside(folder: Path) -> None:
 
 def note_rescoring(run: Run) -> None:
     """A resume that trains no step has its checkpoint's settings, but is scored with those of now."""
-    about = {key: run.record[key] for key in ("seconds", "digests", "overrides", "config") if key in run.record}
+    kept = ("seconds", "digests", "overrides", "config")
+    about: dict[str, Any] = {key: run.record[key] for key in kept if key in run.record}
     with suppress(ValueError, TypeError):
         about |= read_about(run.folder) if run.is_at_home else {}
     about["rescored_with"] = changes_to_scoring(about, as_plain(run.config), digests_of(run.config))

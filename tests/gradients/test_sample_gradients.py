@@ -98,7 +98,7 @@ def masked(target):
 
 UNEVEN = {
     "class weights": lambda: (nn.CrossEntropyLoss(torch.tensor([1.0, 20])), labelled()),
-    "a weight of 0": lambda: (nn.CrossEntropyLoss(torch.tensor([0.0, 2]), -1, label_smoothing=0.1), labelled()),
+    "a weight of 0": lambda: (nn.CrossEntropyLoss(torch.tensor([0.0, 2]), label_smoothing=0.1), labelled()),
     "ignore_index": lambda: (partial(F.cross_entropy, ignore_index=255), labelled(255)),
     "padding": lambda: (nn.CrossEntropyLoss(), labelled(-100)),
     "sum": lambda: (nn.L1Loss(reduction="sum"), pixels(6)[1]),
@@ -111,7 +111,6 @@ UNEVEN = {
 
 @pytest.mark.parametrize("rescale", ["auto", "output"])
 @pytest.mark.parametrize("kind", UNEVEN)
-@pytest.mark.filterwarnings("ignore:size_average and reduce")
 def test_mean_over_batch_keeps_the_batchs_gradient_and_the_default_says_that_it_does_not(kind, rescale):
     loss, target = UNEVEN[kind]()
     options = {"target": "target", "mask": "mask"} if isinstance(target, dict) else {}
