@@ -1,1 +1,1 @@
-"""The commands: train, check, evaluate, predict and export."""
+"""The commands: train, check, evaluate, compare, predict and export."""

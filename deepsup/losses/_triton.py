@@ -1,4 +1,4 @@
-"""The Triton kernels: one for a loss's sums, one for the head's gradient. ``_fused.py`` launches them.
+"""The Triton kernels: one for a loss's sums, one for the head's gradient. ``_launch.py`` launches them.
 
 A program holds all channels of a block of pixels, ``(channels, pixels)``, in float32. Nothing is kept between the
 two kernels, and neither uses atomics, so a result is the same on every run. The maths is that of the torch kernels.

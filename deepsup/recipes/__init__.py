@@ -1,1 +1,1 @@
-"""Ready-made tasks, each built on the public API alone."""
+"""Ready-made tasks: for each a network, its data and its score."""
