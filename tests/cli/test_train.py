@@ -178,7 +178,7 @@ def bad_files(tmp_path_factory):
         ("train ckpt_path=good.ckpt model.widths=[3,3]", "another model"),
         ("train ckpt_path=good.ckpt sed=1", "sed"),
         ("evaluate", "ckpt_path="),
-        ("evaluate ckpt_path=good.ckpt split=train", "no split 'train'"),
+        ("evaluate ckpt_path=good.ckpt split=dev", "no split 'dev'"),
         ("predict ckpt_path=good.ckpt input=nowhere", "no file or folder"),
         ("export ckpt_path=good.ckpt head=9", "The heads are"),
     ],
@@ -201,7 +201,7 @@ def test_the_traceback_comes_on_request(tmp_path):
 
 def test_help_lists_experiments_and_overrides(tmp_path):
     out = succeed(tmp_path, "train", "--help")
-    assert "experiment: classifier, grid_detector, hed_bsds500, hourglass, unet2d, unet3d" in out
+    assert "experiment: classifier, grid_detector, hed_bsds500, hourglass, smp_unet, unet2d, unet3d" in out
     assert "trainer.max_epochs" in out
 
 
