@@ -21,7 +21,8 @@ from tests.ranks import context
 def _worker():
     if not pretend.IS_POSSIBLE:
         pytest.skip("this torch has no devices written in Python")
-    with context.Pool(1, _start) as pool:
+    with context.Pool(1) as pool:
+        pool.apply(_start)  # as an initializer, a failure would restart the worker for ever
         yield pool
 
 
@@ -39,7 +40,8 @@ def pytest_pyfunc_call(pyfuncitem):
 
 def _start():
     torch.set_num_threads(1)
-    pytest.Config.fromdictargs({}, ["--noconftest"])  # has failed assertions show their values
+    # This has failed assertions show their values. It warns of the plugins that are imported already.
+    pytest.Config.fromdictargs({}, ["--noconftest", "-W", "ignore::pytest.PytestAssertRewriteWarning"])
     pretend.install()
 
 
