@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,25 @@ from torch.export import Dim, ExportedProgram
 from ..supervision._errors import SupervisionError, first_line
 
 Values = dict[str, Tensor]
+Weight = tuple[nn.Module, Mapping[str, Any], str]  # its owner, the dict in which that keeps it, and its name
+
+_aten = torch.ops.aten
+# On one small sample, a call through `torch.ops` costs a third more than one of torch's own functions.
+_DIRECT: dict[Any, Callable[..., Any]] = {
+    _aten._native_batch_norm_legit_no_training.default: torch._native_batch_norm_legit_no_training,
+    _aten.add.Tensor: torch.add,
+    _aten.clone.default: torch.clone,
+    _aten.conv1d.default: torch.conv1d,
+    _aten.conv2d.default: torch.conv2d,
+    _aten.conv3d.default: torch.conv3d,
+    _aten.detach.default: torch.detach,
+    _aten.layer_norm.default: torch.layer_norm,
+    _aten.linear.default: nn.functional.linear,
+    _aten.mean.dim: torch.mean,
+    _aten.mul.Tensor: torch.mul,
+    _aten.relu.default: torch.relu,
+    _aten.view.default: torch.reshape,  # and it must be: what is left of a batch may have other strides
+}
 
 
 @dataclass(frozen=True)
@@ -22,21 +41,21 @@ class Stage:
     Attributes:
         graph: From the values that it ``takes``, its weights and its sizes, to the logits and the values that it
             ``gives``.
-        weights: Each fetches one from the network, which may have loaded others meanwhile.
+        weights: Where to fetch each from the network, which may have loaded others meanwhile.
         sizes: Its integers that depend on the batch size.
         axes: The batch axis of each value that a later stage takes; ``None`` for one that all samples share.
     """
 
     graph: Callable[..., Any]
     takes: list[str]
-    weights: list[Callable[[], Any]]
+    weights: list[Weight]
     sizes: Callable[[int], list[int]]
     gives: list[str]
     axes: dict[str, int | None]
 
     def run(self, values: Values, count: int) -> tuple[Tensor, Values]:
         """The logits of ``count`` samples, and the values that are still needed."""
-        weights = [fetch() for fetch in self.weights]
+        weights = [kept[name] if name in kept else getattr(owner, name) for owner, kept, name in self.weights]
         logits, *given = self.graph(*map(values.__getitem__, self.takes), *weights, *self.sizes(count))
         values = values | dict(zip(self.gives, given, strict=True))
         return logits, {name: values[name] for name in self.axes}
@@ -89,15 +108,16 @@ def cut(network: nn.Module, example: list[Tensor], names: Sequence[str]) -> Cut:
     return Cut(stages, [node.name for node in inputs], most)
 
 
-def _weights(program: ExportedProgram, network: nn.Module) -> dict[str, Callable[[], Any]]:
-    weights: dict[str, Callable[[], Any]] = {}
+def _weights(program: ExportedProgram, network: nn.Module) -> dict[str, Weight]:
+    weights: dict[str, Weight] = {}
     own = {name for find in (network.named_parameters, network.named_buffers) for name, _ in find("", True, False)}
     for spec in program.graph_signature.input_specs:
         if spec.target in own:
-            owner, _, name = spec.target.rpartition(".")
-            weights[spec.arg.name] = functools.partial(getattr, network.get_submodule(owner), name)
+            path, _, name = spec.target.rpartition(".")
+            owner = network.get_submodule(path)
+            weights[spec.arg.name] = owner, owner._buffers if name in owner._buffers else owner._parameters, name
         elif spec.target is not None:
-            weights[spec.arg.name] = functools.partial(program.constants.get, spec.target)
+            weights[spec.arg.name] = network, program.constants, spec.target
     return weights
 
 
@@ -138,7 +158,7 @@ def _stage(
     own: list[fx.Node],
     head: fx.Node,
     gives: list[fx.Node],
-    weights: dict[str, Callable[[], Any]],
+    weights: dict[str, Weight],
     symbols: set[Any],
     axes: dict[str, int | None],
 ) -> Stage:
@@ -157,8 +177,7 @@ def _stage(
     copies = {node: graph.placeholder(node.name) for node in (*takes, *fetched, *sizes)}
     for node in (*subgraphs, *own):
         copies[node] = graph.node_copy(node, copies.__getitem__)
-        if node.target is torch.ops.aten.view.default:  # what is left of a batch may have other strides
-            copies[node].target = torch.ops.aten.reshape.default
+        copies[node].target = _DIRECT.get(node.target, node.target)
     graph.output([copies[node] for node in (head, *gives)])
     return Stage(
         fx.GraphModule(program.graph_module, graph).forward,

@@ -74,7 +74,10 @@ class EarlyExit(nn.Module):
     @torch.no_grad()
     def forward(self, *inputs: Any, **named_inputs: Any) -> tuple[Tensor, Tensor]:
         """Each sample's logits, and the index into ``heads`` at which it left."""
-        return self._run((inputs, named_inputs), lambda index, logits: confidence(logits) >= self.thresholds[index])
+        levels = self.thresholds.tolist()
+        return self._run(
+            (inputs, named_inputs), lambda index, logits: [top >= levels[index] for top in confidence(logits).tolist()]
+        )
 
     @torch.no_grad()
     def calibrate(self, loader: Iterable[Any], max_drop: float = 0.005) -> "EarlyExit":
@@ -104,27 +107,28 @@ class EarlyExit(nn.Module):
         return vars(self) | {"_cuts": {}}  # they fetch the weights of this very network
 
     def _run(
-        self, call: Call, leaves: Callable[[int, Tensor], Tensor], cut: Cut | None = None
+        self, call: Call, leaves: Callable[[int, Tensor], list[bool]], cut: Cut | None = None
     ) -> tuple[Tensor, Tensor]:
-        cut, tensors = cut or self._cut(), tensors_in(call)
-        if _form_of(call) != self._form or len({len(tensor) for tensor in tensors}) > 1:
+        cut, tensors = cut or self._cut(), _in_order(call)
+        if _form_of(call) != self._form or len({tensor.shape[0] for tensor in tensors}) > 1:
             raise SupervisionError(
                 f"EarlyExit was made for the arguments {_shown(self._example)}, in any number of samples, but got "
                 f"{_shown(call)}. Pass them in the example's way and size, or make another EarlyExit."
             )
-        if not 0 < (count := len(tensors[0])) <= cut.most:
+        if not 0 < (count := tensors[0].shape[0]) <= cut.most:
             limit = f"at most {cut.most:g} samples" if count else "at least one sample"
             raise SupervisionError(f"EarlyExit needs {limit} in a batch, but got {count}.")
-        values, answers = dict(zip(cut.inputs, _in_order(call), strict=True)), []
+        values, answers = dict(zip(cut.inputs, tensors, strict=True)), []
         rows = torch.arange(count, device=tensors[0].device)
         for index, stage in enumerate(cut.stages):
             logits, values = stage.run(values, count)
-            staying = rows[:0] if stage is cut.stages[-1] else (~leaves(index, logits)).nonzero()[:, 0]
-            if len(staying) < count:
+            gone = [True] if stage is cut.stages[-1] else leaves(index, logits)
+            if any(gone):
                 answers.append((index, rows, logits))
-                if not (count := len(staying)):
+                if all(gone):
                     break
-                rows, values = rows[staying], stage.keep(values, staying)
+                staying = rows.new_tensor([row for row, left in enumerate(gone) if not left])
+                count, rows, values = len(staying), rows[staying], stage.keep(values, staying)
         (index, rows, logits), *later = answers
         exits = torch.full_like(rows, index)
         for index, rows, overruling in later:
@@ -135,9 +139,9 @@ class EarlyExit(nn.Module):
     def _all_logits(self, call: Call, cut: Cut | None = None) -> list[Tensor]:
         seen: list[Tensor] = []
 
-        def nobody(_: int, logits: Tensor) -> Tensor:
+        def nobody(_: int, logits: Tensor) -> list[bool]:
             seen.append(logits)
-            return logits.new_zeros(len(logits), dtype=torch.bool)
+            return [False] * len(logits)
 
         last, _ = self._run(call, nobody, cut)
         return [*seen, last]
@@ -162,7 +166,7 @@ class EarlyExit(nn.Module):
     def _verify(self, made: Cut, samples: Call, expected: list[Tensor]) -> None:
         """On a batch that shrinks to one sample: two leave at the first head, and one at each other."""
         like = expected[0]
-        logits, exits = self._run(samples, lambda i, x: torch.arange(len(x), device=x.device) < 1 + (i == 0), made)
+        logits, exits = self._run(samples, lambda i, x: [row < 1 + (i == 0) for row in range(len(x))], made)
         wanted = torch.stack([head.to(logits.dtype) for head in expected])[exits, torch.arange(len(exits))]
         tolerance = 1e-4 if like.is_cpu and like.dtype.itemsize >= 4 else 3e-2  # a GPU may round to TF32
         if not (logits - wanted).abs().max() <= tolerance * wanted.abs().max():

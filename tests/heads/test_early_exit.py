@@ -115,6 +115,13 @@ def test_it_follows_the_networks_weights_and_dtype_and_survives_copies(made):
         assert exits(x)[0].dtype == torch.bfloat16
 
 
+def test_it_follows_a_weight_that_is_parametrized_later():
+    model, x = chain(), torch.randn(5, 6)
+    exits = EarlyExit(model, ["0", "2"], x)
+    nn.utils.parametrize.register_parametrization(model.heads[2], "weight", nn.Tanh())
+    assert_close(exits(x)[0], model(x))
+
+
 def test_a_write_through_a_view_is_kept():
     def step(x):
         x[:, :2].mul_(3)
