@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
+from .._torch_private import eval_batch_norm, store_of
 from ..supervision._errors import SupervisionError, first_line
 
 Values = dict[str, Tensor]
 Weight = tuple[nn.Module, Mapping[str, Any], str]  # its owner, the dict in which that keeps it, and its name
 
 _aten = torch.ops.aten
-# On one small sample, a call through `torch.ops` costs a third more than one of torch's own functions.
+# On one small sample, a graph of these runs about a fifth faster than through `torch.ops`.
 _DIRECT: dict[Any, Callable[..., Any]] = {
-    _aten._native_batch_norm_legit_no_training.default: torch._native_batch_norm_legit_no_training,
     _aten.add.Tensor: torch.add,
     _aten.clone.default: torch.clone,
     _aten.conv1d.default: torch.conv1d,
@@ -31,7 +31,7 @@ _DIRECT: dict[Any, Callable[..., Any]] = {
     _aten.mul.Tensor: torch.mul,
     _aten.relu.default: torch.relu,
     _aten.view.default: torch.reshape,  # and it must be: what is left of a batch may have other strides
-}
+} | dict([eval_batch_norm()])
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _weights(program: ExportedProgram, network: nn.Module) -> dict[str, Weight]:
         if spec.target in own:
             path, _, name = spec.target.rpartition(".")
             owner = network.get_submodule(path)
-            weights[spec.arg.name] = owner, owner._buffers if name in owner._buffers else owner._parameters, name
+            weights[spec.arg.name] = owner, store_of(owner, name), name
         elif spec.target is not None:
             weights[spec.arg.name] = network, program.constants, spec.target
     return weights
