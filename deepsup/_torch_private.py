@@ -1,7 +1,7 @@
 """Every use of a private part of torch, each with its reason. ``tests/test_private.py`` tries them on an upgrade."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
@@ -171,13 +171,3 @@ def without_workers(loader: Any) -> Any:
     """A copy of a loader would share its persistent workers, which draw from the original's sampler."""
     loader._iterator = None
     return loader
-
-
-def eval_batch_norm() -> tuple[Any, Callable[..., Any]]:
-    """The operator that an exported graph has for BatchNorm in eval mode, and the function that calls it fastest."""
-    return torch.ops.aten._native_batch_norm_legit_no_training.default, torch._native_batch_norm_legit_no_training
-
-
-def store_of(module: nn.Module, name: str) -> Mapping[str, Any]:
-    """The dict that holds this parameter or buffer. ``getattr`` takes many times as long to find it."""
-    return module._buffers if name in module._buffers else module._parameters

@@ -49,15 +49,6 @@ def test_tensors():
     assert "assert" in str(of_torch.metadata_assertion())
 
 
-def test_batch_norm_and_where_its_weights_lie():
-    norm, x = nn.BatchNorm1d(3).eval(), torch.randn(2, 3)
-    names = ["weight", "bias", "running_mean", "running_var"]
-    weights = [of_torch.store_of(norm, name)[name] for name in names]
-    operator, function = of_torch.eval_batch_norm()
-    assert torch.equal(function(x, *weights, 0.1, norm.eps)[0], norm(x))
-    assert operator in [node.target for node in torch.export.export(norm, (x,)).run_decompositions({}).graph.nodes]
-
-
 def test_where_code_runs():
     seen = []
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,28 +10,32 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
-from .._torch_private import eval_batch_norm, store_of
 from ..supervision._errors import SupervisionError, first_line
 
 Values = dict[str, Tensor]
-Weight = tuple[nn.Module, Mapping[str, Any], str]  # its owner, the dict in which that keeps it, and its name
 
-_aten = torch.ops.aten
-# On one small sample, a graph of these runs about a fifth faster than through `torch.ops`.
-_DIRECT: dict[Any, Callable[..., Any]] = {
-    _aten.add.Tensor: torch.add,
-    _aten.clone.default: torch.clone,
-    _aten.conv1d.default: torch.conv1d,
-    _aten.conv2d.default: torch.conv2d,
-    _aten.conv3d.default: torch.conv3d,
-    _aten.detach.default: torch.detach,
-    _aten.layer_norm.default: torch.layer_norm,
-    _aten.linear.default: nn.functional.linear,
-    _aten.mean.dim: torch.mean,
-    _aten.mul.Tensor: torch.mul,
-    _aten.relu.default: torch.relu,
-    _aten.view.default: torch.reshape,  # and it must be: what is left of a batch may have other strides
-} | dict([eval_batch_norm()])
+
+def _eval_batch_norm(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    weight, bias, mean, variance, momentum, eps = arguments
+    return torch.native_batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
+
+
+# On one small sample, a graph runs about a fifth faster on these functions than on the operators that they stand for.
+_DIRECT: dict[str, Callable[..., Any]] = {
+    "aten._native_batch_norm_legit_no_training.default": _eval_batch_norm,
+    "aten.add.Tensor": torch.add,
+    "aten.clone.default": torch.clone,
+    "aten.conv1d.default": torch.conv1d,
+    "aten.conv2d.default": torch.conv2d,
+    "aten.conv3d.default": torch.conv3d,
+    "aten.detach.default": torch.detach,
+    "aten.layer_norm.default": torch.layer_norm,
+    "aten.linear.default": nn.functional.linear,
+    "aten.mean.dim": torch.mean,
+    "aten.mul.Tensor": torch.mul,
+    "aten.relu.default": torch.relu,
+    "aten.view.default": torch.reshape,  # not view: what is left of a batch may have other strides
+}
 
 
 @dataclass(frozen=True)
@@ -41,21 +45,21 @@ class Stage:
     Attributes:
         graph: From the values that it ``takes``, its weights and its sizes, to the logits and the values that it
             ``gives``.
-        weights: Where to fetch each from the network, which may have loaded others meanwhile.
+        weights: Each fetches one from the network, which may have loaded others meanwhile.
         sizes: Its integers that depend on the batch size.
         axes: The batch axis of each value that a later stage takes; ``None`` for one that all samples share.
     """
 
     graph: Callable[..., Any]
     takes: list[str]
-    weights: list[Weight]
+    weights: list[Callable[[], Any]]
     sizes: Callable[[int], list[int]]
     gives: list[str]
     axes: dict[str, int | None]
 
     def run(self, values: Values, count: int) -> tuple[Tensor, Values]:
         """The logits of ``count`` samples, and the values that are still needed."""
-        weights = [kept[name] if name in kept else getattr(owner, name) for owner, kept, name in self.weights]
+        weights = [fetch() for fetch in self.weights]
         logits, *given = self.graph(*map(values.__getitem__, self.takes), *weights, *self.sizes(count))
         values = values | dict(zip(self.gives, given, strict=True))
         return logits, {name: values[name] for name in self.axes}
@@ -108,17 +112,23 @@ def cut(network: nn.Module, example: list[Tensor], names: Sequence[str]) -> Cut:
     return Cut(stages, [node.name for node in inputs], most)
 
 
-def _weights(program: ExportedProgram, network: nn.Module) -> dict[str, Weight]:
-    weights: dict[str, Weight] = {}
+def _weights(program: ExportedProgram, network: nn.Module) -> dict[str, Callable[[], Any]]:
+    weights: dict[str, Callable[[], Any]] = {}
     own = {name for find in (network.named_parameters, network.named_buffers) for name, _ in find("", True, False)}
     for spec in program.graph_signature.input_specs:
         if spec.target in own:
-            path, _, name = spec.target.rpartition(".")
-            owner = network.get_submodule(path)
-            weights[spec.arg.name] = owner, store_of(owner, name), name
+            owner, _, name = spec.target.rpartition(".")
+            weights[spec.arg.name] = functools.partial(_fetch, network.get_submodule(owner), name)
         elif spec.target is not None:
-            weights[spec.arg.name] = network, program.constants, spec.target
+            weights[spec.arg.name] = functools.partial(program.constants.get, spec.target)
     return weights
+
+
+def _fetch(owner: nn.Module, name: str) -> Any:
+    try:
+        return owner.__getattr__(name)  # getattr looks here last, which takes several times as long
+    except AttributeError:  # it was pruned or parametrized meanwhile
+        return getattr(owner, name)
 
 
 def _assign(heads: list[fx.Node], is_free: Callable[[fx.Node], bool]) -> dict[fx.Node, int]:
@@ -158,7 +168,7 @@ def _stage(
     own: list[fx.Node],
     head: fx.Node,
     gives: list[fx.Node],
-    weights: dict[str, Weight],
+    weights: dict[str, Callable[[], Any]],
     symbols: set[Any],
     axes: dict[str, int | None],
 ) -> Stage:
@@ -177,7 +187,7 @@ def _stage(
     copies = {node: graph.placeholder(node.name) for node in (*takes, *fetched, *sizes)}
     for node in (*subgraphs, *own):
         copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].target = _DIRECT.get(node.target, node.target)
+        copies[node].target = _DIRECT.get(str(node.target), node.target)
     graph.output([copies[node] for node in (head, *gives)])
     return Stage(
         fx.GraphModule(program.graph_module, graph).forward,
