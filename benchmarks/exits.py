@@ -29,16 +29,21 @@ def main(paths: Sequence[str]) -> None:
     exits = EarlyExit(models[0], [*config["model"]["taps"], "main"], images).calibrate(data.val_dataloader())
     networks = {"exits": exits} | {path: model.strip() for path, model in zip(paths, models, strict=True)}
 
-    def run(network: Callable[[Tensor], object], size: int) -> None:
-        for batch in images[: BATCHES[size]].split(size):
+    def run(network: Callable[[Tensor], object], part: Tensor, size: int) -> None:
+        for batch in part.split(size):
             network(batch)
 
-    times = {
-        size: bench.seconds({name: partial(run, net, size) for name, net in networks.items()}, 3) for size in BATCHES
-    }
-    rows = [
-        [name, *(ms(1000 * times[size][name] / len(images[:n])) for size, n in BATCHES.items())] for name in networks
-    ]
+    def per_thousand(size: int) -> dict[str, float]:
+        """The networks take turns on each part, so that a slow spell of the machine falls on all of them."""
+        timed = images[: BATCHES[size]]
+        parts = [
+            bench.seconds({name: partial(run, network, part, size) for name, network in networks.items()}, 5)
+            for part in timed.split(max(size, 20))
+        ]
+        return {name: 1000 * sum(part[name] for part in parts) / len(timed) for name in networks}
+
+    times = [per_thousand(size) for size in BATCHES]
+    rows = [[name, *(ms(column[name]) for column in times)] for name in networks]
     print(table("1,000 test pictures", ["network", *(f"batch {size}, ms" for size in BATCHES)], rows))
 
 
