@@ -48,8 +48,9 @@ def test_a_picture_is_predicted_to_a_palette_png(pictures, tmp_path):
     model = NearestLevel([0, 0.4, 0.8])
     model.in_channels = 3
     path = module_of(model).predict_file(pictures / "images/1.png", tmp_path / "a.b")
-    assert (path.name, Image.open(path).mode) == ("a.b.png", "P")
-    np.testing.assert_array_equal(Image.open(path), Image.open(pictures / "labels/1.png"))
+    with Image.open(path) as picture:
+        assert (path.name, picture.mode) == ("a.b.png", "P")
+        np.testing.assert_array_equal(picture, Image.open(pictures / "labels/1.png"))
 
 
 def test_a_volume_is_predicted_by_windows_onto_its_own_grid(volumes, tmp_path):
