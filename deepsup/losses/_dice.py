@@ -47,7 +47,7 @@ class _Dice(DenseLoss):
         class_weight = self._class_weight(head)
         pixels = PixelLoss(self._activation, target, weight, self.ignore_index, dice=True, on=class_weight)
         if self.dice_weight == 0:
-            pixels = pixels._replace(dice=not pixels.can_index)  # only then is there a kernel without Dice's sums
+            pixels = pixels._replace(dice=not pixels.can_index())  # only then is there a kernel without Dice's sums
             return Stage(pixels, head, self._check, Reduction(None, self.ce_weight))
         dice = Dice(self.dice_weight, self.smooth, self.batch_dice, self.include_background, class_weight)
         return Stage(pixels, head, self._check, Reduction(dice, self.ce_weight))

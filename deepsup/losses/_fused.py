@@ -115,7 +115,7 @@ def _made_up(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Te
         small, size = [count], (count,)
     logits = noise_like(flat(head), *small)
     dtype, weight = pixels.target.dtype, pixels.weight
-    values = min(classes, 100) if pixels.has_labels and dtype != torch.bool else 2
+    values = min(classes, 100) if pixels.has_labels() and dtype != torch.bool else 2
     target = noise_like(pixels.target, count).mul_(values).floor_().clamp_max_(values - 1).to(dtype)
     if pixels.ignore_index is not None and can_hold(dtype, pixels.ignore_index):
         target[..., 1::7] = pixels.ignore_index

@@ -30,7 +30,7 @@ class Launch:
         constants = {
             "KIND": pixels.kind,
             "DICE": pixels.dice,
-            "LABELS": pixels.has_labels,
+            "LABELS": pixels.has_labels(),
             "WEIGHS_CHANNELS": weight is not None and weight.shape[1] > 1,
             "IGNORED": float(ignored) if ignored is not None and can_hold(pixels.target.dtype, ignored) else None,
             "CHANNELS": channels,

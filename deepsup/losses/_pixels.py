@@ -47,14 +47,12 @@ class PixelLoss(NamedTuple):
     smoothing: float = 0.0
     is_clean: bool = False
 
-    @property
-    def has_labels(self) -> bool:
+    def has_labels(self) -> bool:  # no property: torch 2.9 can't compile one of a named tuple
         return self.kind == "softmax" and self.target.shape[1] == 1
 
-    @property
     def can_index(self) -> bool:
         """Whether a pixel has one label and one weight."""
-        return self.has_labels and (self.weight is None or self.weight.shape[1] == 1)
+        return self.has_labels() and (self.weight is None or self.weight.shape[1] == 1)
 
     def needs_formula(self) -> bool:
         """Whether the compiler or ``torch.func`` is tracing, or the target itself wants a gradient."""
@@ -67,11 +65,11 @@ class PixelLoss(NamedTuple):
         if self.is_clean:
             return self
         target, weight = drop_uncounted(self.target, self.weight, self.ignore_index, sum_dtype(head))
-        if check is not None and self.has_labels:
+        if check is not None and self.has_labels():
             check.labels(target, head.shape[1])
         elif check is not None and self.kind != "squared":
             check.shares(target)
-        target = target if self.has_labels else target.to(sum_dtype(head))
+        target = target if self.has_labels() else target.to(sum_dtype(head))
         if target is self.target and weight is self.weight:
             return self
         return self._replace(target=target, weight=weight, ignore_index=None, is_clean=True)
@@ -80,7 +78,7 @@ class PixelLoss(NamedTuple):
         """For torch's operations, and heads with this one's channels, dtype and device."""
         clean = self.cleaned(head, check)
         target, weight = clean.target, clean.weight
-        if self.has_labels:
+        if self.has_labels():
             return (_for_labels if self.dice else _for_cross_entropy)(clean, head.shape[1], sum_dtype(head))
         count = counted(target, weight)
         if self.kind == "squared":
@@ -97,7 +95,7 @@ class PixelLoss(NamedTuple):
 def _for_labels(pixels: PixelLoss, classes: int, dtype: torch.dtype) -> Prepared:
     target, weight, class_weight = pixels.target, pixels.weight, pixels.on
     kernel: Kernel
-    if pixels.can_index and (classes > _FEW_CLASSES or not target.is_cpu):
+    if pixels.can_index() and (classes > _FEW_CLASSES or not target.is_cpu):
         labels = target.long()
         share = weight if class_weight is None else times(class_weight.squeeze(1)[labels], weight)
         kernel, volume = IndexedSoftmax(labels, weight, share), class_sums(labels, _weights(pixels, dtype), classes)

@@ -69,7 +69,7 @@ class Reduction(NamedTuple):
     scale: Tensor | None = None
     over_ranks: bool = True
 
-    def __call__(self, sums: Tensor, exchange: Exchange) -> Reduced:
+    def apply(self, sums: Tensor, exchange: Exchange) -> Reduced:
         """``sums`` is ``(B, H, any)``: for each sample and head the kernel's sums, and then the known ones."""
         if self.dice is not None:
             return self._with_dice(self.dice, sums, exchange)

@@ -59,14 +59,14 @@ class Stage:
         reduction, (_, first) = reduction or self.reduction, group[0]
         exchange = Exchange(sharing_ranks(first) if reduction.over_ranks else 1)
         if self._by_formula:
-            reduced = reduction(sums := _stacked([stage.formula(head) for stage, head in group]), exchange)
+            reduced = reduction.apply(sums := _stacked([stage.formula(head) for stage, head in group]), exchange)
             losses = [loss.clone() for loss in reduced.losses]
             return Scored(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
         keep = first.requires_grad and torch.is_grad_enabled()
         group = [(stage, stage.held(head, keep)) for stage, head in group]
         passes = [stage.forward(bare(head.detach()), keep) for stage, head in group]
         sums = _stacked([each.sums for each in passes])
-        reduced = reduction(sums, exchange)
+        reduced = reduction.apply(sums, exchange)
         shared = _Shared(reduction, exchange, sums, reduced.losses.unbind(), reduced.slopes.unsqueeze(3).unbind(1))
         losses = [_Loss.apply(head, passes[index], shared, index) for index, (_, head) in enumerate(group)]
         return Scored(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
@@ -135,7 +135,7 @@ class _Loss(torch.autograd.Function):
 
 def _by_sample(reduction: Reduction, sums: Tensor, index: int) -> Tensor:
     """Each sample is reduced as if it were a head of a batch of one."""
-    return reduction(sums.detach()[None, :, index], Exchange(1)).losses
+    return reduction.apply(sums.detach()[None, :, index], Exchange(1)).losses
 
 
 def _gradient_by_formula(kernel: Kernel, head: Tensor, size: Size, shared: _Shared, index: int, grad: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ def _gradient_by_formula(kernel: Kernel, head: Tensor, size: Size, shared: _Shar
         head = head.to(sum_dtype(head))
         own = _stacked([_formula(kernel, bare(head), size)])
         sums = torch.cat([own, shared.sums[:, index, None, own.shape[2] :]], 2)
-        loss = shared.reduction(sums, exchange).losses[0]
+        loss = shared.reduction.apply(sums, exchange).losses[0]
     return torch.autograd.grad(loss, head, grad, create_graph=again)[0]
 
 
