@@ -157,6 +157,14 @@ def add_forward_hook(module: nn.Module, name: str, hook: Callable[..., Any]) -> 
     return remove
 
 
+def never_traced_first(function: Callable[..., Any]) -> None:
+    """An older torch's strict export takes the first Python function that it meets for the model's ``forward``."""
+    if torch.__version__ < "2.14":
+        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
 def metadata_assertion() -> Any:
     """The operator with which ``torch.export`` guards a cast. It keeps dead code alive."""
     return torch.ops.aten._assert_tensor_metadata.default

@@ -73,6 +73,7 @@ def test_where_code_runs():
     assert not any([of_torch.in_function_forward(), of_torch.in_func_transform(), of_torch.running_backward()])
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel lengths")
 def test_modules_and_optimizers():
     layer = nn.Conv1d(1, 1, 4, padding="same", bias=False)
     assert (of_torch.padding_of(layer), of_torch.parameter_slots(layer)) == ([1, 2], {"weight", "bias"})
@@ -93,7 +94,8 @@ def test_modules_and_optimizers():
 
 def in_a_process_group():
     ddp = nn.parallel.DistributedDataParallel(nn.Linear(1, 1), static_graph=True)
-    with of_torch.hidden_from_ddp(nodes_below(ddp(torch.ones(1)).grad_fn)):
+    output = ddp(torch.ones(1))
+    with of_torch.hidden_from_ddp(nodes_below(output.grad_fn)):
         inside = ddp._static_graph_delay_allreduce_enqueued
     timeout = of_torch.timeout_of(dist.new_group(timeout=timedelta(hours=2)))
     return inside, ddp._static_graph_delay_allreduce_enqueued, timeout

@@ -22,7 +22,7 @@ class TokenPool(NamedTuple):
     axis: int
     pool: str | None
 
-    def __call__(self, x: Tensor, call: Call, mask: Any) -> Tensor:
+    def read(self, x: Tensor, call: Call, mask: Any) -> Tensor:
         fits = isinstance(mask, Tensor) and mask.shape == (x.shape[0], x.shape[self.axis]) and self.pool is not None
         if isinstance(mask, Tensor) and not fits and not torch.compiler.is_compiling() and not mask.all():
             why = (
@@ -51,7 +51,7 @@ class TokenGrid(NamedTuple):
     others: int
     image: tuple[int, ...] | None
 
-    def __call__(self, x: Tensor, call: Call, mask: Any) -> Tensor:
+    def read(self, x: Tensor, call: Call, mask: Any) -> Tensor:
         tokens, sizes = x.shape[self.axis] - self.others, [list(self.grid.size)]
         if self.image is not None and (image := image_size(call, len(self.image))) is not None:
             strides = strides_of(self.image, self.grid.size)

@@ -98,7 +98,7 @@ class WithSideHeads(nn.Module):
         outputs = {"main": output}
         for tap, head, reader, x in zip(self._taps, self.heads.values(), self._readers, features, strict=True):
             if reader is not None:
-                x = reader(x, (inputs, named_inputs), self._mask(tap, reader, inputs, named_inputs))
+                x = reader.read(x, (inputs, named_inputs), self._mask(tap, reader, inputs, named_inputs))
             outputs[tap.name] = _on_its_own_stream(head, x, self._seeds)
         return outputs
 

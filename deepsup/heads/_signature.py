@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .._torch_private import never_traced_first
+
 _WRAPPER = inspect.Parameter("_wrapper", inspect.Parameter.POSITIONAL_ONLY)
 _LABELS = inspect.Parameter("labels", inspect.Parameter.KEYWORD_ONLY, default=None)
 
@@ -38,3 +40,6 @@ class ShowsSignature:
         parameters = inspect.signature(wrapper.model.forward).parameters.values()
         forward.__signature__ = inspect.Signature([_WRAPPER, *parameters])  # type: ignore[attr-defined]
         return MethodType(forward, wrapper)
+
+
+never_traced_first(ShowsSignature.__get__)

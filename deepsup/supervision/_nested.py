@@ -23,7 +23,7 @@ def is_listed(value: Any) -> bool:
 
 def items_of(value: Any) -> list[tuple[Any, Any]] | None:
     """A container's ``(key, item)`` pairs in order, or ``None`` for what is no container."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):  # torch 2.9 can't compile `list | tuple`
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if isinstance(value, Mapping):
         return list(value.items())

@@ -152,11 +152,18 @@ def test_a_network_with_a_dict_keeps_its_names_and_stays_the_main_head():
 
 
 @pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+@pytest.mark.parametrize("training", [False, True])
+def test_it_exports_strictly(training):
+    if training and torch.__version__ < "2.14":
+        pytest.skip("an older torch can't trace get_submodule in a strict export")
+    model, x = small().train(training), torch.randn(3, 2, 4)
+    assert_close(torch.export.export(model, (x,), strict=True).module()(x), model(x))
+
+
 def test_it_exports_with_the_networks_own_argument_names():
     model, x = small(), torch.randn(3, 2, 4)
     assert inspect.signature(model.forward) == inspect.signature(Small().forward)
-    for strict in (False, True):
-        assert_close(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
+    assert_close(torch.export.export(model, (x,)).module()(x), model(x))
     program = torch.export.export(model, (x,), dynamic_shapes={"x": {0: torch.export.Dim.AUTO}})
     assert_close(program.module()(x[:2]), model(x[:2]))
 

@@ -113,6 +113,7 @@ def test_an_expanded_buffer_and_a_discarded_call_change_nothing():
     assert first_step(run) == pytest.approx(expected_curves(), abs=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
 def test_other_steps_cost_no_backward():
     module, passes = regressor(), []
     module.model.stem.register_full_backward_pre_hook(lambda *_: passes.append(module.global_step))
