@@ -122,7 +122,8 @@ class WithSideHeads(nn.Module):
         return (feature.detach() if self._detach else feature).clone()
 
     def _mask(self, tap: Tap, reader: Any, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        given = dict(zip(self._parameter_names, inputs, strict=False)) | named
+        # Not by zip: torch 2.9 can't compile one of unequal lengths.
+        given = {name: inputs[index] for index, name in enumerate(self._parameter_names[: len(inputs)])} | named
         if inputs and isinstance(inputs[0], Mapping):
             given = {**inputs[0], **given}
         is_decoder = "decoder_attention_mask" in self._parameter_names and "decoder" in tap.module.split(".")

@@ -160,7 +160,8 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
     has_own = folder.is_dir() and any(entry.name.lower().endswith(kinds[0]) for entry in entries(folder))
     parts = places.images.relative_to(folder).parts  # a pattern such as */images/*.png spans the splits by itself
     named = {each.name: split_in(each.name) for each in folders_in(folder)}  # such as val2017/ beside train/
-    labelled = {split for name, split in named.items() if split != "test" or (_base(places.labels) / name).is_dir()}
+    lacking = {name for name in named if theirs and not (_base(places.labels) / name).is_dir()}
+    labelled = {split for name, split in named.items() if split != "test" or name not in lacking}
     if has_own or labelled - {None, *ours} or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
         return {"train": places}
 

@@ -154,6 +154,8 @@ class _InOrder(_StandIn):
             forwards, drawn_anew = self._trial(samples), self._trial(samples)
             random.restore()
             columns = list(zip(forwards, self._trial(samples[::-1]), drawn_anew, strict=False))
+            random.restore()
+            last_replaced = self._trial([*samples[:-1], samples[0]])
         finally:
             random.restore()
         found = [(_equal(a, b[::-1]), _equal(a, b)) for a, b, _ in columns]
@@ -161,9 +163,13 @@ class _InOrder(_StandIn):
             kind == (False, True) and _equal(a, anew) and any(row.numel() > 1 for row in tensors_in(a))
             for kind, (a, _, anew) in zip(found, columns, strict=True)
         )
+        is_mixed = any(  # mixing each sample with its mirror image in the batch follows a reversal too
+            follows and _has_other_values(a[0], b[0])
+            for (follows, _), a, b in zip(found, forwards, last_replaced, strict=False)
+        )
         self._is_proven |= (True, False) in found
         may_show_later = self._is_proven or self._tried < _TRIALS or set(found) == {(True, True)}
-        return not is_sorted and any(follows for follows, _ in found) and may_show_later
+        return not (is_sorted or is_mixed) and any(follows for follows, _ in found) and may_show_later
 
     def _trial(self, samples: list[Any]) -> list[list[Any]]:
         return _columns(self._inner(copy.deepcopy(samples)), len(samples))
@@ -175,6 +181,12 @@ def _columns(batch: Any, count: int) -> list[list[Any]]:
         return [list(batch)] if batch.shape[:1] == (count,) else []
     inner = [column for _, item in items_of(batch) or () for column in _columns(item, count)]
     return [*inner, list(batch)] if is_listed(batch) and len(batch) == count and tensors_in(batch) else inner
+
+
+def _has_other_values(ours: Any, theirs: Any) -> bool:
+    """Rows that were padded to other lengths tell nothing."""
+    shapes = [[each.shape for each in tensors_in(row)] for row in (ours, theirs)]
+    return shapes[0] == shapes[1] and not _equal([ours], [theirs])
 
 
 def _equal(ours: list[Any], theirs: list[Any]) -> bool:

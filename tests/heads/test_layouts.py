@@ -124,6 +124,7 @@ def test_a_mask_is_found_among_positional_arguments_and_compiles():
     expected = model.heads["on_embed"][-1](torch.stack([model.model.embed.weight[1:3].mean(0), torch.zeros(4)]))
     for twin in (model, torch.compile(model, backend="eager", fullgraph=True)):
         assert_close(twin(*inputs)["embed"], expected)
+        assert_close(twin(inputs[0], attention_mask=inputs[1])["embed"], expected)
 
 
 def test_a_decoders_tap_takes_the_decoders_mask():

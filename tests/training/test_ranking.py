@@ -230,6 +230,16 @@ def test_a_collate_function_may_draw_for_the_whole_batch():
     assert_close(scores_of(ranked(module, DataLoader(DATA, 2, collate_fn=flipped), max_epochs=2)), one_by_one(module))
 
 
+@pytest.mark.parametrize(("size", "partners"), [(4, lambda x: x.flip(0)), (2, lambda x: x.roll(1, 0))])
+def test_mixup_is_refused_where_a_reversed_batch_has_the_same_pairs(size, partners):
+    def mixed(samples):
+        share = torch.rand(())
+        return [each.lerp(partners(each), share) for each in default_collate(samples)]
+
+    with pytest.raises(SupervisionError, match="sorts, mixes or drops"):
+        ranked(module_of(), DataLoader(DATA, size, collate_fn=mixed))
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(DATA)

@@ -193,14 +193,14 @@ def _refuse_smoothed(path: Path, mask: Mask, values: Tensor) -> None:
     flat, every = (each.bincount(minlength=len(values)) for each in (here[is_flat], here.flatten()))
     is_thin, is_area = flat < 0.2 * every, flat > 0.5 * every
     is_blend = is_thin[here] | is_thin[below] | is_thin[beside]
-    if is_area.sum() == 1 and is_thin.sum() > _MOST_LINES:  # vessels or cracks, which form no areas themselves
-        is_area[[0, -1]] = True
-    if is_thin.sum() > 2 and is_area.sum() > 1 and is_blend[~is_flat].float().mean() > 0.7:
+    are_lines = is_area.sum() == 1 and is_thin.sum() > _MOST_LINES  # vessels or cracks, which form no areas themselves
+    if is_thin.sum() > 2 and (are_lines or is_area.sum() > 1) and is_blend[~is_flat].float().mean() > 0.7:
         areas = [list(unpacked(value)) if mask.is_colour else value for value in values[is_area].tolist()]
+        listed = f"'data.label_values={str(areas).replace(' ', '')}' data.ignore_index=255"
+        other = "threshold them" if are_lines else f"list all classes and ignore the rest, as in {listed}"
         raise ValueError(
             f"{path} has {int(is_thin.sum())} values that lie only along outlines, as from resizing. Export the labels "
-            "without smoothing, or list all classes and ignore the rest, as in "
-            f"'data.label_values={str(areas).replace(' ', '')}' data.ignore_index=255."
+            f"without smoothing, or {other}."
         )
 
 

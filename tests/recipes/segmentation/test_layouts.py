@@ -217,6 +217,11 @@ def test_several_lists_for_one_split_are_refused(tmp_path, names):
         SegmentationData(tmp_path, patch_size=(8, 8)).setup("fit")
 
 
+def test_a_folder_of_test_images_finds_its_labels_in_one_flat_folder(tmp_path):
+    cases_in(tmp_path, "images/{}/{}.png", "masks/{1}.png", ["train", "train", "val", "test_set", "test_set"])
+    assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).test_dataloader()) == [3, 4]
+
+
 def test_a_folder_of_test_images_without_labels_is_left_out_by_any_name(tmp_path, caplog):
     cases_in(tmp_path, "images/{}/{}.png", "masks/{}/{}.png", ["train", "train", "val"])
     save(tmp_path / "images/test_unlabeled/a.png", classes(0))
@@ -326,7 +331,7 @@ def test_smoothing_is_found_on_lines_too_thin_to_be_areas(tmp_path):
     line = (abs(rows - 0.37 * columns - 30) < 2).astype(np.uint8) * 255
     for folder in ("images", "labels"):
         save(tmp_path / folder / "a.png", np.asarray(Image.fromarray(line).resize((96, 96), Image.Resampling.BILINEAR)))
-    with pytest.raises(ValueError, match=r"only along outlines.*label_values=\[0,255\]"):
+    with pytest.raises(ValueError, match=r"only along outlines.*or threshold them.$"):
         SegmentationData(val_root=tmp_path, patch_size=(8, 8)).setup("validate")
 
 
