@@ -13,6 +13,7 @@ from deepsup.recipes._files import (
     files_below,
     find_files,
     folders_in,
+    of_kind,
     read_text,
     say_left_out,
     split_of,
@@ -20,7 +21,7 @@ from deepsup.recipes._files import (
     tell,
     warn,
 )
-from deepsup.recipes._pairing import Kinds, Pair, pair_files
+from deepsup.recipes._pairing import Kinds, Pair, pair_files, say_unused
 from deepsup.recipes._split_names import by_folder_names, list_of_each_split, split_in
 
 _FIRST_CHOICES = (("images", "labels"), ("imagestr", "labelstr"), ("images", "groundtruth"))
@@ -94,7 +95,14 @@ def _read(
     read = list(places.values())
     if (test := places.get("test")) is not None and not _has_labels(test):
         say_left_out(find_files(places.pop("test").images)[1], "the test split has no labels.")
-    return {split: _paired(_narrowed(each), kinds) for split, each in places.items()}, read
+    narrowed = {split: _narrowed(each) for split, each in places.items()}
+    shared, *others = (each.labels for each in narrowed.values())
+    is_shared = set(others) == {shared}
+    splits = {split: _paired(each, kinds, is_shared=is_shared) for split, each in narrowed.items()}
+    if is_shared:
+        used = {pair.labels for pairs in splits.values() for pair in pairs}
+        say_unused(set(of_kind(find_files(shared)[1], kinds[1], shared)) - used)
+    return splits, read
 
 
 def _unread(folder: Path, known: set[Path], kinds: Kinds) -> Iterator[Path]:
@@ -108,8 +116,8 @@ def _unread(folder: Path, known: set[Path], kinds: Kinds) -> Iterator[Path]:
                 yield from [inner] * any(file.name.lower().endswith(kinds[0] + kinds[1]) for file in files)
 
 
-def _paired(places: _Places, kinds: Kinds, *, is_partial: bool = False) -> list[Pair]:
-    pairs = pair_files(*places, kinds, is_partial=is_partial)
+def _paired(places: _Places, kinds: Kinds, *, is_partial: bool = False, is_shared: bool = False) -> list[Pair]:
+    pairs = pair_files(*places, kinds, is_partial=is_partial, is_shared=is_shared)
     tell(f"Paired {len(pairs):,} cases, such as {' + '.join(map(str, pairs[0].images))} with {pairs[0].labels}.")
     return pairs
 
@@ -160,8 +168,7 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
     has_own = folder.is_dir() and any(entry.name.lower().endswith(kinds[0]) for entry in entries(folder))
     parts = places.images.relative_to(folder).parts  # a pattern such as */images/*.png spans the splits by itself
     named = {each.name: split_in(each.name) for each in folders_in(folder)}  # such as val2017/ beside train/
-    lacking = {name for name in named if theirs and not (_base(places.labels) / name).is_dir()}
-    labelled = {split for name, split in named.items() if split != "test" or name not in lacking}
+    labelled = {split for name, split in named.items() if split != "test" or _is_labelled(folder / name, places.labels)}
     if has_own or labelled - {None, *ours} or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
         return {"train": places}
 
@@ -174,6 +181,16 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
         else _Places(within(places.images, inner), _base(places.labels) / inner.name if theirs else places.labels)
         for split, inner in ours.items()
     }
+
+
+def _is_labelled(folder: Path, labels: Path) -> bool:
+    """By a folder of its name among the labels, or else by its first image's name, give or take a suffix."""
+    if (_base(labels) / folder.name).is_dir():
+        return True
+    first = next((stem_of(file) for file in files_below(folder)), None)
+    if first is None or _split_folders(_base(labels)) or not _base(labels).is_dir():
+        return False
+    return any(stem.startswith(first) or first.startswith(stem) for stem in map(stem_of, files_below(_base(labels))))
 
 
 def _has_labels(test: _Places) -> bool:

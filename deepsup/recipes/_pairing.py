@@ -52,11 +52,14 @@ class _Side(NamedTuple):
         return named
 
 
-def pair_files(images: Path, labels: Path, kinds: Kinds, *, is_partial: bool = False) -> list[Pair]:
+def pair_files(
+    images: Path, labels: Path, kinds: Kinds, *, is_partial: bool = False, is_shared: bool = False
+) -> list[Pair]:
     """The cases in sorted order. Each place is a folder or a pattern, and the two may be the same.
 
     Args:
         is_partial: An image without labels is left out, and no fault.
+        is_shared: The labels serve other images too, so the caller says which are unused.
     """
     (image_folder, all_images), (label_folder, all_labels) = find_files(images), find_files(labels)
     _check_kind(images, all_images, kinds[0])
@@ -72,10 +75,15 @@ def pair_files(images: Path, labels: Path, kinds: Kinds, *, is_partial: bool = F
     below = {file for side in sides for file in side.files if is_top and file.parent != side.folder}
     say_left_out(below, f"the top level has cases of its own. To take sub-folders too, set data.images='{images}/**'.")
     say_left_out(set(ours) - used - below, "they have no labels.")
-    if unused := [file for file in theirs if file not in used and file not in below]:
-        warnings.warn(f"Label files without an image are unused: {len(unused)}, first {unused[0]}.", stacklevel=2)
+    if not is_shared:
+        say_unused(set(theirs) - used - below)
     say_left_out({*all_images, *all_labels} - {*ours, *theirs}, "they are of another kind.")
     return pairs
+
+
+def say_unused(labels: set[Path]) -> None:
+    if labels:
+        warnings.warn(f"Label files without an image are unused: {len(labels)}, first {min(labels)}.", stacklevel=2)
 
 
 def by_case(files: Iterable[Path]) -> dict[Path, tuple[Path, ...]]:

@@ -16,6 +16,7 @@ from ..supervision._nested import is_listed, items_of, tensors_in
 from ._packages import is_a
 
 _TRIALS = 8  # batches on which a collate function is tried
+_Place = tuple[Any, ...]  # the keys that lead to a part of a batch
 
 
 class Indexed(DataLoader[Any]):
@@ -153,34 +154,47 @@ class _InOrder(_StandIn):
         try:
             forwards, drawn_anew = self._trial(samples), self._trial(samples)
             random.restore()
-            columns = list(zip(forwards, self._trial(samples[::-1]), drawn_anew, strict=False))
+            backwards = self._trial(samples[::-1])
             random.restore()
             last_replaced = self._trial([*samples[:-1], samples[0]])
         finally:
             random.restore()
-        found = [(_equal(a, b[::-1]), _equal(a, b)) for a, b, _ in columns]
+        found: dict[_Place, tuple[bool, bool]] = {}
+        for place, rows in forwards.items():
+            is_in_a_sample = any(follows and place[: len(outer)] == outer for outer, (follows, _) in found.items())
+            if place in backwards and not is_in_a_sample:
+                follows, after = _equal(rows, backwards[place][::-1]), last_replaced.get(place, rows)
+                # Mixing with the reversed batch follows a reversal too. It changes the last sample's partner alone,
+                # whereas a statistic of the batch changes every row.
+                is_moved = _has_other_values(rows[0], after[0])
+                if follows and is_moved and len(rows) > 2 and _equal(rows[1:-1], after[1:-1]):
+                    return False
+                found[place] = follows and not is_moved, _equal(rows, backwards[place])
         is_sorted = any(  # and neither noise, nor a mere count of the rows
-            kind == (False, True) and _equal(a, anew) and any(row.numel() > 1 for row in tensors_in(a))
-            for kind, (a, _, anew) in zip(found, columns, strict=True)
+            found.get(place) == (False, True)
+            and _equal(rows, drawn_anew.get(place, []))
+            and any(row.numel() > 1 for row in tensors_in(rows))
+            for place, rows in forwards.items()
         )
-        is_mixed = any(  # mixing each sample with its mirror image in the batch follows a reversal too
-            follows and _has_other_values(a[0], b[0])
-            for (follows, _), a, b in zip(found, forwards, last_replaced, strict=False)
-        )
-        self._is_proven |= (True, False) in found
-        may_show_later = self._is_proven or self._tried < _TRIALS or set(found) == {(True, True)}
-        return not (is_sorted or is_mixed) and any(follows for follows, _ in found) and may_show_later
+        kinds = set(found.values())
+        self._is_proven |= (True, False) in kinds
+        may_show_later = self._is_proven or self._tried < _TRIALS or kinds == {(True, True)}
+        return not is_sorted and any(follows for follows, _ in kinds) and may_show_later
 
-    def _trial(self, samples: list[Any]) -> list[list[Any]]:
-        return _columns(self._inner(copy.deepcopy(samples)), len(samples))
+    def _trial(self, samples: list[Any]) -> dict[_Place, list[Any]]:
+        return dict(_columns(self._inner(copy.deepcopy(samples)), len(samples)))
 
 
-def _columns(batch: Any, count: int) -> list[list[Any]]:
-    """Each tensor and list in a batch that has an item for each sample."""
+def _columns(batch: Any, count: int, place: _Place = ()) -> Iterator[tuple[_Place, list[Any]]]:
+    """Each tensor and list in a batch that has an item for each sample, the outer ones first."""
     if isinstance(batch, Tensor):
-        return [list(batch)] if batch.shape[:1] == (count,) else []
-    inner = [column for _, item in items_of(batch) or () for column in _columns(item, count)]
-    return [*inner, list(batch)] if is_listed(batch) and len(batch) == count and tensors_in(batch) else inner
+        if batch.shape[:1] == (count,):
+            yield place, list(batch)
+        return
+    if is_listed(batch) and len(batch) == count and tensors_in(batch):
+        yield place, list(batch)
+    for key, item in items_of(batch) or ():
+        yield from _columns(item, count, (*place, key))
 
 
 def _has_other_values(ours: Any, theirs: Any) -> bool:

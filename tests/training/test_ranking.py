@@ -240,6 +240,34 @@ def test_mixup_is_refused_where_a_reversed_batch_has_the_same_pairs(size, partne
         ranked(module_of(), DataLoader(DATA, size, collate_fn=mixed))
 
 
+def test_mixup_of_the_images_alone_is_refused():
+    def mixed(samples):
+        images, labels = default_collate(samples)
+        return images.lerp(images.flip(0), 0.3), labels
+
+    with pytest.raises(SupervisionError, match="sorts, mixes or drops"):
+        ranked(module_of(), DataLoader(DATA, 4, collate_fn=mixed))
+
+
+def detection(samples):
+    sums = [image.sum() for image, _ in samples]
+    return tuple(each.expand(3, 2, 2) for each in sums), tuple({"boxes": torch.ones(2, 4)} for _ in sums)
+
+
+def scaled(samples):
+    images, labels = default_collate(samples)
+    return images / images.max(), labels
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("collate", [detection, scaled])
+def test_a_samples_own_axes_and_a_batchs_statistics_are_no_reordering(collate, size):
+    module = module_of()
+    module.on_before_batch_transfer = lambda *_: (IMAGES[:size], LABELS[:size])
+    data = Subset(DATA, range(COUNT // size * size))
+    assert len(scores_of(ranked(module, DataLoader(data, size, collate_fn=collate)))) == len(data)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(DATA)

@@ -217,13 +217,21 @@ def test_several_lists_for_one_split_are_refused(tmp_path, names):
         SegmentationData(tmp_path, patch_size=(8, 8)).setup("fit")
 
 
+def test_splits_that_share_a_folder_of_labels_name_only_those_that_none_uses(tmp_path):
+    cases_in(tmp_path, "images/{}/{}.png", "masks/{1}.png", ["train", "train", "val"])
+    save(tmp_path / "masks/stray.png", classes(0))
+    with pytest.warns(UserWarning, match="unused: 1, first .*stray.png"):
+        assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).val_dataloader()) == [2]
+
+
 def test_a_folder_of_test_images_finds_its_labels_in_one_flat_folder(tmp_path):
     cases_in(tmp_path, "images/{}/{}.png", "masks/{1}.png", ["train", "train", "val", "test_set", "test_set"])
     assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).test_dataloader()) == [3, 4]
 
 
-def test_a_folder_of_test_images_without_labels_is_left_out_by_any_name(tmp_path, caplog):
-    cases_in(tmp_path, "images/{}/{}.png", "masks/{}/{}.png", ["train", "train", "val"])
+@pytest.mark.parametrize("masks", ["masks/{}/{}.png", "masks/{1}.png"])
+def test_a_folder_of_test_images_without_labels_is_left_out_by_any_name(tmp_path, caplog, masks):
+    cases_in(tmp_path, "images/{}/{}.png", masks, ["train", "train", "val"])
     save(tmp_path / "images/test_unlabeled/a.png", classes(0))
     assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).val_dataloader()) == [2]
     assert "test_unlabeled" in caplog.text
