@@ -167,9 +167,12 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
     (ours, theirs), folder = (_split_folders(_base(place)) for place in places), _base(places.images)
     has_own = folder.is_dir() and any(entry.name.lower().endswith(kinds[0]) for entry in entries(folder))
     parts = places.images.relative_to(folder).parts  # a pattern such as */images/*.png spans the splits by itself
-    named = {each.name: split_in(each.name) for each in folders_in(folder)}  # such as val2017/ beside train/
-    labelled = {split for name, split in named.items() if split != "test" or _is_labelled(folder / name, places.labels)}
-    if has_own or labelled - {None, *ours} or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
+    has_more = any(  # such as val2017/ beside train/
+        split != "test" or _is_labelled(each, _base(places.labels))
+        for each in folders_in(folder)
+        if (split := split_in(each.name)) not in (None, *ours)
+    )
+    if has_own or has_more or not ours.keys() - {"test"} or (len(parts) > 1 and parts[0] != "**"):
         return {"train": places}
 
     def within(place: Path, inner: Path) -> Path:
@@ -185,12 +188,12 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
 
 def _is_labelled(folder: Path, labels: Path) -> bool:
     """By a folder of its name among the labels, or else by its first image's name, give or take a suffix."""
-    if (_base(labels) / folder.name).is_dir():
+    if (labels / folder.name).is_dir():
         return True
     first = next((stem_of(file) for file in files_below(folder)), None)
-    if first is None or _split_folders(_base(labels)) or not _base(labels).is_dir():
+    if first is None or _split_folders(labels) or not labels.is_dir():
         return False
-    return any(stem.startswith(first) or first.startswith(stem) for stem in map(stem_of, files_below(_base(labels))))
+    return any(stem.startswith(first) or first.startswith(stem) for stem in map(stem_of, files_below(labels)))
 
 
 def _has_labels(test: _Places) -> bool:

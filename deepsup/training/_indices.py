@@ -162,24 +162,24 @@ class _InOrder(_StandIn):
         found: dict[_Place, tuple[bool, bool]] = {}
         for place, rows in forwards.items():
             is_in_a_sample = any(follows and place[: len(outer)] == outer for outer, (follows, _) in found.items())
-            if place in backwards and not is_in_a_sample:
-                follows, after = _equal(rows, backwards[place][::-1]), last_replaced.get(place, rows)
+            if is_in_a_sample or place not in backwards:
+                continue
+            follows, stays = _equal(rows, backwards[place][::-1]), _equal(rows, backwards[place])
+            after = last_replaced.get(place, rows)
+            if follows and _has_other_values(rows[0], after[0]):
                 # Mixing with the reversed batch follows a reversal too. It changes the last sample's partner alone,
-                # whereas a statistic of the batch changes every row.
-                is_moved = _has_other_values(rows[0], after[0])
-                if follows and is_moved and len(rows) > 2 and _equal(rows[1:-1], after[1:-1]):
+                # whereas a statistic of the batch changes every row, and merely proves nothing.
+                if len(rows) > 2 and _equal(rows[1:-1], after[1:-1]):
                     return False
-                found[place] = follows and not is_moved, _equal(rows, backwards[place])
-        is_sorted = any(  # and neither noise, nor a mere count of the rows
-            found.get(place) == (False, True)
-            and _equal(rows, drawn_anew.get(place, []))
-            and any(row.numel() > 1 for row in tensors_in(rows))
-            for place, rows in forwards.items()
-        )
+                follows = False
+            is_fixed = stays and not follows and _equal(rows, drawn_anew.get(place, []))  # so it is no noise
+            if is_fixed and any(row.numel() > 1 for row in tensors_in(rows)):
+                return False  # sorted, and no mere count of the rows
+            found[place] = follows, stays
         kinds = set(found.values())
         self._is_proven |= (True, False) in kinds
         may_show_later = self._is_proven or self._tried < _TRIALS or kinds == {(True, True)}
-        return not is_sorted and any(follows for follows, _ in kinds) and may_show_later
+        return any(follows for follows, _ in kinds) and may_show_later
 
     def _trial(self, samples: list[Any]) -> dict[_Place, list[Any]]:
         return dict(_columns(self._inner(copy.deepcopy(samples)), len(samples)))
