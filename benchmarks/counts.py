@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from .measure import OURS, Bench, ratio, table
 from .work import dice
 
-_FUSED, _START = "deepsup.losses._fused", "deepsup.losses._launch._start"
+_FUSED, _START = "deepsup.losses._kernels._fused", "deepsup.losses._kernels._launch._start"
 _FREE = ("empty", "empty_like", "empty_strided", "new_empty", "detach", "_unsafe_view")
 
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from .checking._check import check
 from .checking._report import Problem, Report
-from .gradients._head_gradients import head_gradients
-from .gradients._sample_gradients import SampleGradients
-from .heads._early_exit import EarlyExit
-from .heads._list_taps import list_taps
-from .heads._side_heads import WithSideHeads
+from .gradients.per_head._head_gradients import head_gradients
+from .gradients.per_sample._sample_gradients import SampleGradients
+from .heads.exits._early_exit import EarlyExit
+from .heads.side_heads._list_taps import list_taps
+from .heads.side_heads._side_heads import WithSideHeads
 from .supervision._criterion import DeepSupervisionLoss
 from .supervision._engine import Breakdown
 from .supervision._errors import SupervisionError, SupervisionWarning
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         SideOutputImages,
     )
     from .cli._restore import load
-    from .training._ranking import RankedSample
+    from .training.ranking._ranking import RankedSample
 
 __all__ = [
     "Anneal",
@@ -59,7 +59,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Load Lightning only when something built on it is asked for."""
     if name in __all__:
-        homes = {"load": "deepsup.cli._restore", "RankedSample": "deepsup.training._ranking"}
+        homes = {"load": "deepsup.cli._restore", "RankedSample": "deepsup.training.ranking._ranking"}
         return getattr(importlib.import_module(homes.get(name, "deepsup._pytorch_lightning")), name)
     raise AttributeError(f"module 'deepsup' has no attribute {name!r}")
 

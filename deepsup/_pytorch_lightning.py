@@ -2,23 +2,23 @@
 
 import pytorch_lightning as pl
 
-from .training._gradient_logger import GradientLoggerMixin
-from .training._images import SideOutputImagesMixin
-from .training._keeper import KeeperMixin
 from .training._module import ModuleMixin
-from .training._per_sample import PerSampleBackwardMixin
-from .training._ranking import SampleRankingMixin
+from .training.callbacks._bookkeeping import BookkeepingMixin
+from .training.callbacks._gradient_logger import GradientLoggerMixin
+from .training.callbacks._images import SideOutputImagesMixin
+from .training.callbacks._per_sample import PerSampleBackwardMixin
+from .training.ranking._ranking import SampleRankingMixin
 
 __all__ = ["DeepSupervisionModule", "GradientLogger", "PerSampleBackward", "SampleRanking", "SideOutputImages"]
 
 
-class _Keeper(KeeperMixin, pl.Callback):
+class _Bookkeeping(BookkeepingMixin, pl.Callback):
     pass
 
 
 class DeepSupervisionModule(ModuleMixin, pl.LightningModule):
     __doc__ = ModuleMixin.__doc__
-    _keeper_class = _Keeper
+    _bookkeeping_class = _Bookkeeping
 
 
 class GradientLogger(GradientLoggerMixin, pl.Callback):

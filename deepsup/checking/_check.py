@@ -12,13 +12,13 @@ from .._torch_private import allow_second_backward, function_of
 from ..gradients._graph import GraphNode, leaves_of, nodes_below
 from ..gradients._probing import norm_of
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
-from ..supervision._engine import NO_GRADIENT, Scorer, Step
-from ..supervision._entry import Entry, Score
+from ..supervision._engine import NO_GRADIENT, ScoreFunction, Step
 from ..supervision._errors import SupervisionError, first_line, listing
 from ..supervision._inputs import call
 from ..supervision._nested import map_tensors, tensors_in
 from ..supervision._ranks import this_rank_only
 from ..supervision._traits import loss_name
+from ..supervision.scoring._entry import Entry, HeadLoss
 from . import _functions, _heads, _mismatches
 from ._report import Findings, Report, Row
 
@@ -109,7 +109,7 @@ class _DrySteps:
         ]
         return result.total, weighted
 
-    def _step(self, outputs: Any, targets: Any, scorer: Scorer) -> Step:
+    def _step(self, outputs: Any, targets: Any, scorer: ScoreFunction) -> Step:
         """The criterion's own step, with the scoring in our hands."""
 
         def note(message: str) -> None:
@@ -120,7 +120,7 @@ class _DrySteps:
             self._criterion(outputs, targets)
         return steps[-1]
 
-    def _examine(self, entries: list[Entry]) -> tuple[dict[str, Score], None]:
+    def _examine(self, entries: list[Entry]) -> tuple[dict[str, HeadLoss], None]:
         """Score each entry by itself, so that one fault hides no other."""
         examined = [_heads.examine(entry, self._surrogates, self._findings) for entry in entries]
         self._findings.rows += [row for row, _ in examined]

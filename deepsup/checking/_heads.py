@@ -8,17 +8,17 @@ from torch import Tensor
 
 from .._preserve import RandomState
 from ..losses import ExternalLoss
-from ..supervision._entry import Entry, Score
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._nested import map_tensors, tensors_in
 from ..supervision._rescale import resize
-from ..supervision._targets import mode_for
 from ..supervision._traits import Traits, loss_name
+from ..supervision.scoring._entry import Entry, HeadLoss
+from ..supervision.scoring._targets import mode_for
 from ._differences import Incomparable, disagreement, in_float64
 from ._report import Findings, Row
 
 
-def examine(entry: Entry, surrogates: set[str], findings: Findings) -> tuple[Row, Score | None]:
+def examine(entry: Entry, surrogates: set[str], findings: Findings) -> tuple[Row, HeadLoss | None]:
     """The head's row of the table, and its loss if it has a usable one."""
     row, place = Row(entry.name, describe(entry.node.value), weight=f"{entry.weight:.4g}"), f"Head {entry.name!r}"
     if not entry.weight:

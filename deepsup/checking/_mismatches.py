@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..gradients._graph import nodes_below
-from ..supervision._entry import Entry
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._nested import tensors_in
-from ..supervision._plan import Plan
 from ..supervision._traits import Traits, loss_name
+from ..supervision.planning._plan import Plan
+from ..supervision.scoring._entry import Entry
 from ._report import Findings
 
 # After these, a probability is still one.

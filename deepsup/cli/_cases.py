@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._lightning_private import as_the_loop_would, running_loaders
 from .._spreadsheet import write_csv
 from ..supervision._ranks import from_every_rank
-from ..training._keeper import KeeperMixin
-from ..training._sample_names import sample_name
+from ..training.callbacks._bookkeeping import BookkeepingMixin
+from ..training.ranking._sample_names import sample_name
 from ._report import is_of_a_class, number, say, show_table
 from ._scores import direction_of
 
@@ -35,9 +35,9 @@ class CaseScores(pl.Callback):
         self._dataset = dataset = loader.dataset
         drawn = {int(index) for batch in loader.batch_sampler for index in batch}  # a sampler may make the split
         indices = sorted(set().union(*from_every_rank(drawn)))
-        keeper = next(each for each in trainer.callbacks if isinstance(each, KeeperMixin))
+        bookkeeping = next(each for each in trainer.callbacks if isinstance(each, BookkeepingMixin))
         own = {
-            index: keeper.score_alone(as_the_loop_would(pl_module, loader.collate_fn([dataset[index]]), 0))
+            index: bookkeeping.score_alone(as_the_loop_would(pl_module, loader.collate_fn([dataset[index]]), 0))
             for index in indices[trainer.global_rank :: trainer.world_size]
         }
         self._rows = dict(sorted(item for rank in from_every_rank(own) for item in rank.items()))

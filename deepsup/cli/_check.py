@@ -6,8 +6,8 @@ from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from ..checking._check import check
-from ..heads._list_taps import list_taps
-from ..heads._side_heads import WithSideHeads
+from ..heads.side_heads._list_taps import list_taps
+from ..heads.side_heads._side_heads import WithSideHeads
 from . import _command
 from ._arguments import CommandLine
 from ._build import build_data, build_run, first_batch

@@ -11,8 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 from ..supervision._errors import first_line, listing
 from ..supervision._patterns import as_patterns
 from ..supervision._ranks import from_every_rank
-from ..training._keeper import KeeperMixin
-from ..training._module import Orders, give_orders
+from ..training._module import CommandOptions, set_command_options
+from ..training.callbacks._bookkeeping import BookkeepingMixin
 from . import _command
 from ._arguments import CommandLine
 from ._build import check_facts
@@ -54,10 +54,10 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         raise ValueError(f"{type(data).__name__} has no split {split!r}. It has: {listing(splits)}.")
     if split == "train":
         _validate_on_training(data)
-    orders = Orders(metric_heads=as_patterns(composed.heads, "heads"))
-    give_orders(module, orders)
+    options = CommandOptions(metric_heads=as_patterns(composed.heads, "heads"))
+    set_command_options(module, options)
     module.criterion.side_weight = 1.0  # the table shows unweighted losses, of heads that were switched off too
-    costs, cases = HeadCosts(orders), CaseScores()
+    costs, cases = HeadCosts(options), CaseScores()
     trainer = build_trainer(composed, module, last=[costs, cases] if worst else [costs])
     results = (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
     if trainer.is_global_zero:
@@ -97,7 +97,7 @@ def _validate_on_training(data: Any) -> None:
 
 
 def _report_heads(trainer: Any, costs: HeadCosts, heads: Any) -> list[Table]:
-    tables = next(c for c in trainer.callbacks if isinstance(c, KeeperMixin)).evaluation.by_head
+    tables = next(c for c in trainer.callbacks if isinstance(c, BookkeepingMixin)).evaluation.by_head
     for table in tables:
         if not table:
             raise ValueError(f"heads={heads} matches no head that the network returns in eval mode.")

@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 from torch import nn
 
 from .._extras import require
-from ..heads._side_heads import WithSideHeads
+from ..heads.side_heads._side_heads import WithSideHeads
 from ..training._packages import is_a
 from ._paths import local
 from ._report import say

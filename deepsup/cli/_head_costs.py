@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from .._preserve import RandomState
-from ..heads._costs import Cost, CostTracker
 from ..heads._flops import counting
-from ..heads._thresholds import Answers, choose
+from ..heads.exits._costs import Cost, CostTracker
+from ..heads.exits._thresholds import Answers, choose
 from ..supervision._criterion import engine_of
 from ..supervision._engine import Step
 from ..supervision._errors import first_line
 from ..supervision._nested import tensors_in
-from ..supervision._plan import Plan
 from ..supervision._ranks import from_every_rank
 from ..supervision._tree import Node
-from ..training._module import ModuleMixin, Orders, give_orders
+from ..supervision.planning._plan import Plan
+from ..training._module import CommandOptions, ModuleMixin, set_command_options
 
 MAX_DROPS = (0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 
@@ -77,11 +77,11 @@ class HeadCosts(pl.Callback):
         failure: Why there are none.
     """
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, options: CommandOptions) -> None:
         self.costs: dict[str, Cost] = {}
         self.failure: str | None = None
         self.exits: Exits | None = None
-        self._orders, self._listening = orders, ExitStack()
+        self._command_options, self._listening = options, ExitStack()
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -104,7 +104,7 @@ class HeadCosts(pl.Callback):
             raise _Seen
 
         random = RandomState.now()
-        give_orders(module, self._orders._replace(pick=note, picks_any=True))
+        set_command_options(module, self._command_options._replace(pick=note, picks_any=True))
         try:
             own = copy.deepcopy(batch)  # it is scored next, and split_batch or forward may change it
             with suppress(_Seen), counting() as counter, CostTracker(module, counter) as tracker:
@@ -112,7 +112,7 @@ class HeadCosts(pl.Callback):
         except Exception as error:  # the scores are worth having without the costs
             self.failure = first_line(error)
         finally:
-            give_orders(module, self._orders)
+            set_command_options(module, self._command_options)
             random.restore()
 
     def _note(self, plan: Plan, tracker: CostTracker) -> None:

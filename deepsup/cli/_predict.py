@@ -18,10 +18,10 @@ from ..recipes._files import IMAGE_SUFFIXES, find_files, of_kind, say_left_out, 
 from ..recipes._pairing import by_case
 from ..recipes._pictures import read_image
 from ..supervision._errors import SupervisionError, listing
-from ..supervision._plan import Plan
 from ..supervision._rescale import resize
 from ..supervision._tree import Node, gather
-from ..training._module import Orders, give_orders, heads_of, inferred, trained_inputs
+from ..supervision.planning._plan import Plan
+from ..training._module import CommandOptions, heads_of, inferred, set_command_options, trained_inputs
 from . import _command
 from ._arguments import CommandLine
 from ._config import key_of, typed_overrides
@@ -49,7 +49,7 @@ def predict(composed: DictConfig, line: CommandLine) -> None:
     if not composed.overwrite:
         _refuse_to_replace(destinations, output)
     pick = _Pick(composed.get("head"))
-    give_orders(module, Orders(pick=pick, picks_any=pick.pattern is not None))
+    set_command_options(module, CommandOptions(pick=pick, picks_any=pick.pattern is not None))
     if predict_file is None:
         predict_file = partial(_predict_array, module, pick)
         say("Pictures go in as floats from 0 to 1, arrays as they are. For other preprocessing, write predict_file.")

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from hydra.errors import InstantiationException
 from omegaconf import DictConfig, OmegaConf
 
-from ..heads._side_heads import WithSideHeads
+from ..heads.side_heads._side_heads import WithSideHeads
 from ..supervision._errors import SupervisionError, listing
-from ..supervision._plan import Plan
-from ..supervision._select import one
 from ..supervision._tree import Node
+from ..supervision.planning._plan import Plan
+from ..supervision.planning._select import one
 from ..training._record import read_record
 from . import _checkpoints
 from ._build import build, build_module, unused_groups

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..training._randomness import random_state, set_random_state
+from ..training.callbacks._randomness import random_state, set_random_state
 
 
 class SameSplit:

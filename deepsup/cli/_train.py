@@ -12,7 +12,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from ..supervision._errors import listing
-from ..training._module import Orders, give_orders
+from ..training._module import CommandOptions, set_command_options
 from . import _cluster, _command, _data
 from ._arguments import CommandLine, quoted
 from ._build import build_run, facts_of, unused_groups
@@ -84,7 +84,7 @@ def _record_of(run: Run, data: Any) -> dict[str, Any]:
 
 def _prepare(run: Run, data: Any, module: Any, record: dict[str, Any], *, leads: bool) -> None:
     data.setup = SameSplit(data, record)
-    give_orders(module, Orders(record))
+    set_command_options(module, CommandOptions(record))
     if leads:
         _introduce(run, data, module)
     if run.config.get("compile"):

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ._kernel import by_sample, times
+from ._kernels._pixels import PixelLoss
+from ._kernels._tiles import by_sample, times
 from ._loss import DenseLoss
-from ._pixels import PixelLoss
 from ._reduction import divisor
 from ._stage import Stage
 from ._targets import counted, fit_mask, fit_target

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..supervision._traits import Traits, stand_ins
-from ._pixels import PixelLoss
+from ._kernels._pixels import PixelLoss
 from ._reduction import Reduction
 from ._stage import Stage
 from ._targets import fit_target, sum_dtype

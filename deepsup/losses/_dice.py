@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._traits import Activation
+from ._kernels._pixels import PixelLoss
 from ._loss import DenseLoss
-from ._pixels import PixelLoss
 from ._reduction import Dice, Reduction
 from ._stage import Stage
 from ._targets import fit_mask, fit_target, sum_dtype

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ._kernels._pixels import PixelLoss
 from ._loss import DenseLoss
-from ._pixels import PixelLoss
 from ._stage import Stage
 from ._targets import fit_mask, fit_target
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..supervision._ranks import sum_over_ranks
-from ._kernel import times
+from ._kernels._tiles import times
 
 
 @dataclass

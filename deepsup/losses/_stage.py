@@ -14,10 +14,10 @@ from torch import Tensor
 from .._torch_private import in_func_transform, is_batched_gradient
 from ..supervision._ranks import sharing_ranks
 from ..supervision._rescale import Size, resize
-from ..supervision._traits import Scored
-from . import _fused, _passes
-from ._kernel import Kernel, Sums
-from ._pixels import PixelLoss, Prepared
+from ..supervision._traits import GroupLosses
+from ._kernels import _fused, _passes
+from ._kernels._pixels import PixelLoss, Prepared
+from ._kernels._tiles import Kernel, Sums
 from ._reduction import Exchange, Reduction
 from ._targets import bare, flat, sum_dtype
 from ._values import ValueCheck
@@ -55,13 +55,13 @@ class Stage:
         alone = id(head) if self._by_formula else None  # formulas that were stacked would share a graph
         return head.shape[:2], sum_dtype(head), head.device, head.requires_grad, self._pixels.dice, alone
 
-    def together(self, group: Sequence[tuple["Stage", Tensor]], reduction: Reduction | None = None) -> Scored:
+    def together(self, group: Sequence[tuple["Stage", Tensor]], reduction: Reduction | None = None) -> GroupLosses:
         reduction, (_, first) = reduction or self.reduction, group[0]
         exchange = Exchange(sharing_ranks(first) if reduction.over_ranks else 1)
         if self._by_formula:
             reduced = reduction.apply(sums := _stacked([stage.formula(head) for stage, head in group]), exchange)
             losses = [loss.clone() for loss in reduced.losses]
-            return Scored(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
+            return GroupLosses(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
         keep = first.requires_grad and torch.is_grad_enabled()
         group = [(stage, stage.held(head, keep)) for stage, head in group]
         passes = [stage.forward(bare(head.detach()), keep) for stage, head in group]
@@ -69,7 +69,7 @@ class Stage:
         reduced = reduction.apply(sums, exchange)
         shared = _Shared(reduction, exchange, sums, reduced.losses.unbind(), reduced.slopes.unsqueeze(3).unbind(1))
         losses = [_Loss.apply(head, passes[index], shared, index) for index, (_, head) in enumerate(group)]
-        return Scored(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
+        return GroupLosses(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
 
     def held(self, head: Tensor, keep: bool) -> Tensor:
         """A head to be enlarged is copied: torch's own enlarging lets its owner change it before the backward."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._rescale import can_hold
-from ..supervision._shapes import choose_one
+from ..supervision.scoring._shapes import choose_one
 from ._values import ValueCheck
 
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}

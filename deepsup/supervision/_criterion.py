@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ._combine import Combiner
 from ._engine import Breakdown, Engine, Step
 from ._errors import SupervisionError, describe, listing, refuse_assignment
-from ._layout import Layout
 from ._patterns import as_patterns
 from ._term import OPTIONS, Term, TermSpec, spec_of
 from ._weights import Weight, as_weight
+from .planning._layout import Layout
 
 _READ_ONCE = {*OPTIONS, "main", "loss", "loss_or_terms"}
 

@@ -8,19 +8,19 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ._blueprint import Blueprint, form_of
 from ._combine import Combiner
-from ._entry import Entry, Score, scores_of
 from ._errors import SupervisionError, Warn, WarnOnce
-from ._eval_names import Hints
-from ._eval_plan import make_eval_plan, plan_answer
-from ._layout import Layout
-from ._plan import Plan, Request, make_plan
 from ._ranks import from_every_rank, ranks_agree, world_size
-from ._targets import Targets
 from ._term import TermSpec, spec_of
 from ._tree import Node, walk
 from ._weights import Weight
+from .planning._blueprint import Blueprint, form_of
+from .planning._eval_plan import make_eval_plan, plan_answer
+from .planning._layout import Layout
+from .planning._plan import Plan, Request, make_plan
+from .planning._replay import Hints
+from .scoring._entry import Entry, HeadLoss, scores_of
+from .scoring._targets import Targets
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Step(NamedTuple):
     """One call of a criterion, as callbacks, ``check`` and the commands see it."""
 
     plan: Plan
-    scores: dict[str, Score]
+    scores: dict[str, HeadLoss]
     breakdown: Breakdown
 
     @property
@@ -65,7 +65,7 @@ class Settings(Protocol):
 
 
 Listener = Callable[[Step], None]
-Scorer = Callable[[list[Entry]], tuple[dict[str, Score], Tensor | None]]
+ScoreFunction = Callable[[list[Entry]], tuple[dict[str, HeadLoss], Tensor | None]]
 """Scores a training step's entries in the criterion's place, and may also give their weighted sum."""
 
 NO_GRADIENT = "carries no gradient, so nothing learns from it"
@@ -93,8 +93,8 @@ class Engine:
         self.combiner: Combiner | None = None
         self.warn: Warn = WarnOnce()
         self._listeners: list[Listener] = []
-        self._scorer: Scorer | None = None
-        self._aside_scorer: Scorer | None = None
+        self._scorer: ScoreFunction | None = None
+        self._aside_scorer: ScoreFunction | None = None
         self._hints = Hints()
         self._always_trains = False
         self._blueprint: Blueprint | None = None
@@ -146,7 +146,7 @@ class Engine:
             self._listeners.remove(listener)
 
     @contextmanager
-    def scoring_with(self, scorer: Scorer, aside: Scorer | None = None) -> Iterator[None]:
+    def scoring_with(self, scorer: ScoreFunction, aside: ScoreFunction | None = None) -> Iterator[None]:
         """``aside`` scores alike and keeps nothing, for steps within :meth:`aside`."""
         if self._scorer is not None:
             raise SupervisionError(
@@ -162,7 +162,7 @@ class Engine:
             yield
 
     @contextmanager
-    def aside(self, scorer: Scorer | None = None, warn: Warn | None = None) -> Iterator[list[Step]]:
+    def aside(self, scorer: ScoreFunction | None = None, warn: Warn | None = None) -> Iterator[list[Step]]:
         """Inside, calls are training steps that nobody else hears of. They are collected in the list."""
         steps: list[Step] = []
         with self._set(
@@ -216,7 +216,7 @@ class Engine:
             raise failure
         return plan
 
-    def _reduce(self, plan: Plan, scores: dict[str, Score], total: Tensor | None, like: Tensor) -> Breakdown:
+    def _reduce(self, plan: Plan, scores: dict[str, HeadLoss], total: Tensor | None, like: Tensor) -> Breakdown:
         losses, parts = {}, {}
         weights: dict[str, float | Tensor] = {}
         active, unheard = [], []  # the latter's gradient does not reach the total

@@ -14,7 +14,7 @@ from .._torch_private import calls_forward_alone
 Activation = Literal["sigmoid", "softmax"]
 
 
-class Scored(NamedTuple):
+class GroupLosses(NamedTuple):
     """For each of some heads: its loss, the summand of it that is a mean over counted pixels, and that divisor.
 
     Attributes:
@@ -40,7 +40,7 @@ class Stages(Protocol):
     def group(self, head: Tensor) -> Hashable:
         """Heads of one loss that are equal in this can be scored together."""
 
-    def together(self, group: Sequence[tuple[Any, Tensor]]) -> Scored:
+    def together(self, group: Sequence[tuple[Any, Tensor]]) -> GroupLosses:
         """Score each head by its stages. Each loss has a graph of its own."""
 
 

@@ -11,31 +11,31 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MetricCollection
 
 from .._lightning_private import config_of_lightning_cli, store_for_loading, trainer_of
-from ..heads._side_heads import WithSideHeads
+from ..heads.side_heads._side_heads import WithSideHeads
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion, specs_of
 from ..supervision._engine import Step, steps_inside
 from ..supervision._errors import NotYetKnown, SupervisionError, refuse_assignment, unsaid
-from ..supervision._eval_names import Hints
 from ..supervision._inputs import call, forward_of
-from ..supervision._layout import Layout
 from ..supervision._nested import as_arguments, tensors_in
 from ..supervision._patterns import Patterns, as_patterns
-from ..supervision._plan import Plan
 from ..supervision._tree import Node
+from ..supervision.planning._layout import Layout
+from ..supervision.planning._plan import Plan
+from ..supervision.planning._replay import Hints
 from . import _batches, _record
 from ._eval_heads import EvalHeads
-from ._evaluation import as_in_training
-from ._keeper import KeeperMixin
 from ._loading import PointingToLoad
 from ._optimizers import Schedule, check_factories, make_optimizer, make_scheduler
 from ._packages import ModuleBase, is_a, is_overridden, package_of
-from ._scores import Metrics, Scoring, as_collection
 from ._sharding import shard
+from .callbacks._bookkeeping import BookkeepingMixin
+from .metrics._evaluation import as_in_training
+from .metrics._loader_scores import Metrics, MetricSettings, as_collection
 
 _READ_ONCE = ("optimizer", "scheduler", "scheduler_interval", "metrics", "metric_heads", "metrics_at", "eval_heads")
 
 
-class Orders(NamedTuple):
+class CommandOptions(NamedTuple):
     """What a command asks of a module, beyond its arguments.
 
     Attributes:
@@ -75,10 +75,10 @@ class ModuleMixin(ModuleBase):
             heads come, two calls agree, and the main head is unchanged.
     """
 
-    _keeper_class: ClassVar[type[KeeperMixin]]
+    _bookkeeping_class: ClassVar[type[BookkeepingMixin]]
     _metrics_at: Literal["head", "target"] | None = None
     _cli_config: dict[str, Any] | None = None
-    _orders = Orders()
+    _command_options = CommandOptions()
     _eval_heads = EvalHeads(False)
     if not TYPE_CHECKING:
         load_from_checkpoint = PointingToLoad()
@@ -108,7 +108,7 @@ class ModuleMixin(ModuleBase):
         self._make_scheduler = scheduler
         self._scheduler_interval = scheduler_interval
         self._scheduler: Any = None
-        self._has_keeper = False
+        self._has_bookkeeping = False
         self._metrics = (as_collection(metrics),)  # in a tuple, to stay out of the state dict
         self._metric_heads = as_patterns(() if metric_heads is None else metric_heads, "metric_heads")
         self._metrics_at = metrics_at
@@ -178,28 +178,28 @@ class ModuleMixin(ModuleBase):
         return self._predicted_head(as_arguments(self.split_batch(batch)[0]))
 
     def _predicted_head(self, arguments: tuple[Any, ...], *, whole: bool = False) -> Any:
-        outputs = inferred(self, arguments, all_heads=self._orders.picks_any, whole=whole)
-        return self._orders.pick(heads_of(self, outputs, arguments)).value
+        outputs = inferred(self, arguments, all_heads=self._command_options.picks_any, whole=whole)
+        return self._command_options.pick(heads_of(self, outputs, arguments)).value
 
     def configure_callbacks(self) -> Any:
         trainer: Any = self.trainer
         # First in line, so that every other callback finds the scores logged; returned ones would come last.
-        others = [callback for callback in trainer.callbacks if not isinstance(callback, KeeperMixin)]
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, BookkeepingMixin)]
         # A validation_step of the user's may change the batch, and can only run inside Lightning's loop.
         is_ours = type(self).validation_step is ModuleMixin.validation_step
         score_batch = partial(self._evaluate, "val") if is_ours else None
-        trainer.callbacks = [self._keeper_class(self._scoring_of_stage, score_batch, self._take_schedule), *others]
+        trainer.callbacks = [self._bookkeeping_class(self._scoring_of_stage, score_batch, self._take_schedule), *others]
         # Not a method: its mere presence would keep FSDPStrategy from wrapping the model.
         if is_a(trainer.strategy, "ModelParallelStrategy") and not is_overridden(self, "configure_model"):
             self.configure_model = partial(shard, self)  # type: ignore[method-assign]
-        self._has_keeper = True
+        self._has_bookkeeping = True
         return []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        skipped = self._has_keeper and _record.KEY not in checkpoint  # a weights-only save skips the callbacks
-        if skipped and (keeper := self._keeper()) is not None:
-            keeper.on_save_checkpoint(self.trainer, self, checkpoint)
-        layout, carried = engine_of(self.criterion).layout.to_record(), self._orders.carried
+        skipped = self._has_bookkeeping and _record.KEY not in checkpoint  # a weights-only save skips the callbacks
+        if skipped and (bookkeeping := self._bookkeeping()) is not None:
+            bookkeeping.on_save_checkpoint(self.trainer, self, checkpoint)
+        layout, carried = engine_of(self.criterion).layout.to_record(), self._command_options.carried
         _record.write_record(checkpoint, **layout, inputs=self._inputs, **(carried or {}))
         if self._cli_config is not None and "hyper_parameters" not in checkpoint:
             store_for_loading(checkpoint, self._cli_config)
@@ -213,7 +213,7 @@ class ModuleMixin(ModuleBase):
             engine_of(self.criterion).layout = Layout.from_record(record)
 
     def on_fit_start(self) -> None:
-        self._keeper()
+        self._bookkeeping()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _READ_ONCE:
@@ -222,11 +222,11 @@ class ModuleMixin(ModuleBase):
             engine_of(value).inherit(engine_of(old), specs_of(value), specs_of(old))
         super().__setattr__(name, value)
 
-    def _scoring_of_stage(self, stage: str) -> Scoring:
-        return Scoring(
+    def _scoring_of_stage(self, stage: str) -> MetricSettings:
+        return MetricSettings(
             stage,
             as_collection(self.configure_metrics(stage)),
-            self._metric_heads if self._orders.metric_heads is None else self._orders.metric_heads,
+            self._metric_heads if self._command_options.metric_heads is None else self._command_options.metric_heads,
             self._metrics_at,
             None if type(self).metric_inputs is ModuleMixin.metric_inputs else self.metric_inputs,
             self.on_metrics_computed,
@@ -241,15 +241,15 @@ class ModuleMixin(ModuleBase):
                 return Schedule(config, self._make_scheduler, self._scheduler_interval)
         return None
 
-    def _keeper(self) -> KeeperMixin | None:
+    def _bookkeeping(self) -> BookkeepingMixin | None:
         """``None`` without a Trainer, and while Lightning's Tuner has put the callbacks aside."""
         trainer = trainer_of(self)
-        if trainer is not None and not self._has_keeper:
+        if trainer is not None and not self._has_bookkeeping:
             raise RuntimeError(f"{type(self).__name__}.configure_callbacks must call super().configure_callbacks().")
-        return next((c for c in getattr(trainer, "callbacks", ()) if isinstance(c, KeeperMixin)), None)
+        return next((c for c in getattr(trainer, "callbacks", ()) if isinstance(c, BookkeepingMixin)), None)
 
     def _evaluate(self, stage: str, batch: Any, batch_idx: int, dataloader_idx: int) -> Tensor | None:
-        keeper, trainer = self._keeper(), trainer_of(self)
+        bookkeeping, trainer = self._bookkeeping(), trainer_of(self)
         real = batch if trainer is None else _batches.without_padding(self, batch, batch_idx, dataloader_idx)
         inputs, targets = self.split_batch(batch if real is None else real)
         targets = _batches.only_labels(targets, self.criterion)
@@ -268,10 +268,10 @@ class ModuleMixin(ModuleBase):
             raise
         if not steps:
             raise SupervisionError(f"{type(self.criterion).__name__}.breakdown must call super().breakdown.")
-        if keeper is not None:
+        if bookkeeping is not None:
             plan, scores, _ = next((step for step in steps if step.breakdown.losses is breakdown.losses), steps[-1])
             samples = _batches.count_samples(inputs, [entry.node.value for entry in plan.entries])
-            keeper.evaluation.scores_of(dataloader_idx).add(Step(plan, scores, breakdown), samples, real, targets)
+            bookkeeping.evaluation.scores_of(dataloader_idx).add(Step(plan, scores, breakdown), samples, real, targets)
         return breakdown.total if breakdown.weights else None
 
     def _knowledge(self) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
@@ -331,5 +331,5 @@ def _knowledge(module: ModuleMixin) -> tuple[list[dict[str, Any]] | None, EvalHe
     return module._knowledge()  # noqa: SLF001
 
 
-def give_orders(module: ModuleMixin, orders: Orders) -> None:
-    module._orders = orders  # noqa: SLF001
+def set_command_options(module: ModuleMixin, options: CommandOptions) -> None:
+    module._command_options = options  # noqa: SLF001

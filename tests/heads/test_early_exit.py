@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from deepsup import EarlyExit, SupervisionError, WithSideHeads, gather
-from deepsup.heads._thresholds import Answers, choose
+from deepsup.heads.exits._thresholds import Answers, choose
 
 
 def naive(heads, thresholds):

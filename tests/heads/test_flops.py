@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from deepsup.heads._costs import CostTracker
 from deepsup.heads._flops import counting
+from deepsup.heads.exits._costs import CostTracker
 
 
 def flops_of(function, *inputs):

@@ -15,8 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from deepsup.losses._launch import Launch
-from deepsup.losses._pixels import PixelLoss
+from deepsup.losses._kernels._launch import Launch
+from deepsup.losses._kernels._pixels import PixelLoss
 
 # kind, classes, the head's size, the target's, dtype, channels-last, with all options
 CASES = [

@@ -14,7 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.measure import Bench
 from deepsup import DeepSupervisionLoss, SampleGradients, SupervisionError
-from deepsup.losses import DiceCE, _bands
+from deepsup.losses import DiceCE
+from deepsup.losses._kernels import _bands
 from tests.losses.formulas import (
     SIZES,
     any_problem,

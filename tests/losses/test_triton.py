@@ -17,8 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepsup import DeepSupervisionLoss, SupervisionError
-from deepsup.losses import DiceCE, _fused, _passes
-from deepsup.losses._pixels import PixelLoss
+from deepsup.losses import DiceCE
+from deepsup.losses._kernels import _fused, _passes
+from deepsup.losses._kernels._pixels import PixelLoss
 from tests.losses.formulas import (
     KINDS,
     SIZES,
@@ -37,7 +38,7 @@ from tests.losses.test_enlarged import any_cross_entropy, check_per_sample_norms
 from tests.ranks import on_ranks
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
-from deepsup.losses._launch import Launch  # noqa: E402
+from deepsup.losses._kernels._launch import Launch  # noqa: E402
 from tests.losses.compiling import CASES  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, _kernel
+from deepsup.losses import BalancedBCE, DiceBCE, DiceCE
+from deepsup.losses._kernels import _tiles as _kernel
 from tests.losses.formulas import (
     KINDS,
     any_problem,

@@ -19,7 +19,7 @@ from deepsup import (
     WithSideHeads,
 )
 from deepsup.recipes.segmentation import SegmentationModule
-from deepsup.training import _images
+from deepsup.training.callbacks import _images
 from tests.toys import trainer
 
 

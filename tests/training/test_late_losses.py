@@ -8,7 +8,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.testing import assert_close
 
-from deepsup.training import _curves
+from deepsup.training.callbacks import _curves
 from tests.ranks import on_ranks
 from tests.toys import regressor, trainer, weights_of
 from tests.training.test_ranks import shares

@@ -14,7 +14,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import deepsup
 from deepsup import Anneal, DeepSupervisionLoss, DeepSupervisionModule, SupervisionError
-from deepsup.training import _curves
+from deepsup.training.callbacks import _curves
 from tests.toys import Pyramid, loader, pixels, regressor, trainer, weights_of
 
 

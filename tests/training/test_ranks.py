@@ -18,7 +18,7 @@ from torchmetrics import MeanAbsoluteError
 
 from deepsup import GradientLogger, PerSampleBackward, WithSideHeads
 from deepsup.losses import DiceCE, ExternalLoss
-from deepsup.training import _curves
+from deepsup.training.callbacks import _curves
 from tests.ranks import on_ranks
 from tests.toys import Pyramid, loader, pixels, regressor, trainer, weights_of
 

@@ -22,7 +22,7 @@ from benchmarks.measure import Bench
 from deepsup import DeepSupervisionLoss, SupervisionError, SupervisionWarning, Term, gather
 from deepsup.losses import DiceCE
 from deepsup.recipes.segmentation import SegmentationModule, UNet
-from deepsup.training._module import Orders, give_orders
+from deepsup.training._module import CommandOptions, set_command_options
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
 QUIET |= {"enable_progress_bar": False, "enable_model_summary": False}
@@ -278,7 +278,7 @@ def test_the_head_that_is_asked_for_is_enlarged_to_the_labels(classes, tmp_path)
     Image.fromarray(pixels).save(tmp_path / "in.png")
     layer = partial(F.conv2d, weight=F.normalize(torch.randn(classes, 3, 1, 1)))
     module = windowed(lambda x: [layer(x), layer(pool(x) - 0.5)], (8, 8))
-    give_orders(module, Orders(pick=lambda plan: plan.selection.heads()[1]))
+    set_command_options(module, CommandOptions(pick=lambda plan: plan.selection.heads()[1]))
     logits = module(torch.from_numpy(pixels).movedim(-1, 0)[None] / 255)[1]
     expected = F.interpolate(logits, (22, 30), mode="bilinear")[0].argmax(0)
     np.testing.assert_array_equal(Image.open(module.predict_file(tmp_path / "in.png", tmp_path / "out")), expected)

@@ -1,0 +1,1 @@
+"""Per-sample backward, gradient norms and clipping."""

@@ -1,0 +1,1 @@
+"""Early exits, and what each head costs."""

@@ -1,0 +1,1 @@
+"""Side heads for a network that has none."""

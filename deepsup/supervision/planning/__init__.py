@@ -1,0 +1,1 @@
+"""Which term scores which head, and with what weight."""

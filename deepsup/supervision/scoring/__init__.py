@@ -1,0 +1,1 @@
+"""Each head's target, and its loss."""

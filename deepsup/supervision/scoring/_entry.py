@@ -1,0 +1,269 @@
+"""One term on one head: its target, and its loss."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from ..._torch_private import version_of
+from .._errors import SupervisionError, describe
+from .._nested import is_listed, items_of, map_tensors, split_head, split_target, tensors_in, widen
+from .._ranks import this_rank_only, world_size
+from .._rescale import resize
+from .._term import Term, TermSpec
+from .._traits import GroupLosses, Stages, loss_name
+from .._tree import Node
+from ._shapes import choose_one
+from ._targets import PreparedTarget, Targets
+
+
+class HeadLoss(NamedTuple):
+    """An entry's loss.
+
+    Attributes:
+        parts: What the loss returned for logging.
+        pixel_term: The summand of ``loss`` that is a mean over counted pixels. Our losses give it in eval mode only.
+        pixels: What that mean divided by.
+        by_sample: Gives each sample's own loss, where that costs next to nothing.
+    """
+
+    loss: Tensor
+    parts: Mapping[str, Tensor]
+    pixel_term: Tensor | None = None
+    pixels: Tensor | None = None
+    by_sample: Callable[[], Tensor] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """A line of the breakdown. Its target is made on first use, so that weight 0 costs nothing."""
+
+    name: str
+    node: Node
+    term: Term
+    spec: TermSpec
+    weight: float
+    targets: Targets
+
+    def prepared(self) -> PreparedTarget:
+        try:
+            return self.targets.prepare(self.term, self.spec, self.node)
+        except SupervisionError as error:
+            raise self._named(error) from None
+
+    def pair(self) -> tuple[Any, Any]:
+        """The head and the target as the loss sees them."""
+        prepared = self.prepared()
+        return as_scored(self.node.value, prepared), prepared.target
+
+    def is_teacher(self) -> bool:
+        """Whether its target is made from the network's own outputs."""
+        return bool(self.targets.teachers(self.spec.target))
+
+    def score(self) -> HeadLoss:
+        if not self.spec.per_sample:
+            return self.score_on(self.node.value, self.prepared())
+        with this_rank_only():  # the ranks may have different numbers of samples
+            return mean_of([self.score_on(value, prepared) for value, prepared in self.samples()])
+
+    def samples(self) -> list[tuple[Any, PreparedTarget]]:
+        """Each sample of the head with its own target."""
+        prepared, unlisted = self.prepared(), self.spec.per_sample
+        try:
+            values = split_head(self.node.value)
+            targets = split_target(prepared.target, len(values), unlisted=unlisted)
+            masks = split_target(prepared.mask, len(values), unlisted=unlisted)
+        except SupervisionError as error:
+            raise self._named(error) from None
+        return [(value, prepared.with_only(*rest)) for value, *rest in zip(values, targets, masks, strict=True)]
+
+    def score_on(self, value: Any, prepared: PreparedTarget) -> HeadLoss:
+        """The loss on the head, or on some of its samples."""
+        if (stages := self.stages(value, prepared)) is not None:
+            return self.as_score(stages.together([(stages, value)]), 0, prepared)
+        divisor = prepared.divisor
+        if divisor is None:
+            if prepared.traits.is_torchs or not isinstance(target := prepared.target, Tensor) or target.is_inference():
+                return self._call(self.term.loss, value, prepared)
+            version, score = version_of(target), self._call(self.term.loss, value, prepared)
+            if version_of(target) != version:
+                self.targets.warn(
+                    f"{loss_name(self.term.loss)} changes its target in place, and other heads get the same one. "
+                    "Have the loss work on target.clone()."
+                )
+            return score
+        counts = divisor > 0  # where nothing does, torch's cross-entropy is 0/0
+        if counts.is_cpu and counts:  # on a GPU, looking would cost more than the guard
+            loss = self._call(self.term.loss, value, prepared).loss
+        else:
+            if prepared.traits.class_weight is not None:  # then its gradient is 0/0 too
+                value = torch.where(counts, value, 0)
+            loss = torch.where(counts, self._call(self.term.loss, value, prepared).loss, 0)
+        return HeadLoss(loss, {}, loss, divisor)
+
+    def pixels(self, value: Any, prepared: PreparedTarget) -> Tensor | None:
+        """What the loss's mean over counted pixels divides by, if it is known to have one."""
+        stages = self.stages(value, prepared) if prepared.traits.is_ours else None
+        return prepared.divisor if stages is None else stages.pixels
+
+    def scaled(self, value: Any, prepared: PreparedTarget, scale: Tensor) -> Tensor:
+        """Where :meth:`pixels` knows: the loss, with the pixels' sum times ``scale`` in place of their mean."""
+        if (stages := self.stages(value, prepared)) is not None:
+            return stages.loss(value, scale)
+        return self._call(prepared.traits.reduced_by("sum"), value, prepared).loss * scale
+
+    def anchor(self) -> Tensor:
+        """A zero that depends on the head and its loss, whatever they hold, so that DDP sees their parameters used."""
+        tensors = [*tensors_in(self.node.value), *self.term.parameters()]
+        empty = [tensor[None][:0].sum().real for tensor in tensors if tensor.requires_grad]
+        return torch.stack([widen(zero) for zero in empty]).sum()
+
+    def has_gradient(self) -> bool:
+        value = self.node.value
+        return value.requires_grad if isinstance(value, Tensor) else any(t.requires_grad for t in tensors_in(value))
+
+    def stages(self, value: Any, prepared: PreparedTarget) -> Stages | None:
+        """A loss of ours bound to the target: the term's own, or a stand-in that spares enlarging the head."""
+        size = prepared.enlarge_to
+        if not isinstance(value, Tensor) or not (prepared.traits.is_ours or size not in (None, value.shape[2:])):
+            return None
+        if not prepared.traits.is_ours and _is_traced(value):
+            return None
+        if prepared.stages is None:
+            if size is not None:  # only its shape, dtype and device are read
+                value = value.new_empty(()).expand(*value.shape[:2], *size)
+            try:
+                prepared.stages = prepared.traits.stages(value, prepared.target, prepared.mask)
+            except Exception:
+                with self._explained(value, prepared):
+                    raise
+        return prepared.stages
+
+    def as_score(self, scored: GroupLosses, index: int, prepared: PreparedTarget) -> HeadLoss:
+        loss, by_sample = scored.losses[index], partial(scored.by_sample, index)
+        if not prepared.traits.is_ours:
+            return HeadLoss(loss, {}, None if prepared.divisor is None else loss, prepared.divisor, by_sample)
+        if self.targets.training:
+            return HeadLoss(loss, {}, by_sample=by_sample)
+        return HeadLoss(loss, {}, scored.pixel_terms[index], scored.pixels[index], by_sample)
+
+    def _call(self, loss: Callable[..., Any], value: Any, prepared: PreparedTarget) -> HeadLoss:
+        value = as_scored(value, prepared)
+        try:
+            target, mask = prepared.target, prepared.mask
+            result = loss(value, target) if mask is None else loss(value, target, mask=mask)
+        except Exception:
+            with self._explained(value, prepared):
+                raise
+        parts: Mapping[str, Any] = {}
+        if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+            result, parts = result
+            parts = {str(key): self._scalar(torch.as_tensor(part)).detach() for key, part in parts.items()}
+        return HeadLoss(
+            _beside(value, self._scalar(result)), {key: _beside(value, part) for key, part in parts.items()}
+        )
+
+    @contextmanager
+    def _explained(self, value: Any, prepared: PreparedTarget) -> Iterator[None]:
+        """Raise a loss's error again, with the head's name and the likeliest fix."""
+        try:
+            yield
+        except SupervisionError as error:
+            raise self._named(error) from error.__cause__
+        except (torch.OutOfMemoryError, MemoryError):
+            raise  # batch-size finders look for these types
+        except Exception as error:
+            if type(error).__module__ == "torch.utils.checkpoint":
+                raise  # that is how it ends a recomputation early
+            raise SupervisionError(
+                f"Head {self.name!r}: {loss_name(self.term.loss)} failed on {describe(value)} with the target "
+                f"{describe(prepared.target)}: {type(error).__name__}: {str(error).rstrip('.')}. "
+                + self._likeliest_fix(prepared, error)
+            ) from error
+
+    def _likeliest_fix(self, prepared: PreparedTarget, error: Exception) -> str:
+        if torch.are_deterministic_algorithms_enabled() and "deterministic implementation" in str(error):
+            return (
+                "Torch has no deterministic kernel for this loss on this device. Set deterministic='warn', or use a "
+                "loss of deepsup.losses: DiceCE(dice_weight=0) is the cross-entropy."
+            )
+        fixes, target, traits = [], prepared.target, prepared.traits
+        if traits.takes_labels and isinstance(target, Tensor) and target.dtype != torch.long:
+            fixes.append("Labels must be int64: give target.long(), and resize them by 'nearest' or 'max'.")
+        if not (traits.is_torchs or traits.is_ours or self.targets.came_bare) and self.spec.heads == ("**",):
+            fixes.append("It got one tensor of the output; if it takes the whole output, set heads='.'.")
+        if items_of(target) and self.spec.target is None and not (is_listed(target) and self.spec.per_sample):
+            fixes.append(f"It got all the targets. {choose_one(target)}")
+        usual = "Check the head's channels and the target's shape, dtype and range against what this loss takes."
+        return " ".join([*fixes, usual])
+
+    def _scalar(self, result: Any) -> Tensor:
+        if not isinstance(result, Tensor) or result.numel() != 1:
+            raise SupervisionError(
+                f"Head {self.name!r}: {loss_name(self.term.loss)} must return a scalar tensor, but returned "
+                f"{describe(result)}. Reduce it (reduction='mean'), or wrap a NumPy loss in ExternalLoss."
+            )
+        return widen(result.reshape(()) if result.ndim else result)
+
+    def _named(self, error: SupervisionError) -> SupervisionError:
+        return SupervisionError(f"Head {self.name!r}: {error}")
+
+
+def scores_of(entries: Sequence[Entry]) -> dict[str, HeadLoss]:
+    """Each entry's score. Our losses do the small sums of a term's heads together, and exchange them at once."""
+    scores: dict[str, HeadLoss] = {}
+    groups: dict[Hashable, list[tuple[Entry, PreparedTarget, Stages]]] = defaultdict(list)
+    for entry in entries:
+        if entry.spec.per_sample:
+            scores[entry.name] = entry.score()
+            continue
+        head, prepared = entry.node.value, entry.prepared()
+        stages = entry.stages(head, prepared)
+        # Given targets may differ in their number of samples on some ranks only, which would then group differently.
+        if stages is None or (prepared.mode == "given" and world_size() > 1):
+            scores[entry.name] = entry.score_on(head, prepared)
+        else:
+            groups[entry.spec, stages.group(head)].append((entry, prepared, stages))
+    for group in groups.values():
+        scored = group[0][2].together([(stages, entry.node.value) for entry, _, stages in group])
+        for index, (entry, prepared, _) in enumerate(group):
+            scores[entry.name] = entry.as_score(scored, index, prepared)
+    return scores
+
+
+def _is_traced(head: Tensor) -> bool:
+    """By what can follow torch's own operations alone."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # a tenth of a second that most never need
+
+    is_recorded = bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+    return is_recorded or get_proxy_mode() is not None or unpack_dual(head).tangent is not None
+
+
+def _beside(head: Any, scalar: Tensor) -> Tensor:
+    """A loss's scalar on the head's device. Constants and counts are made on the CPU, whatever the head is on."""
+    like = head if isinstance(head, Tensor) else next(iter(tensors_in(head)), scalar)
+    if like.is_cpu or not scalar.is_cpu:
+        return scalar
+    if scalar.requires_grad:
+        return scalar.to(like.device)
+    return torch.full((), scalar.item(), device=like.device)  # a copy would make the host wait
+
+
+def mean_of(samples: list[HeadLoss]) -> HeadLoss:
+    """The mean of the samples' losses, and of each part over the samples that have it."""
+    keys = dict.fromkeys(key for sample in samples for key in sample.parts)
+    means = {key: torch.stack([s.parts[key].float() for s in samples if key in s.parts]).mean() for key in keys}
+    losses = torch.stack([sample.loss for sample in samples])
+    return HeadLoss(losses.mean(), means, by_sample=losses.detach)
+
+
+def as_scored(value: Any, prepared: PreparedTarget) -> Any:
+    """A head in at least float32, and enlarged if its target says so."""
+    value = map_tensors(widen, value)
+    return value if prepared.enlarge_to is None else resize(value, prepared.enlarge_to, "linear", None)

@@ -1,0 +1,1 @@
+"""The callbacks, and the module's own bookkeeping."""

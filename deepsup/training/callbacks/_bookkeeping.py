@@ -1,0 +1,208 @@
+"""The module's own callback. Its work stays done when a subclass overrides a hook and forgets ``super()``."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._lightning_private import as_the_loop_would, reopen_last_epoch, running_loaders
+from ..._torch_private import local_shard
+from ...supervision._criterion import DeepSupervisionLoss, engine_of
+from ...supervision._engine import Step
+from ...supervision._errors import listing
+from ...supervision._ranks import from_every_rank, this_rank_only
+from .._optimizers import Schedule
+from .._packages import ModuleBase, Trainer
+from .._record import read_record, write_record
+from .._rescore import rescore_best
+from ..metrics._by_sample import losses_by_sample
+from ..metrics._evaluation import Evaluation, log_results, refuse_monitoring_the_loss
+from ..metrics._loader_scores import MetricSettings
+from ._criterion_callback import CriterionCallback
+from ._curves import Curves
+from ._dashboard import lay_out_charts
+from ._progress import Progress
+from ._randomness import Randomness
+
+
+class BookkeepingMixin(CriterionCallback):
+    """Passes Lightning's hooks on to its parts: ``Curves``, ``Evaluation``, ``Progress`` and ``Randomness``.
+
+    Args:
+        scoring: How the module wants a stage scored.
+        score_batch: The module's validation of one batch, with its index and its loader's, if it can run alone.
+        take_schedule: The module's schedule, once the Trainer has it.
+    """
+
+    def __init__(
+        self,
+        scoring: Callable[[str], MetricSettings],
+        score_batch: Callable[..., Any] | None,
+        take_schedule: Callable[[], Schedule | None],
+    ) -> None:
+        self.evaluation = Evaluation("val", scoring)
+        self._scoring, self._score_batch, self._take_schedule = scoring, score_batch, take_schedule
+        self._optimized: DeepSupervisionLoss | None = None
+
+    def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._curves, self._randomness = Curves(trainer), Randomness(trainer)
+        self._best_is_by_samples = self._in_backward = False
+        if stage == "fit":
+            lay_out_charts(trainer)
+
+    # Training
+
+    def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._progress = Progress(trainer, self._take_schedule())
+        self._randomness.restore()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._randomness.restore_with_loader()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
+        self._randomness.forget()
+        self._step = trainer.global_step
+        self._progress.start_batch(batch_idx)
+        self._watch()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
+        self._in_backward = True
+
+    def on_after_backward(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._in_backward = False
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: ModuleBase, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._unwatch()
+        self._curves.log_after(self._step)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._curves.read()
+        if callable(step := getattr(self._criterion.combine, "step", None)):
+            step()
+
+    def on_exception(self, trainer: Trainer, pl_module: ModuleBase, exception: BaseException) -> None:
+        super().on_exception(trainer, pl_module, exception)
+        if getattr(self, "_in_backward", False) and type(exception) in (RuntimeError, TypeError) and exception.args:
+            hint = "The backward pass failed. deepsup.check, or deepsup-check, finds the place and names the fix."
+            exception.args = (f"{exception.args[0]}\n{hint}", *exception.args[1:])
+
+    def _join(self, criterion: DeepSupervisionLoss) -> AbstractContextManager[Any]:
+        self._progress.tell(criterion)
+        if self._optimized is not criterion:
+            self._optimized = criterion
+            _check_optimized(self._trainer, criterion)
+        return super()._join(criterion)
+
+    def _on_step(self, step: Step) -> None:
+        if step.learns:
+            self._curves.add(self._step, step.breakdown)
+
+    # Validation and testing
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._curves.read()
+        self.evaluation = Evaluation("val", self._scoring)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        results = self.evaluation.results(len(batches))
+        log_results(pl_module, results)
+        if self._best_is_by_samples and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._best_is_by_samples, means = False, self.evaluation.sample_means
+            ratios = {
+                tag: results[tag] / old for tag, old in means.items() if old and abs(results[tag] / old - 1) > 1e-5
+            }
+            validate = self._score_batch and partial(self._validate_again, self._score_batch)
+            rescore_best(pl_module, ratios, validate, engine_of(self._criterion).warn)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        if trainer.state.fn == "fit" and self.evaluation.by_head and "val/loss" not in trainer.callback_metrics:
+            refuse_monitoring_the_loss(trainer)
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self.evaluation = Evaluation("test", self._scoring)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        log_results(pl_module, self.evaluation.results(len(trainer.num_test_batches)))
+
+    def score_alone(self, batch: Any) -> dict[str, float]:
+        """The losses and validation metrics of a batch of one, with nothing logged and no other rank."""
+        if self._score_batch is None:
+            raise ValueError("Single cases can't be scored behind a validation_step of your own.")
+        scoring, steps = self._scoring("val")._replace(heads=(), on_computed=lambda *_: None), list[Step]()
+        before, self.evaluation = self.evaluation, Evaluation("val", lambda _: scoring)
+        try:
+            with this_rank_only(), engine_of(self._criterion).listening(steps.append):
+                with self._trainer.precision_plugin.val_step_context():
+                    self._score_batch(batch, -1, 0)
+                results = self.evaluation.results(1)
+        finally:
+            self.evaluation = before
+        scores = {
+            tag.removeprefix("val/"): value
+            for tag, value in results.items()
+            if tag.startswith("val/") and tag != "val/loss"
+        }
+        if not steps or not steps[0].scores:
+            return scores
+        main, losses = losses_by_sample(steps[0])
+        return {
+            "loss": main.mean().item(),
+            **scores,
+            **{f"loss/{name}": each.mean().item() for name, each in losses.items()},
+        }
+
+    def _validate_again(self, score_batch: Callable[..., Any]) -> dict[str, float]:
+        """The losses alone, with nothing logged."""
+        trainer, module = self._trainer, self._module
+        self.evaluation = Evaluation("val", lambda stage: self._scoring(stage)._replace(metrics=None))
+        for index, (loader, count) in enumerate(zip(running_loaders(trainer), trainer.num_val_batches, strict=True)):
+            for i, batch in enumerate(islice(loader, None if count == math.inf else int(count))):
+                with trainer.precision_plugin.val_step_context():
+                    score_batch(as_the_loop_would(module, batch, index), i, index)
+        return self.evaluation.results(len(trainer.num_val_batches))
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: ModuleBase, checkpoint: dict[str, Any]) -> None:
+        # After an exception the other ranks may be gone.
+        with this_rank_only() if trainer.interrupted else nullcontext():
+            self._curves.read()
+            _refuse_nan_weights(pl_module)
+            write_record(checkpoint, random=self._randomness.of_all_ranks(), by_pixels=not self._best_is_by_samples)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: ModuleBase, checkpoint: dict[str, Any]) -> None:
+        record = read_record(checkpoint)
+        self._randomness.load(record.get("random", []))
+        self._best_is_by_samples = bool(record) and not record.get("by_pixels")
+        if trainer.state.fn == "fit" and trainer.max_steps != -1:
+            reopen_last_epoch(checkpoint)
+        if trainer.state.fn != "fit" and "current_model_state" in checkpoint:
+            # After a fit, WeightAveraging would load the raw weights here, for a test that swaps no average in.
+            checkpoint["current_model_state"] = checkpoint["state_dict"]
+
+
+def _check_optimized(trainer: Trainer, criterion: DeepSupervisionLoss) -> None:
+    optimized = {p for optimizer in trainer.optimizers for group in optimizer.param_groups for p in group["params"]}
+    if left_out := [name for name, p in criterion.named_parameters() if p.requires_grad and p not in optimized]:
+        engine_of(criterion).warn(
+            f"The criterion's parameters {listing(left_out)} are in no optimizer, so they will not learn. "
+            "Pass self.parameters() in configure_optimizers, or freeze them."
+        )
+
+
+def _refuse_nan_weights(module: ModuleBase) -> None:
+    shards = list(map(local_shard, module.parameters()))
+    if any(from_every_rank(bool(shards) and bool(torch.stack([p.isnan().any() for p in shards]).any()))):
+        raise FloatingPointError(
+            f"The weights hold NaN at step {module.trainer.global_step}, so they are not saved; the checkpoints so "
+            "far are good. Add GradientLogger to find the module whose gradient fails."
+        )

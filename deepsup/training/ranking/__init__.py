@@ -1,0 +1,1 @@
+"""Ranking the training samples by their loss."""
