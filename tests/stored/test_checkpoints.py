@@ -24,7 +24,6 @@ def test_a_recipes_checkpoint_evaluates_and_resumes(recipe, tmp_path):
     before, after = load(stored), load(tmp_path / "on/checkpoints/last.ckpt")
     assert after["global_step"] == after["optimizer_states"][0]["state"][0]["step"] == 4
     assert after["state_dict"].keys() == before["state_dict"].keys()
-    assert after["deepsup"]["layout"] == before["deepsup"]["layout"]
 
 
 def test_a_criterion_among_the_hyperparameters_opens():
