@@ -10,6 +10,7 @@ from .gradients.per_sample._sample_gradients import SampleGradients
 from .heads.exits._early_exit import EarlyExit
 from .heads.side_heads._list_taps import list_taps
 from .heads.side_heads._side_heads import WithSideHeads
+from .migration import _pickles as _pickles  # it registers the names that old pickles ask for
 from .supervision._criterion import DeepSupervisionLoss
 from .supervision._engine import Breakdown
 from .supervision._errors import SupervisionError, SupervisionWarning

@@ -1,35 +1,14 @@
 """Leaving a model, and the random generators, as they were."""
 
 import copy
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-
-@dataclass(frozen=True)
-class RandomState:
-    python: Any
-    numpy: Any
-    cpu: Tensor
-    cuda: list[Tensor]
-
-    @classmethod
-    def now(cls) -> "RandomState":
-        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
-
-    def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        torch.set_rng_state(self.cpu)
-        if self.cuda:
-            torch.cuda.set_rng_state_all(self.cuda)
+from ._random_state import random_state_kept
 
 
 @contextmanager
@@ -77,11 +56,10 @@ def preserved(*roots: nn.Module, weights: bool = True) -> Iterator[None]:
     held = [*values, *(tensor for module in settled for tensor in _own_tensors(module))]
     tensors = dict.fromkeys(tensor for tensor in held if isinstance(tensor, Tensor))
     leaves = [(tensor, tensor.grad, tensor.requires_grad) for tensor in tensors if tensor.is_leaf]
-    state = RandomState.now()
     try:
         for tensor, _, _ in leaves:
             tensor.grad = None
-        with values_kept(t for t in tensors if weights or not isinstance(t, nn.Parameter)):
+        with random_state_kept(), values_kept(t for t in tensors if weights or not isinstance(t, nn.Parameter)):
             yield
     finally:
         for tensor, gradient, required in leaves:
@@ -96,7 +74,6 @@ def preserved(*roots: nn.Module, weights: bool = True) -> Iterator[None]:
             vars(module).update(before)
         for module, training in zip(modules, modes, strict=True):
             module.training = training
-        state.restore()
 
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:

@@ -5,4 +5,4 @@ per_sample:
   _target_: deepsup.PerSampleBackward
   norms: true
   max_norm: null
-  mean_over: sample  # or batch, which keeps the batch's divisor under class weights, ignored pixels and masks
+  mean_over: batch  # unclipped, the step is the batch's; sample scores each sample as a batch of its own

@@ -32,4 +32,4 @@ callbacks:
     _target_: deepsup.PerSampleBackward
     norms: false
     max_norm: null
-    mean_over: sample
+    mean_over: batch

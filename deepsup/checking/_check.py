@@ -26,7 +26,7 @@ from ._report import Findings, Report, Row
 def check(
     model: nn.Module, criterion: DeepSupervisionLoss, inputs: Any, targets: Any, *, surrogate: Iterable[Any] = ()
 ) -> Report:
-    """Run two training steps without an optimizer, and report all that is wrong with them.
+    """Run two training steps without an optimizer, and one pass in eval mode, and report all that is wrong with them.
 
     Weights, gradients, buffers, modes and the random state are afterwards as they were.
 
@@ -79,6 +79,7 @@ class _DrySteps:
             graph = nodes_below(total.grad_fn)
             self._find_unreached(self._backward(weighted, breaking) | set(leaves_of(graph)))
             self._find_kept(graph, {row.head for row, _ in weighted})
+            self._compare_eval_mode()
         return findings.report()
 
     def _forward(self) -> tuple[Any, Any]:
@@ -101,6 +102,7 @@ class _DrySteps:
             findings.add_error("Criterion", error)
             return None
         _mismatches.examine(step.plan, self._model, self._batch[0], findings)
+        self._trained = step.plan
         result = step.breakdown
         weighted = [
             (row, result.losses[row.head] * result.weights[row.head])
@@ -116,7 +118,7 @@ class _DrySteps:
             if NO_GRADIENT not in message:  # which is among the problems
                 self._findings.note(message)
 
-        with engine_of(self._criterion).aside(scorer, note) as steps:
+        with engine_of(self._criterion).trial(scorer, note) as steps:
             self._criterion(outputs, targets)
         return steps[-1]
 
@@ -156,6 +158,17 @@ class _DrySteps:
                 fix = "Look for sqrt, log, norm or division at 0 behind it; debug=anomaly names the operation."
                 self._findings.add(place, f"its gradient is not finite for {listing(broken[-3:])}.", fix)
         return reached
+
+    def _compare_eval_mode(self) -> None:
+        """Validation can't see a softmax that only eval mode applies. Here the output has a graph that shows it."""
+        self._model.eval()
+        try:
+            outputs, targets = self._forward()
+            plan = engine_of(self._criterion).replay(self._criterion, outputs, targets, self._trained)
+        except Exception as error:  # a module's infer may make up for it
+            self._findings.note(f"the output of forward in eval mode can't be scored: {first_line(error)}.")
+            return
+        _mismatches.examine_eval_mode(plan, self._trained, self._findings)
 
     def _find_unreached(self, reached: set[Tensor]) -> None:
         by_module: dict[str, list[str]] = {}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
-from .._preserve import RandomState
+from .._random_state import RandomState, random_state, set_random_state
 from ..supervision._errors import first_line
 from ..supervision._nested import tensors_in
 from ._differences import Incomparable, disagreement
@@ -36,7 +36,7 @@ class Call:
 
     def replay(self, arguments: list[Any]) -> tuple[Any, ...]:
         """The outputs on copies of ``arguments``, with the random numbers of the recorded call."""
-        self.random.restore()
+        set_random_state(self.random)
         outputs = self.function.apply(*(a.clone() if isinstance(a, Tensor) else a for a in arguments), **self.keywords)
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
@@ -54,7 +54,7 @@ def recording(model: nn.Module) -> Iterator[list[Call]]:
         def spy(*given: Any, **keywords: Any) -> Any:
             arguments = given[1:] if given and isinstance(given[0], FunctionCtx) else given
             if any(map(_trained, arguments)) and next(count) < _CALLS_EXAMINED:
-                calls.append(Call(function, tuple(map(_copy, arguments)), keywords, RandomState.now(), running[-1]))
+                calls.append(Call(function, tuple(map(_copy, arguments)), keywords, random_state(), running[-1]))
             return forward(*given, **keywords)
 
         return staticmethod(spy)
@@ -149,7 +149,7 @@ def _backward_runs(call: Call, findings: Findings) -> bool:
 
 def _examine_dirty(call: Call, findings: Findings) -> None:
     """An input that ``forward`` changes in place must be marked, or autograd goes on using its old history."""
-    call.random.restore()
+    set_random_state(call.random)
     copies = [a.clone() if isinstance(a, Tensor) else a for a in call.arguments]
     histories = [getattr(copy, "grad_fn", None) for copy in copies]
     call.function.apply(*copies, **call.keywords)

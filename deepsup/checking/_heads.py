@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._preserve import RandomState
+from .._random_state import random_state, set_random_state
 from ..losses import ExternalLoss
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._nested import map_tensors, tensors_in
@@ -104,11 +104,11 @@ def _compare_external(entry: Entry, name: str, findings: Findings) -> None:
     prepared = entry.prepared()
     if entry.spec.per_sample:
         value, prepared = entry.samples()[0]
-    value, state = map_tensors(_widest, value), RandomState.now()
+    value, state = map_tensors(_widest, value), random_state()
     for tensor in (tensor for tensor in tensors_in(value) if tensor.requires_grad):
 
         def function(x: Tensor, replaced: Tensor = tensor) -> list[Tensor]:
-            state.restore()
+            set_random_state(state)
             return [entry.score_on(map_tensors(lambda t: x if t is replaced else t, value), prepared).loss]
 
         try:

@@ -30,6 +30,22 @@ def examine(plan: Plan, model: nn.Module, inputs: Any, findings: Findings) -> No
     _examine_weights(plan, findings)
 
 
+def examine_eval_mode(plan: Plan, trained: Plan, findings: Findings) -> None:
+    def activation(entry: Entry) -> str | None:
+        return _last_activation(getattr(entry.node.value, "grad_fn", None))
+
+    in_training = {entry.node.name: activation(entry) for entry in trained.entries}
+    for entry in plan.entries:
+        if (applied := activation(entry)) in ("Sigmoid", "Softmax") and applied != in_training.get(
+            entry.node.name, applied
+        ):
+            findings.add(
+                f"Head {entry.node.name!r}",
+                f"it ends in a {applied.lower()} in eval mode only, so its validation loss is wrong.",
+                f"Return the same in both modes, and apply the {applied.lower()} to predictions.",
+            )
+
+
 def _examine_activation(entry: Entry, findings: Findings) -> None:
     head, traits, place = entry.node.value, Traits(entry.term.loss), f"Head {entry.name!r}"
     applied, name = _last_activation(head.grad_fn), loss_name(entry.term.loss)

@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from .._preserve import RandomState
+from .._random_state import random_state_kept
 from ..heads._flops import counting
 from ..heads.exits._costs import Cost, CostTracker
 from ..heads.exits._thresholds import Answers, choose
@@ -103,17 +103,15 @@ class HeadCosts(pl.Callback):
             self._note(plan, tracker)
             raise _Seen
 
-        random = RandomState.now()
         set_command_options(module, self._command_options._replace(pick=note, picks_any=True))
         try:
             own = copy.deepcopy(batch)  # it is scored next, and split_batch or forward may change it
-            with suppress(_Seen), counting() as counter, CostTracker(module, counter) as tracker:
+            with random_state_kept(), suppress(_Seen), counting() as counter, CostTracker(module, counter) as tracker:
                 ModuleMixin.predict_step(module, own)
         except Exception as error:  # the scores are worth having without the costs
             self.failure = first_line(error)
         finally:
             set_command_options(module, self._command_options)
-            random.restore()
 
     def _note(self, plan: Plan, tracker: CostTracker) -> None:
         def cost_of(*nodes: Node) -> Cost:

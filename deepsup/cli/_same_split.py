@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..training.callbacks._randomness import random_state, set_random_state
+from .._random_state import random_state, set_random_state
 
 
 class SameSplit:
@@ -17,7 +17,7 @@ class SameSplit:
         self._stages: list[Any] = []
 
     def __call__(self, *arguments: Any, **options: Any) -> None:
-        stage, now = next(iter([*arguments, *options.values()]), None), random_state()
+        stage, now = next(iter([*arguments, *options.values()]), None), random_state(gpus=False)
         is_repeated = stage in self._stages  # as to draw other samples for each epoch
         self._stages.append(stage)
         if is_repeated or self._record.get("data_random") is None:

@@ -48,6 +48,18 @@ class SaveFinalWeights(pl.Callback):
             trainer.save_checkpoint(self._path, weights_only=False)
 
 
+class SaveBeforeValidating(pl.Callback):
+    """Some outputs of eval mode can be refused only at the first validation, which must cost no training."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._has_validated = path, False
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.state.fn == "fit" and not (trainer.sanity_checking or self._has_validated):
+            self._has_validated = True
+            trainer.save_checkpoint(self._path, weights_only=False)
+
+
 def has_saved_epoch(trainer: pl.Trainer, path: Path) -> bool:
     """Whether a ModelCheckpoint wrote this file at the end of the epoch that has just ended. Every rank must ask."""
     savers: list[Any] = [c for c in trainer.checkpoint_callbacks if last_saved_step(c) == trainer.global_step]

@@ -25,7 +25,7 @@ from ._resume import ResumeRun
 from ._run_records import ERROR
 from ._runs import open_run
 from ._same_split import SameSplit
-from ._saving import SaveFinalWeights
+from ._saving import SaveBeforeValidating, SaveFinalWeights
 from ._settings import RecordSettings
 from ._signals import StopOnSignal, handled, passed_to_spawned_ranks, stop_signals
 from ._start import Run
@@ -48,7 +48,9 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
         last = run.last if saves_checkpoints(run.config) else None
         record, report = _record_of(run, data), RunReport()
         own = [report, ResumeRun(run), RecordSettings(run.folder, record)]
-        trainer = build_trainer(run.config, module, [SaveFinalWeights(last)] if last else [], own)
+        trainer = build_trainer(
+            run.config, module, [SaveBeforeValidating(last), SaveFinalWeights(last)] if last else [], own
+        )
         numbers = stop_signals(trainer)
         trainer.callbacks.append(StopOnSignal(last, numbers, sweep_folder() or os.environ.get(_SWEEP)))
         if not (is_sweep() and launches_ranks(trainer)):

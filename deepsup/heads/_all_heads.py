@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._preserve import RandomState
+from .._random_state import random_state_kept
 from ..supervision._errors import SupervisionError, listing
 from ..supervision._tree import gather
+from ._submodules import find_submodule
 
 _TOLERANCE = 1e-4  # of the largest value: a GPU may sum in another order from call to call
 
@@ -17,7 +18,7 @@ _TOLERANCE = 1e-4  # of the largest value: a GPU may sum in another order from c
 @contextmanager
 def all_heads(network: nn.Module, where: bool | str = True) -> Iterator[None]:
     """Inside, every layer is in eval mode, and only the network, or its submodule ``where``, has ``training`` set."""
-    flagged = None if where is False else _submodule(network, where)
+    flagged = None if where is False else _flagged(network, where)
     modes = [(module, module.training) for module in network.modules()]
     try:
         for module, _ in modes:
@@ -32,16 +33,12 @@ def all_heads(network: nn.Module, where: bool | str = True) -> Iterator[None]:
 
 def require_all_heads(network: nn.Module, where: bool | str, run: Callable[[], Any]) -> None:
     """Raise unless :func:`all_heads` brings the heads and changes nothing else. ``run`` returns the outputs."""
-    random = RandomState.now()
-    try:
-        with torch.no_grad():
-            with all_heads(network, False):
-                plain = list(gather(run()).values())
-            with all_heads(network, where):
-                first, second = (list(gather(run()).values()) for _ in range(2))
-    finally:
-        random.restore()
-    name = type(_submodule(network, where)).__name__
+    with random_state_kept(), torch.no_grad():
+        with all_heads(network, False):
+            plain = list(gather(run()).values())
+        with all_heads(network, where):
+            first, second = (list(gather(run()).values()) for _ in range(2))
+    name = type(_flagged(network, where)).__name__
     if len(first) < 2 and [head.shape for head in first] == [head.shape for head in plain]:
         raise SupervisionError(
             f"eval_heads={where!r} sets the training flag of {name}, but no further head comes. Name the submodule "
@@ -63,14 +60,10 @@ def require_all_heads(network: nn.Module, where: bool | str, run: Callable[[], A
         )
 
 
-def _submodule(network: nn.Module, where: bool | str) -> nn.Module:
-    try:
-        return network.get_submodule(where) if isinstance(where, str) else network
-    except AttributeError:
-        raise SupervisionError(
-            f"eval_heads={where!r} names no submodule of {type(network).__name__}, whose children are "
-            f"{listing(dict(network.named_children()))}. Give True for the network itself."
-        ) from None
+def _flagged(network: nn.Module, where: bool | str) -> nn.Module:
+    if not isinstance(where, str):
+        return network
+    return find_submodule(where, network, argument=f"eval_heads={where!r}", advice="Give True for the network itself.")
 
 
 def _parts_like(head: Tensor, like: Tensor) -> list[Tensor]:

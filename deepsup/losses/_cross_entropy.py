@@ -31,8 +31,7 @@ def _stand_in(traits: Traits, head: Tensor, target: Tensor) -> Stage | None:
         on=None if weight is None else weight.unsqueeze(1),
         smoothing=float(options["label_smoothing"]),
     )
-    scale = head.new_ones(()) if traits.sums else None
-    return Stage(pixels, head, _CHECK, Reduction(scale=scale, over_ranks=False))
+    return Stage(pixels, head, _CHECK, Reduction(is_sum=True))
 
 
 def _fits(weight: Tensor, head: Tensor) -> bool:

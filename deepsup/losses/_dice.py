@@ -49,7 +49,8 @@ class _Dice(DenseLoss):
         if self.dice_weight == 0:
             pixels = pixels._replace(dice=not pixels.can_index())  # only then is there a kernel without Dice's sums
             return Stage(pixels, head, self._check, Reduction(None, self.ce_weight))
-        dice = Dice(self.dice_weight, self.smooth, self.batch_dice, self.include_background, class_weight)
+        may_skip = weight is not None or self.ignore_index is not None
+        dice = Dice(self.dice_weight, self.smooth, self.batch_dice, self.include_background, class_weight, may_skip)
         return Stage(pixels, head, self._check, Reduction(dice, self.ce_weight))
 
     def _class_weight(self, head: Tensor) -> Tensor | None:

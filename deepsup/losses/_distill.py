@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..supervision._errors import SupervisionError, describe
+from ..supervision._sample_scores import SampleScores
 from ._targets import fit_mask, fit_target, flat, sum_dtype
 from ._values import ValueCheck
 
@@ -24,7 +25,6 @@ class Distill(nn.Module):
     tensor(0.6931)
     """
 
-    _is_masked_mean = True
     _compares_classes = True
     rescale = "area"
 
@@ -37,6 +37,9 @@ class Distill(nn.Module):
 
     def forward(self, head: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
         """``mask`` is boolean or holds weights, ``(B, *S)`` or ``(B, 1, *S)``. Any axis may have size 1."""
+        return self._sample_scores(head, target, mask).loss()
+
+    def _sample_scores(self, head: Tensor, target: Tensor, mask: Tensor | None) -> SampleScores:
         if not isinstance(target, Tensor) or not target.is_floating_point() or target.ndim < 2:
             raise SupervisionError(
                 f"Distill's target is a teacher's logits, but is {describe(target)}, and not floats (B, C, *S). "
@@ -52,10 +55,8 @@ class Distill(nn.Module):
         # A class that the teacher rules out with -inf would give 0 · inf.
         gaps = torch.where(log_teacher.isneginf(), 0, log_teacher - log_student)
         costs = (log_teacher.exp() * gaps).sum(1, keepdim=True) * self.temperature**2
-        if weight is None:
-            return costs.mean()
-        counted = weight.expand_as(costs).sum()
-        return (costs * weight).sum() / torch.where(counted > 0, counted, 1)
+        counted = torch.ones_like(costs) if weight is None else weight.expand_as(costs)
+        return SampleScores.of_pixels((costs if weight is None else costs * weight).sum((1, 2)), counted.sum((1, 2)))
 
     def extra_repr(self) -> str:
         return f"temperature={self.temperature}"

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..supervision._ranks import sum_over_ranks
+from ..supervision._sample_scores import SampleScores
 from ._kernels._tiles import times
 
 
@@ -28,13 +29,27 @@ class Exchange:
 
 
 class Dice(NamedTuple):
-    """The arguments of a Dice term. ``class_weight`` is ``(C, 1)``."""
+    """The arguments of a Dice term.
+
+    Attributes:
+        class_weight: ``(C, 1)``.
+        may_skip_samples: A mask or an ignored label can leave a sample nothing to count.
+    """
 
     factor: float
     smooth: float
     spans_batch: bool
     include_background: bool
     class_weight: Tensor | None
+    may_skip_samples: bool
+
+    def misses(self, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each class: 1 − Dice, its denominator, and Σ w·p + Σ w·t."""
+        classes = sums.shape[-1] // 3
+        overlap, predicted, _, volume, _ = sums.split_with_sizes([classes, classes, 1, classes, 1], -1)
+        size = predicted + volume
+        denominator = size + self.smooth if self.smooth else divisor(size)
+        return torch.sub(size, overlap, alpha=2) / denominator, denominator, size
 
     def shares(self, like: Tensor) -> tuple[float, Tensor | None]:
         """What each class's 1 − Dice counts in a sample's loss: a factor for all, and perhaps one for each."""
@@ -51,8 +66,6 @@ class Reduced(NamedTuple):
     """One value for each head. ``slopes``, ``(B, H, any)``, are the losses' gradients at the kernel's sums."""
 
     losses: Tensor
-    pixel_terms: Tensor
-    pixels: Tensor
     slopes: Tensor
 
 
@@ -60,14 +73,21 @@ class Reduction(NamedTuple):
     """A Dice term, if any, plus ``factor`` times the mean of the pixels' own losses.
 
     Attributes:
-        scale: What the pixels' sum is multiplied by, in place of 1 over their weight.
-        over_ranks: Whether, in training, the batches of all ranks count as one.
+        is_sum: The pixels' losses are summed, on this rank alone. Else the batches of all ranks count as one.
     """
 
     dice: Dice | None = None
     factor: float = 1.0
-    scale: Tensor | None = None
-    over_ranks: bool = True
+    is_sum: bool = False
+
+    def by_sample(self, sums: Tensor) -> SampleScores:
+        """From one head's ``(B, any)`` sums. Batch Dice is taken for each sample by itself."""
+        scores = SampleScores.of_pixels(_by(sums[:, 2 * (sums.shape[1] // 3)], self.factor), sums[:, -1])
+        if self.dice is None:
+            return scores
+        misses, _, size = self.dice.misses(sums)
+        factor, weight = self.dice.shares(misses)
+        return scores._replace(own=times(misses, weight).sum(1) * factor, takes_part=_takes_part(size, sums))
 
     def apply(self, sums: Tensor, exchange: Exchange) -> Reduced:
         """``sums`` is ``(B, H, any)``: for each sample and head the kernel's sums, and then the known ones."""
@@ -77,42 +97,45 @@ class Reduction(NamedTuple):
         total, pixels = exchange(sums.sum(0)[:, 2 * classes :: classes + 1]).unbind(1)
         scale = self._scale(pixels)
         losses, slopes = total * scale, _for_each_sample(_by(scale, exchange.ranks), sums)
-        return Reduced(losses, losses, pixels, F.pad(slopes, (2 * classes, 0)) if classes else slopes)
+        return Reduced(losses, F.pad(slopes, (2 * classes, 0)) if classes else slopes)
 
     def _with_dice(self, dice: Dice, sums: Tensor, exchange: Exchange) -> Reduced:
         batch, classes, pooled = len(sums), sums.shape[2] // 3, sums.sum(0)
         if dice.spans_batch:
             pooled = exchange(pooled)
             sums = pooled[None]
-        overlap, predicted, _, volume, _ = sums.split_with_sizes([classes, classes, 1, classes, 1], 2)
-        size = predicted + volume
-        denominator = size + dice.smooth if dice.smooth else divisor(size)
-        misses = torch.sub(size, overlap, alpha=2) / denominator  # 1 − Dice
+        misses, denominator, size = dice.misses(sums)
         factor, weight = dice.shares(misses)
         missed, total, pixels = times(misses, weight).sum((0, 2)), pooled.select(1, 2 * classes), pooled.select(1, -1)
         steepness = times(denominator.reciprocal(), weight)
-        if dice.spans_batch or exchange.ranks == 1:
+        if dice.spans_batch or (exchange.ranks == 1 and not dice.may_skip_samples):
             factor /= max(len(sums), 1)
         else:
-            own = torch.stack([missed, torch.full_like(missed, batch), total, pixels], 1)
-            missed, samples, total, pixels = exchange(own).unbind(1)
+            samples = _takes_part(size, sums).sum(0)
+            if exchange.ranks > 1:
+                missed, samples, total, pixels = exchange(torch.stack([missed, samples, total, pixels], 1)).unbind(1)
             missed, steepness = missed / divisor(samples), steepness / divisor(samples)[:, None]
         scale = self._scale(pixels)
         pixel_terms, steepness = total * scale, steepness * (factor * exchange.ranks)
         at_total = _for_each_sample(_by(scale, exchange.ranks), sums)
         slopes = torch.cat([-2 * steepness, torch.addcmul(steepness, steepness, misses, value=-1), at_total], 2)
-        return Reduced(pixel_terms.add(missed, alpha=factor), pixel_terms, pixels, slopes.expand(batch, -1, -1))
+        return Reduced(pixel_terms.add(missed, alpha=factor), slopes.expand(batch, -1, -1))
 
     def _scale(self, pixels: Tensor) -> Tensor:
         """The mean of no pixels is 0, and so is its gradient."""
-        if self.scale is not None:
-            return _by(self.scale.to(pixels.dtype), self.factor).expand_as(pixels)
+        if self.is_sum:
+            return torch.full_like(pixels, self.factor)
         return _by(pixels.masked_fill(pixels == 0, torch.inf).reciprocal(), self.factor)
 
 
 def divisor(count: Tensor) -> Tensor:
     """``count``, or 1 where nothing counts."""
     return count + (count == 0)
+
+
+def _takes_part(size: Tensor, sums: Tensor) -> Tensor:
+    """1 for a sample with a pixel that counts. Class weights can zero the count, and a sigmoid can underflow."""
+    return (size.sum(-1) + sums[..., -1] != 0).to(sums.dtype)
 
 
 def _for_each_sample(values: Tensor, sums: Tensor) -> Tensor:

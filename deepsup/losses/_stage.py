@@ -4,7 +4,7 @@ The heads of a term are scored together and without a graph, slopes included. Ea
 its own, so that a backward from one loss touches no other head.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from .._torch_private import in_func_transform, is_batched_gradient
 from ..supervision._ranks import sharing_ranks
 from ..supervision._rescale import Size, resize
-from ..supervision._traits import GroupLosses
+from ..supervision._sample_scores import SampleScores
 from ._kernels import _fused, _passes
 from ._kernels._pixels import PixelLoss, Prepared
 from ._kernels._tiles import Kernel, Sums
@@ -43,25 +43,19 @@ class Stage:
         if self._is_fused and check.looks(head):  # later, the kernel checks by itself
             pixels.cleaned(head, check)
 
-    @property
-    def pixels(self) -> Tensor:
-        return self._for_torch().known[-1].sum()
-
-    def loss(self, head: Tensor, scale: Tensor | None = None) -> Tensor:
-        reduction = self.reduction if scale is None else self.reduction._replace(scale=scale)
-        return self.together([(self, head)], reduction).losses[0]
+    def loss(self, head: Tensor) -> Tensor:
+        return self.together([(self, head)])[0][0]
 
     def group(self, head: Tensor) -> Hashable:
         alone = id(head) if self._by_formula else None  # formulas that were stacked would share a graph
         return head.shape[:2], sum_dtype(head), head.device, head.requires_grad, self._pixels.dice, alone
 
-    def together(self, group: Sequence[tuple["Stage", Tensor]], reduction: Reduction | None = None) -> GroupLosses:
-        reduction, (_, first) = reduction or self.reduction, group[0]
-        exchange = Exchange(sharing_ranks(first) if reduction.over_ranks else 1)
+    def together(self, group: Sequence[tuple["Stage", Tensor]]) -> list[tuple[Tensor, Callable[[], SampleScores]]]:
+        reduction, (_, first) = self.reduction, group[0]
+        exchange = Exchange(1 if reduction.is_sum else sharing_ranks(first))
         if self._by_formula:
             reduced = reduction.apply(sums := _stacked([stage.formula(head) for stage, head in group]), exchange)
-            losses = [loss.clone() for loss in reduced.losses]
-            return GroupLosses(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
+            return [(loss.clone(), partial(_by_sample, reduction, sums, i)) for i, loss in enumerate(reduced.losses)]
         keep = first.requires_grad and torch.is_grad_enabled()
         group = [(stage, stage.held(head, keep)) for stage, head in group]
         passes = [stage.forward(bare(head.detach()), keep) for stage, head in group]
@@ -69,7 +63,7 @@ class Stage:
         reduced = reduction.apply(sums, exchange)
         shared = _Shared(reduction, exchange, sums, reduced.losses.unbind(), reduced.slopes.unsqueeze(3).unbind(1))
         losses = [_Loss.apply(head, passes[index], shared, index) for index, (_, head) in enumerate(group)]
-        return GroupLosses(losses, reduced.pixel_terms, reduced.pixels, partial(_by_sample, reduction, sums))
+        return [(loss, partial(_by_sample, reduction, sums, index)) for index, loss in enumerate(losses)]
 
     def held(self, head: Tensor, keep: bool) -> Tensor:
         """A head to be enlarged is copied: torch's own enlarging lets its owner change it before the backward."""
@@ -133,9 +127,8 @@ class _Loss(torch.autograd.Function):
         return gradient, None, None, None
 
 
-def _by_sample(reduction: Reduction, sums: Tensor, index: int) -> Tensor:
-    """Each sample is reduced as if it were a head of a batch of one."""
-    return reduction.apply(sums.detach()[None, :, index], Exchange(1)).losses
+def _by_sample(reduction: Reduction, sums: Tensor, index: int) -> SampleScores:
+    return reduction.by_sample(sums.detach()[:, index])
 
 
 def _gradient_by_formula(kernel: Kernel, head: Tensor, size: Size, shared: _Shared, index: int, grad: Tensor) -> Tensor:

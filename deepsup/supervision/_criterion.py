@@ -6,17 +6,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from .._read_only import read_only
 from ._combine import Combiner
 from ._engine import Breakdown, Engine, Step
-from ._errors import SupervisionError, describe, listing, refuse_assignment
+from ._errors import SupervisionError, describe, listing
 from ._patterns import as_patterns
 from ._term import OPTIONS, Term, TermSpec, spec_of
 from ._weights import Weight, as_weight
-from .planning._layout import Layout
-
-_READ_ONCE = {*OPTIONS, "main", "loss", "loss_or_terms"}
-
-Hooks = object  # a criterion that version 0.1 pickled asks for one of these
 
 
 class DeepSupervisionLoss(nn.Module):
@@ -24,7 +20,8 @@ class DeepSupervisionLoss(nn.Module):
 
     Args:
         loss_or_terms: A loss ``(head, target) -> scalar``, a :class:`Term`, or a list of terms.
-        main: A pattern with one match: the model's answer. By default the head named ``main``, or the finest.
+        main: A pattern with one match: the main head, which metrics and predictions use. By default the head
+            named ``main``, or the finest.
         combine: A module from the vector of weighted losses to the scalar, in place of their sum in training.
         side_weight: A factor on every head but ``main`` and the finest of each other task: a number, or a
             callable of progress. 0 turns deep supervision off.
@@ -57,6 +54,7 @@ class DeepSupervisionLoss(nn.Module):
         else:
             terms = [Term(loss_or_terms, **term_options)]  # LightningCLI finds the options by this very call
         self._engine = Engine(None if main is None else as_patterns(main, "main")[0])
+        vars(self).update(OPTIONS | term_options, main=main)
         self.terms = nn.ModuleList(terms)
         self.combine = combine
         self.progress = 0.0
@@ -81,20 +79,16 @@ class DeepSupervisionLoss(nn.Module):
         self._side_weight = as_weight(weight)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _READ_ONCE:
-            refuse_assignment(self, name, "Make a new criterion; for a weight that moves, give a callable of progress.")
+        if name == "loss":  # torch would register a module, past any property
+            raise AttributeError(f"{type(self).__name__} has no loss= to set. Set terms[0].loss.")
         if name == "combine" and value is not None and not isinstance(value, nn.Module):
             raise SupervisionError(f"combine must be an nn.Module, but got {describe(value)}.")
         super().__setattr__(name, value)
         if name == "combine":  # registered here too, for its state to be in the state dict
             self._combiner = self._engine.combiner = None if value is None else Combiner(value)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_engine" not in state:  # pickled by version 0.1, as save_hyperparameters() does
-            engine = state["_engine"] = Engine(state.pop("_main"))
-            engine.layout = Layout.from_record({"layout": vars(state.pop("_seen"))})
-            engine.combiner = state["_modules"].get("_combiner")
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+read_only(DeepSupervisionLoss, [*OPTIONS, "main"])
 
 
 def engine_of(criterion: DeepSupervisionLoss) -> Engine:
@@ -104,6 +98,13 @@ def engine_of(criterion: DeepSupervisionLoss) -> Engine:
 
 def specs_of(criterion: DeepSupervisionLoss) -> list[TermSpec]:
     return [spec_of(cast(Term, term)) for term in criterion.terms]
+
+
+def tied_parameters(module: nn.Module, criterion: DeepSupervisionLoss) -> set[nn.Parameter]:
+    """Those of the criterion that belong to the module's network too, as an embedding that a loss holds."""
+    others = [part for part in module.children() if criterion not in part.modules()]
+    outside = {*module.parameters(recurse=False), *(parameter for part in others for parameter in part.parameters())}
+    return outside.intersection(criterion.parameters())
 
 
 def require_criterion(criterion: object) -> None:

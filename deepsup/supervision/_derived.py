@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._preserve import RandomState
+from .._random_state import random_state_kept
 from ._nested import map_tensors, tensors_in
 
 # These take no more from a head than its shape, dtype and device.
@@ -49,14 +49,11 @@ class Derived:
             labels = {id(tensor): i for i, tensor in enumerate(tensors_in(targets))}
             # A network may hand its labels through, and those are no teacher.
             own = {id(tensor): i for i, tensor in enumerate(tensors_in(outputs)) if id(tensor) not in labels}
-            random = RandomState.now()
             try:
-                with torch.no_grad(), _Watch() as watch:
+                with random_state_kept(), torch.no_grad(), _Watch() as watch:
                     result = self.function(outputs, targets)
             except Exception:
                 return Reads(frozenset(own.values()), frozenset())  # if its term is scored, the error comes there
-            finally:
-                random.restore()
             seen = watch.seen | set(map(id, tensors_in(result)))
             of_outputs, of_targets = (frozenset(ids[i] for i in seen & ids.keys()) for ids in (own, labels))
             self._reads[training] = Reads(of_outputs, of_targets, labels.get(id(result)))

@@ -11,14 +11,14 @@ from torch import Tensor
 from ._combine import Combiner
 from ._errors import SupervisionError, Warn, WarnOnce
 from ._ranks import from_every_rank, ranks_agree, world_size
-from ._term import TermSpec, spec_of
+from ._term import spec_of
 from ._tree import Node, walk
 from ._weights import Weight
 from .planning._blueprint import Blueprint, form_of
-from .planning._eval_plan import make_eval_plan, plan_answer
+from .planning._eval_plan import make_eval_plan
 from .planning._layout import Layout
 from .planning._plan import Plan, Request, make_plan
-from .planning._replay import Hints
+from .planning._untrained import Hints
 from .scoring._entry import Entry, HeadLoss, scores_of
 from .scoring._targets import Targets
 
@@ -94,7 +94,7 @@ class Engine:
         self.warn: Warn = WarnOnce()
         self._listeners: list[Listener] = []
         self._scorer: ScoreFunction | None = None
-        self._aside_scorer: ScoreFunction | None = None
+        self._trial_scorer: ScoreFunction | None = None
         self._hints = Hints()
         self._always_trains = False
         self._blueprint: Blueprint | None = None
@@ -112,7 +112,7 @@ class Engine:
                 return self.step(settings, outputs, targets)
 
         together = training and world_size() > 1
-        request = self._request(settings, nodes, Targets(outputs, targets, self.warn, training=training))
+        request = self._request(settings, nodes, Targets(outputs, targets, training=training))
         plan = (self._agreed_plan if together else self._plan)(request, settings.progress)
         self.layout = plan.layout or self.layout
         # Losses may sum over ranks, so all take the heads in one order, whatever their dicts' orders.
@@ -128,14 +128,13 @@ class Engine:
 
     def read(self, settings: Settings, outputs: Any) -> Plan:
         """The heads of an eval-mode output, for a prediction: a plan with a main head and no entries."""
-        nodes, targets = _heads_of(outputs), Targets(outputs, None, self.warn, training=False)
-        return plan_answer(self._request(settings, nodes, targets), self.layout, self._hints)
+        nodes, targets = _heads_of(outputs), Targets(outputs, None, training=False)
+        return make_eval_plan(self._request(settings, nodes, targets), self.layout, self._hints, scoring=False)
 
-    def inherit(self, other: "Engine", specs: list[TermSpec], other_specs: list[TermSpec]) -> None:
-        """Take over what training showed a criterion that this one replaces, if both choose the same heads."""
-        ours, theirs = ([(s.heads, s.exclude, s.stack_dim) for s in each] for each in (specs, other_specs))
-        if ours == theirs and self.main == other.main and not self.layout.names:
-            self.layout = other.layout
+    def replay(self, settings: Settings, outputs: Any, targets: Any, trained: Plan) -> Plan:
+        """The plan that an eval-mode output would get after this training step."""
+        request = self._request(settings, _heads_of(outputs), Targets(outputs, targets, training=False))
+        return make_eval_plan(request, trained.layout or self.layout, Hints(needs_loss=False), scoring=True)
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
@@ -146,28 +145,28 @@ class Engine:
             self._listeners.remove(listener)
 
     @contextmanager
-    def scoring_with(self, scorer: ScoreFunction, aside: ScoreFunction | None = None) -> Iterator[None]:
-        """``aside`` scores alike and keeps nothing, for steps within :meth:`aside`."""
+    def scoring_with(self, scorer: ScoreFunction, for_trials: ScoreFunction | None = None) -> Iterator[None]:
+        """``for_trials`` scores alike and keeps nothing, for steps within :meth:`trial`."""
         if self._scorer is not None:
             raise SupervisionError(
                 "This criterion is already scored sample by sample. Use one PerSampleBackward or SampleGradients."
             )
-        with self._set(_scorer=scorer, _aside_scorer=aside):
+        with self._set(_scorer=scorer, _trial_scorer=for_trials):
             yield
 
     @contextmanager
-    def knowing(self, hints: Hints, warn: Warn | None = None) -> Iterator[None]:
-        """Inside, eval-mode outputs are read with these hints, and ``warn`` gets the warnings."""
-        with self._set(_hints=hints, warn=warn or self.warn):
+    def with_hints(self, hints: Hints) -> Iterator[None]:
+        """Inside, eval-mode outputs are read with these hints."""
+        with self._set(_hints=hints):
             yield
 
     @contextmanager
-    def aside(self, scorer: ScoreFunction | None = None, warn: Warn | None = None) -> Iterator[list[Step]]:
-        """Inside, calls are training steps that nobody else hears of. They are collected in the list."""
+    def trial(self, scorer: ScoreFunction | None = None, warn: Warn | None = None) -> Iterator[list[Step]]:
+        """Inside, calls are training steps that reach no listener. They are collected in the list."""
         steps: list[Step] = []
         with self._set(
             _listeners=[steps.append],
-            _scorer=scorer or self._aside_scorer,
+            _scorer=scorer or self._trial_scorer,
             _always_trains=True,
             _blueprint=None,
             layout=self.layout,
@@ -186,16 +185,14 @@ class Engine:
 
     def _request(self, settings: Settings, nodes: list[Node], targets: Targets) -> Request:
         terms = list(settings.terms)
-        return Request(nodes, targets, terms, list(map(spec_of, terms)), self.main, settings.side_weight, self.warn)
+        return Request(nodes, targets, terms, list(map(spec_of, terms)), self.main, settings.side_weight)
 
     def _plan(self, request: Request, progress: float) -> Plan:
         if not request.targets.training:
-            return make_eval_plan(request, self.layout, self._hints)
+            return make_eval_plan(request, self.layout, self._hints, scoring=True)
         if self._blueprint is not None and self._blueprint.form == form_of(request):
             return self._blueprint.plan(request)
-        plan = make_plan(request, progress)
-        if plan.layout is not None:
-            plan.layout.earlier = self.layout.earlier.union(*self.layout.names)
+        plan = make_plan(request, progress, self.layout)
         self._blueprint = Blueprint.of(plan, request)
         return plan
 
@@ -219,7 +216,7 @@ class Engine:
     def _reduce(self, plan: Plan, scores: dict[str, HeadLoss], total: Tensor | None, like: Tensor) -> Breakdown:
         losses, parts = {}, {}
         weights: dict[str, float | Tensor] = {}
-        active, unheard = [], []  # the latter's gradient does not reach the total
+        active, unreached = [], []  # the latter's gradient does not reach the total
         for entry in plan.entries:
             weights[entry.name] = entry.weight
             if (score := scores.get(entry.name)) is not None:
@@ -228,7 +225,7 @@ class Engine:
                 for key, part in score.parts.items():
                     parts[f"{entry.name}/{key}"] = part
             if plan.training and not (score is not None and score.loss.requires_grad and entry.has_gradient()):
-                unheard.append(entry)
+                unreached.append(entry)
         if self.combiner is not None and plan.training and active:
             total, slopes = self.combiner(list(weights), {e.name: losses[e.name] * e.weight for e in active})
             weights.update({entry.name: slopes[entry.name] * entry.weight for entry in active})
@@ -238,7 +235,7 @@ class Engine:
         if total is None or not total.requires_grad or total.is_cpu != like.is_cpu:
             zero = like.new_zeros((), dtype=torch.float32).as_subclass(Tensor)
             total = zero if total is None else zero + total
-        for entry in unheard:
+        for entry in unreached:
             if entry.name in losses:
                 self.warn(
                     f"Head {entry.name!r} is supervised, but {'its loss' if entry.has_gradient() else 'it'} "

@@ -1,6 +1,5 @@
 """The error and the warning of this package, and the wording that their messages share."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,11 +16,7 @@ class SupervisionError(ValueError):
 
 
 class SupervisionWarning(UserWarning):
-    """A result that rests on a guess. The message names the argument that settles it.
-
-    A correct program gets none, so it is safe to turn into an error:
-    ``warnings.simplefilter("error", deepsup.SupervisionWarning)``.
-    """
+    """Something odd that leaves every number right, such as a head that nothing learns from."""
 
 
 class NotYetKnown(SupervisionError):
@@ -32,16 +27,12 @@ class WarnOnce:
     """Gives each message as a :class:`SupervisionWarning`, the first time that it comes."""
 
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._given: set[str] = set()
 
     def __call__(self, message: str) -> None:
-        if message not in self._said:
+        if message not in self._given:
             warnings.warn(message, SupervisionWarning, stacklevel=2)
-            self._said.add(message)  # afterwards, so that a warning made an error is raised every time
-
-
-def unsaid(message: str) -> None:
-    """In place of a :class:`WarnOnce`, where a guess has no consequence."""
+            self._given.add(message)  # afterwards, so that a warning made an error is raised every time
 
 
 def listing(names: Iterable[object]) -> str:
@@ -60,19 +51,3 @@ def first_line(error: BaseException) -> str:
 def describe(value: Any) -> str:
     """A tensor's shape, or else the value's type."""
     return str(tuple(value.shape)) if isinstance(value, Tensor) else f"a {type(value).__name__}"
-
-
-def refuse_assignment(owner: object, name: str, fix: str, *, is_common_name: bool = False) -> None:
-    """From ``__setattr__``: refuse to set a constructor's argument afterwards, where nothing would read it.
-
-    A subclass may have an attribute of that name, and so may any object if the name is a common one. There it is a
-    warning, and none if the object sets it on itself or has it already.
-    """
-    message = f"{type(owner).__name__} reads {name}= once, when it is made. {fix}"
-    if type(owner).__module__.startswith("deepsup.") and not is_common_name:
-        raise AttributeError(message)
-    caller = inspect.currentframe()
-    while caller is not None and caller.f_code.co_name in ("refuse_assignment", "__setattr__"):
-        caller = caller.f_back
-    if not hasattr(owner, name) and (caller is None or caller.f_locals.get("self") is not owner):
-        warnings.warn(message, SupervisionWarning, stacklevel=3)

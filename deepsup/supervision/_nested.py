@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._errors import SupervisionError, SupervisionWarning, describe
+from ._errors import SupervisionError, describe
 
 DROP: Any = object()
 """In :func:`rebuild`, the value that removes an item."""
@@ -19,6 +18,11 @@ DROP: Any = object()
 def is_listed(value: Any) -> bool:
     """Whether the container's items go by position, not by name."""
     return isinstance(value, list | tuple) and not hasattr(value, "_fields")
+
+
+def is_list_of_one(value: Any) -> bool:
+    """Whether it is one tensor in a list or tuple."""
+    return is_listed(value) and len(value) == 1 and isinstance(value[0], Tensor)
 
 
 def items_of(value: Any) -> list[tuple[Any, Any]] | None:
@@ -89,8 +93,8 @@ def as_arguments(inputs: Any) -> tuple[Any, ...]:
     return inputs if type(inputs) is tuple else (inputs,)
 
 
-def split_head(head: Any) -> list[Any]:
-    """``head[i:i+1]`` for each sample ``i``, of every tensor in a container."""
+def sample_count(head: Any) -> int:
+    """The length of the batch axis, which every floating-point tensor in a container must have first."""
     tensors = [tensor for tensor in tensors_in(head) if tensor.ndim]
     counts = {len(tensor) for tensor in tensors if tensor.is_floating_point()}
     if len(counts) != 1 or 0 in counts:
@@ -99,9 +103,14 @@ def split_head(head: Any) -> list[Any]:
             f"scoring sample by sample needs one batch axis, first in every tensor, but got {shapes}. "
             "Move the batch axis to the front, or exclude what has none."
         )
-    (count,) = counts
+    return counts.pop()
+
+
+def split_head(head: Any) -> list[Any]:
+    """``head[i:i+1]`` for each sample ``i``, of every tensor in a container."""
+    count = sample_count(head)
     # One split, not an index per sample: the backward of each index would fill a whole batch of zeros.
-    pieces = {id(tensor): tensor.split(1) for tensor in tensors if len(tensor) == count}
+    pieces = {id(tensor): tensor.split(1) for tensor in tensors_in(head) if tensor.shape[:1] == (count,)}
 
     def sample(index: int) -> Any:
         return map_tensors(lambda tensor: pieces[id(tensor)][index] if id(tensor) in pieces else tensor, head)
@@ -124,8 +133,9 @@ def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
     elif (items := items_of(target)) is None:
         fields = getattr(target, "__dict__", {}).values() if count > 1 else ()
         if any(isinstance(field, Tensor) and field.shape[:1] == (count,) for field in fields):
-            message = f"A {type(target).__name__} can't be cut by sample, so each sample is scored against all of it."
-            warnings.warn(f"{message} Give target= a callable that takes its tensors out.", SupervisionWarning, 1)
+            raise SupervisionError(
+                f"a {type(target).__name__} can't be cut by sample. Give target= a callable that takes its tensors out."
+            )
         return [target] * count
     elif is_listed(target) and len(items) == count and (isinstance(target, list) or not _batched(target, count)):
         return [item if unlisted else [item] for _, item in items]
@@ -136,18 +146,6 @@ def split_target(target: Any, count: int, *, unlisted: bool) -> list[Any]:
         f"the batch has {count} samples, but the target or mask has {len(target)}. "
         "Give a tensor with the batch axis first, or a list with one item per sample."
     )
-
-
-def some_samples(value: Any, which: slice, count: int) -> Any:
-    """A slice of the samples of a head, target or mask that has ``count``."""
-    if isinstance(value, Tensor | np.ndarray):
-        return value[which] if value.shape[:1] == (count,) else value
-    items = items_of(value)
-    if items is None:
-        return value
-    if is_listed(value) and len(items) == count and not _batched(value, count):
-        return value[which]
-    return rebuild(value, [(key, some_samples(item, which, count)) for key, item in items])
 
 
 def _batched(items: Any, count: int) -> bool:

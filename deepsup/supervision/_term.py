@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from .._read_only import read_only
 from ._derived import Derived
-from ._errors import SupervisionError, describe, refuse_assignment
+from ._errors import SupervisionError, describe
 from ._patterns import EVERYTHING, Patterns, as_patterns
 from ._rescale import Mode, checked_mode
 from ._traits import Traits, loss_name, takes_mask
@@ -107,6 +108,8 @@ class Term(nn.Module):
         if teacher is not None and name is None:
             name = "distill"  # its students have a term with labels too
         self.loss = loss
+        vars(self).update(heads=heads, exclude=exclude, target=target, mask=mask, weights=weights, rescale=rescale)
+        vars(self).update(stack_dim=stack_dim, per_sample=per_sample, name=name, teacher=teacher)
         self._spec = TermSpec(
             heads=as_patterns(heads, "heads"),
             exclude=as_patterns(exclude, "exclude"),
@@ -123,20 +126,9 @@ class Term(nn.Module):
     def extra_repr(self) -> str:
         return f"heads={list(self._spec.heads)}"
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in OPTIONS:
-            refuse_assignment(self, name, "Make a new Term; for a weight that moves, give a callable of progress.")
-        super().__setattr__(name, value)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_spec" not in state:  # pickled by version 0.1, as save_hyperparameters() does
-            old = {field.name: state.pop(f"_{field.name}") for field in fields(TermSpec) if field.default is MISSING}
-            old.update(target=_as_source(old["target"]), mask=_as_source(old["mask"]))
-            state["_spec"] = TermSpec(**old)
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-
 
 OPTIONS = {name: p.default for name, p in inspect.signature(Term).parameters.items() if name != "loss"}
+read_only(Term, OPTIONS)
 
 
 def spec_of(term: Term) -> TermSpec:

@@ -6,46 +6,29 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._torch_private import calls_forward_alone
+from ._sample_scores import SampleScores
 
 Activation = Literal["sigmoid", "softmax"]
-
-
-class GroupLosses(NamedTuple):
-    """For each of some heads: its loss, the summand of it that is a mean over counted pixels, and that divisor.
-
-    Attributes:
-        by_sample: From a head's index to each sample's own loss.
-    """
-
-    losses: list[Tensor]
-    pixel_terms: Tensor
-    pixels: Tensor
-    by_sample: Callable[[int], Tensor]
+Form = Literal[Activation, "values"] | None
 
 
 class Stages(Protocol):
     """A loss of ours, bound to one target. It scores heads of the target's size, and enlarges others by itself."""
 
-    @property
-    def pixels(self) -> Tensor:
-        """What the pixel term is divided by: the weight of the pixels that count."""
-
-    def loss(self, head: Tensor, scale: Tensor | None = None) -> Tensor:
-        """With ``scale``, the pixels' sum is multiplied by that, and not divided by their weight."""
-
     def group(self, head: Tensor) -> Hashable:
         """Heads of one loss that are equal in this can be scored together."""
 
-    def together(self, group: Sequence[tuple[Any, Tensor]]) -> GroupLosses:
-        """Score each head by its stages. Each loss has a graph of its own."""
+    def together(self, group: Sequence[tuple[Any, Tensor]]) -> list[tuple[Tensor, Callable[[], SampleScores]]]:
+        """Score each head by its stages: its loss, with a graph of its own, and a way to its samples' scores."""
 
 
 StandIn = Callable[["Traits", Tensor, Tensor], Stages | None]
-"""Stages that equal another's loss on an enlarged head and a target, or ``None`` if that is not certain."""
+"""Stages that give another's loss as a sum, on an enlarged head and a target, or ``None`` if that is not certain."""
 
 stand_ins: list[StandIn] = []  # from deepsup.losses, which lies above this package
 
@@ -115,17 +98,16 @@ class Traits:
         return index
 
     @property
-    def ignore_index_of_a_part(self) -> int | None:
-        """That of a loss inside this one, which may or may not get the same target."""
-        found = (getattr(part, "ignore_index", None) for part in self._parts()[1:])
+    def hidden_ignore_index(self) -> int | None:
+        """That of a loss inside this one, which may or may not get the same target, if this one states none."""
+        found = (getattr(part, "ignore_index", None) for part in self._parts()[1:] if self.ignore_index is None)
         return next((index for index in found if index not in (None, TORCH_IGNORE_INDEX)), None)
 
     @property
     def class_weight(self) -> Tensor | None:
-        """Weights that also go into the divisor of the mean."""
-        ours = self.is_ours and self.activation == "softmax"
-        weight: Tensor | None = self._option("weight" if self.takes_labels else "class_weight", None)
-        return weight if ours or self.takes_labels else None
+        """Those of torch's cross-entropy, which also go into the divisor of its mean."""
+        weight: Tensor | None = self._option("weight", None) if self.takes_labels else None
+        return weight
 
     @property
     def sums(self) -> bool:
@@ -147,12 +129,13 @@ class Traits:
         return declared
 
     @property
-    def seems_to_take_logits(self) -> bool:
-        """By its name, unless it says. That is good enough for a picture, and for nothing else."""
-        if any(getattr(self.loss, flag, None) is False for flag in ("sigmoid", "from_logits")):
-            return self.activation is not None
-        name = loss_name(self.loss).lower()
-        return any(word in name for word in ("bce", "logits", "dice", "focal")) and name != "bceloss"
+    def form(self) -> Form:
+        """What the loss takes a head for: logits under an activation, or the values themselves. ``None`` is unknown."""
+        if (activation := self.activation) is not None or self.takes_labels:
+            return activation or "softmax"  # log-probabilities are logits too
+        has_none = any(getattr(self.loss, flag, None) is False for flag in ("sigmoid", "from_logits"))
+        has_none &= getattr(self.loss, "other_act", None) is None
+        return "values" if self.is_torchs or self.is_ours or has_none else None
 
     @property
     def takes_losses(self) -> bool:
@@ -160,32 +143,27 @@ class Traits:
         return getattr(type(self.loss), "_takes_losses", False)
 
     @property
-    def is_masked_mean(self) -> bool:
-        """Whether it is known to be a mean over positions that its mask alone weighs."""
+    def scores_samples(self) -> bool:
+        """Whether :meth:`sample_scores` knows this loss."""
+        if self.is_torchs:
+            return bool(self._option("reduction", "mean") != "none")
         kind = type(self.loss)
-        return getattr(kind, "_is_masked_mean", False) and kind.forward.__module__.startswith("deepsup.")
+        is_unchanged = hasattr(kind, "_sample_scores") and kind.forward.__module__.startswith("deepsup.")
+        return is_unchanged and calls_forward_alone(self.loss)
 
     @property
     def spans_batch(self) -> bool:
         """Whether it is batch Dice, which MONAI calls ``batch``."""
         return any(getattr(p, "batch_dice", False) or getattr(p, "batch", None) is True for p in self._parts())
 
-    def uneven_by(self) -> str | None:
-        """The setting, if there is one, by which samples count differently in the batch's loss."""
-        if self.sums:
-            return "reduction='sum'"
-        if self.class_weight is not None and self.class_weight.unique().numel() > 1:
-            return "class weights"
-        return None if self.ignore_index in (None, TORCH_IGNORE_INDEX) else f"ignore_index={self.ignore_index}"
-
     def divisor(self, target: Any) -> Tensor | None:
         """What torch's cross-entropy divides by on these labels; ``None`` for any other loss or target."""
         if not self.takes_labels or self.sums or not isinstance(target, Tensor) or target.is_floating_point():
             return None
-        weights = self.label_weights(target)
+        weights = self._label_weights(target)
         return weights.count_nonzero() if self.class_weight is None else weights.sum()
 
-    def label_weights(self, labels: Tensor) -> Tensor:
+    def _label_weights(self, labels: Tensor) -> Tensor:
         """What each label counts in that divisor."""
         counted, weight = labels.long().ne(self._option("ignore_index", TORCH_IGNORE_INDEX)), self.class_weight
         return (
@@ -212,13 +190,23 @@ class Traits:
             return None
         return next(filter(None, (stand_in(self, head, target) for stand_in in stand_ins)), None)
 
-    def reduced_by(self, reduction: str) -> Callable[..., Any]:
-        """For a loss of torch's: the same with another reduction."""
-        if not isinstance(self.loss, nn.Module):
-            return partial(self.loss, reduction=reduction)
-        twin: Any = copy.copy(self.loss)
-        twin.reduction = reduction
-        return twin  # type: ignore[no-any-return]
+    def sample_scores(self, head: Tensor, target: Any, mask: Any) -> SampleScores:
+        """For a loss of torch's, or one of ours in plain torch. They have a graph."""
+        if not self.is_torchs:
+            scores: SampleScores = self.loss._sample_scores(head, target, mask)  # noqa: SLF001
+            return scores
+        if isinstance(self.loss, nn.Module):
+            unreduced: Any = copy.copy(self.loss)
+            unreduced.reduction = "none"
+        else:
+            unreduced = partial(self.loss, reduction="none")
+        values = _rows(unreduced(head, target))
+        total = values.sum(1)
+        if self.takes_labels and not target.is_floating_point():
+            count = _rows(self._label_weights(target)).sum(1).to(total.dtype)
+        else:
+            count = torch.full_like(total, 1 if self._option("reduction", "") == "batchmean" else values.shape[1])
+        return SampleScores.of_pixels(total, count, is_sum=self.sums)
 
     def _option(self, name: str, default: Any) -> Any:
         if isinstance(self.loss, partial):
@@ -244,6 +232,11 @@ def takes_mask(function: Callable[..., Any], *, by_name: bool = False) -> bool:
             parameters["mask"].default is free for free in (None, inspect.Parameter.empty)
         )
     return "mask" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _rows(values: Tensor) -> Tensor:
+    """``(B, any)``."""
+    return values.flatten(1) if values.ndim > 1 else values.reshape(-1, 1)
 
 
 def _has(loss: Any, name: str) -> bool:

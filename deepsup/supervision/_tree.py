@@ -1,7 +1,6 @@
 """A network's outputs as a tree of named heads."""
 
 import math
-import warnings
 from collections import deque
 from collections.abc import Iterator, ValuesView
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ._errors import SupervisionError, SupervisionWarning, describe
+from ._errors import SupervisionError, describe
 from ._nested import is_listed, items_of, tensors_in
 
 MAX_DEPTH = 32
@@ -51,6 +50,8 @@ class Node:
         stack: The axis and index at which it was cut from a stacked tensor.
         came: In eval mode, the node under the name that tags and messages show.
         depth: In eval mode, how many levels of the path the output really has.
+        trained_shape: In eval mode, its shape in training; for a container, that of its largest head.
+        is_absent: It stands in for a part of the training output that eval mode lacks, and has no values.
     """
 
     value: Any
@@ -59,6 +60,8 @@ class Node:
     stack: tuple[int, int] | None = None
     came: "Node | None" = None
     depth: int | None = None
+    trained_shape: tuple[int, ...] | None = None
+    is_absent: bool = False
 
     @property
     def label(self) -> str:
@@ -95,6 +98,8 @@ def name_of(path: Path) -> str:
 
 def resolution(node: Node) -> int:
     """The pixels of a head, or of a container's largest tensor. Class logits have one."""
+    if node.trained_shape is not None and (pixels := math.prod(node.trained_shape[2:])):
+        return pixels
     if isinstance(node.value, Tensor):
         return math.prod(node.value.shape[2:])
     return max(math.prod(tensor.shape[2:]) for tensor in tensors_in(node.value))
@@ -153,11 +158,9 @@ class _Walker:
         items = items_of(container)
         if items is None:
             if _hides_heads(container):
-                warnings.warn(
-                    f"The output holds {describe(container)} at {name or '.'!r}, whose tensors are no heads. "
-                    "Return a list or a dict in its place.",
-                    SupervisionWarning,
-                    stacklevel=1,
+                raise SupervisionError(
+                    f"The output holds {describe(container)} at {name or '.'!r}, whose tensors would not be scored. "
+                    "Return a list or a dict in its place."
                 )
             return
         self._enter(container, name)

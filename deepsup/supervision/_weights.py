@@ -109,7 +109,7 @@ class Weights:
             return self._by_patterns(nodes, progress, strict)
         listed = self._listed
         if self._of_names is not None:
-            returned = self._of_names(heads=[node.label for node in nodes])
+            returned = self._of_names(heads=[node.name for node in nodes])
             listed = _flatten(returned if _is_list(returned) else [returned])
         if listed is None:
             return [weight_at(self._shared, progress)] * len(nodes)
@@ -119,7 +119,12 @@ class Weights:
     @property
     def are_fixed(self) -> bool:
         """Whether the same heads always get the same weights."""
-        return not self.anneals and self._of_names is None
+        return not self.anneals and not self.is_callable
+
+    @property
+    def is_callable(self) -> bool:
+        """Whether they come from a callable of the heads' names."""
+        return self._of_names is not None
 
     @property
     def patterns(self) -> list[str]:
@@ -175,12 +180,12 @@ def _flatten(weights: Any, place: tuple[int, ...] = ()) -> dict[tuple[int, ...],
 def _check_layout(places: list[tuple[int, ...]], nodes: Sequence[Node]) -> None:
     if len(places) != len(nodes):
         raise SupervisionError(
-            f"Got {len(places)} weights for {len(nodes)} heads ({listing(node.label for node in nodes)}). "
+            f"Got {len(places)} weights for {len(nodes)} heads ({listing(node.name for node in nodes)}). "
             "Give one weight per head, or a dict of patterns."
         )
     if max(map(len, places)) > 1 and _branching(places) != _branching([node.path for node in nodes]):
         raise SupervisionError(
-            f"The weights are nested differently from the heads ({listing(node.label for node in nodes)}). "
+            f"The weights are nested differently from the heads ({listing(node.name for node in nodes)}). "
             "Nest them like the outputs, or give a flat list."
         )
 

@@ -11,17 +11,19 @@ from torch.optim.lr_scheduler import LRScheduler
 from torchmetrics import MetricCollection
 
 from .._lightning_private import config_of_lightning_cli, store_for_loading, trainer_of
+from .._read_only import read_only
 from ..heads.side_heads._side_heads import WithSideHeads
+from ..migration._layouts import layout_of_format_1
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion, specs_of
 from ..supervision._engine import Step, steps_inside
-from ..supervision._errors import NotYetKnown, SupervisionError, refuse_assignment, unsaid
+from ..supervision._errors import NotYetKnown, SupervisionError
 from ..supervision._inputs import call, forward_of
 from ..supervision._nested import as_arguments, tensors_in
 from ..supervision._patterns import Patterns, as_patterns
 from ..supervision._tree import Node
 from ..supervision.planning._layout import Layout
 from ..supervision.planning._plan import Plan
-from ..supervision.planning._replay import Hints
+from ..supervision.planning._untrained import Hints
 from . import _batches, _record
 from ._eval_heads import EvalHeads
 from ._loading import PointingToLoad
@@ -31,8 +33,6 @@ from ._sharding import shard
 from .callbacks._bookkeeping import BookkeepingMixin
 from .metrics._evaluation import as_in_training
 from .metrics._loader_scores import Metrics, MetricSettings, as_collection
-
-_READ_ONCE = ("optimizer", "scheduler", "scheduler_interval", "metrics", "metric_heads", "metrics_at", "eval_heads")
 
 
 class CommandOptions(NamedTuple):
@@ -67,8 +67,7 @@ class ModuleMixin(ModuleBase):
         metrics: torchmetrics or MONAI's, for the main head: one, a list, a dict or a collection.
         metric_heads: Patterns of further heads to score with ``metrics``.
         metrics_at: ``"target"`` enlarges a coarse head to its labels for the metrics. ``"head"`` shrinks the labels,
-            as for the loss. ``None`` is ``"head"``, with a :class:`SupervisionWarning` where labels shrink, unless
-            ``metric_inputs`` is overridden.
+            as for the loss, which flatters it.
         eval_heads: For a network that returns its side heads only while its own ``training`` flag is set, as
             ``WithSideHeads`` does: ``True``, or the name of the submodule that has this flag. Validation, tests,
             pictures and export then get all heads, while the layers stay in eval mode. It is refused unless the
@@ -76,7 +75,6 @@ class ModuleMixin(ModuleBase):
     """
 
     _bookkeeping_class: ClassVar[type[BookkeepingMixin]]
-    _metrics_at: Literal["head", "target"] | None = None
     _cli_config: dict[str, Any] | None = None
     _command_options = CommandOptions()
     _eval_heads = EvalHeads(False)
@@ -93,7 +91,7 @@ class ModuleMixin(ModuleBase):
         scheduler_interval: Literal["step", "epoch"] | None = None,
         metrics: Metrics | None = None,
         metric_heads: Patterns | None = None,
-        metrics_at: Literal["head", "target"] | None = None,
+        metrics_at: Literal["head", "target"] | None = "target",
         eval_heads: bool | str = False,
     ) -> None:
         super().__init__()
@@ -102,6 +100,8 @@ class ModuleMixin(ModuleBase):
         if metrics_at not in (None, "head", "target"):
             raise ValueError(f"metrics_at must be 'head' or 'target', but is {metrics_at!r}.")
         self._cli_config = config_of_lightning_cli(package_of(self))
+        vars(self).update(scheduler_interval=scheduler_interval, metric_heads=metric_heads)
+        vars(self).update(metrics_at=metrics_at, eval_heads=eval_heads)
         self.criterion = criterion
         self.model = model
         self._make_optimizer = optimizer or partial(torch.optim.Adam, lr=1e-3)
@@ -153,7 +153,7 @@ class ModuleMixin(ModuleBase):
         return [{"params": [p for p in self.parameters() if p not in learned_weights]}]
 
     def configure_optimizers(self) -> Any:
-        optimizer = make_optimizer(self._make_optimizer, self.parameter_groups(), self.criterion)
+        optimizer = make_optimizer(self._make_optimizer, self.parameter_groups(), self, self.criterion)
         if self._make_scheduler is None:
             return optimizer
         scheduler = make_scheduler(self._make_scheduler, self._scheduler_interval, optimizer, self.trainer)
@@ -200,7 +200,7 @@ class ModuleMixin(ModuleBase):
         if skipped and (bookkeeping := self._bookkeeping()) is not None:
             bookkeeping.on_save_checkpoint(self.trainer, self, checkpoint)
         layout, carried = engine_of(self.criterion).layout.to_record(), self._command_options.carried
-        _record.write_record(checkpoint, **layout, inputs=self._inputs, **(carried or {}))
+        _record.write_record(checkpoint, layout=layout, inputs=self._inputs, **(carried or {}))
         if self._cli_config is not None and "hyper_parameters" not in checkpoint:
             store_for_loading(checkpoint, self._cli_config)
         if carried:
@@ -209,17 +209,18 @@ class ModuleMixin(ModuleBase):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = _record.read_record(checkpoint)
         self._inputs = record.get("inputs")
-        if "layout" in record and len(record["layout"]["names"]) == len(self.criterion.terms):
-            engine_of(self.criterion).layout = Layout.from_record(record)
+        if "layout" in record:
+            is_old = record["format"] == 1
+            layout = layout_of_format_1(record, self.criterion) if is_old else Layout.from_record(record["layout"])
+            engine_of(self.criterion).layout = layout
 
     def on_fit_start(self) -> None:
         self._bookkeeping()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _READ_ONCE:
-            refuse_assignment(self, name, "Make a new module.", is_common_name=True)
         if isinstance(value, DeepSupervisionLoss) and isinstance(old := getattr(self, name, None), DeepSupervisionLoss):
-            engine_of(value).inherit(engine_of(old), specs_of(value), specs_of(old))
+            new = engine_of(value)  # the network's heads are what they were
+            new.layout = new.layout if new.layout.heads else engine_of(old).layout
         super().__setattr__(name, value)
 
     def _scoring_of_stage(self, stage: str) -> MetricSettings:
@@ -256,14 +257,11 @@ class ModuleMixin(ModuleBase):
         outputs = inferred(self, as_arguments(inputs), all_heads=True)  # on padding too: under FSDP all ranks must run
         if real is None:
             return None
-        # The sanity check's scores are thrown away, and the first training step will settle what it has to guess.
-        is_trial = trainer is not None and trainer.sanity_checking
-        knowing = engine_of(self.criterion).knowing(_hints(self, inputs), unsaid if is_trial else None)
         try:
-            with torch.no_grad(), knowing, steps_inside() as steps:
+            with torch.no_grad(), engine_of(self.criterion).with_hints(_hints(self, inputs)), steps_inside() as steps:
                 breakdown = as_in_training(self.criterion, outputs, targets, steps)
         except NotYetKnown:
-            if is_trial:
+            if trainer is not None and trainer.sanity_checking:  # the first training step will settle it
                 return None
             raise
         if not steps:
@@ -272,10 +270,13 @@ class ModuleMixin(ModuleBase):
             plan, scores, _ = next((step for step in steps if step.breakdown.losses is breakdown.losses), steps[-1])
             samples = _batches.count_samples(inputs, [entry.node.value for entry in plan.entries])
             bookkeeping.evaluation.scores_of(dataloader_idx).add(Step(plan, scores, breakdown), samples, real, targets)
-        return breakdown.total if breakdown.weights else None
+        return breakdown.total if breakdown.losses else None
 
-    def _knowledge(self) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
+    def _inputs_and_eval_heads(self) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
         return self._inputs, self._eval_heads
+
+
+read_only(ModuleMixin, ["scheduler_interval", "metric_heads", "metrics_at", "eval_heads"])
 
 
 # Not methods, whose names would collide with the attributes of people's subclasses.
@@ -311,24 +312,24 @@ def inferred(module: ModuleMixin, arguments: tuple[Any, ...], *, all_heads: bool
     """What ``infer`` returns, or with ``whole``, ``forward``. ``all_heads`` applies the module's ``eval_heads``."""
     run = partial(call, module, arguments) if whole else partial(module.infer, *arguments)
     if all_heads:
-        run = partial(_knowledge(module)[1].run, module, _network(module), run)
+        run = partial(_inputs_and_eval_heads(module)[1].run, module, _network(module), run)
     return _outputs(module, run, arguments)
 
 
 def heads_of(module: ModuleMixin, outputs: Any, inputs: Any) -> Plan:
     """The heads of an eval-mode output, and the main one among them."""
     engine = engine_of(module.criterion)
-    with engine.knowing(_hints(module, inputs)):
+    with engine.with_hints(_hints(module, inputs)):
         return engine.read(module.criterion, outputs)
 
 
 def trained_inputs(module: ModuleMixin) -> list[dict[str, Any]] | None:
     """The shape and dtype of each input of a training batch, and its name if they came as a mapping."""
-    return _knowledge(module)[0]
+    return _inputs_and_eval_heads(module)[0]
 
 
-def _knowledge(module: ModuleMixin) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
-    return module._knowledge()  # noqa: SLF001
+def _inputs_and_eval_heads(module: ModuleMixin) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
+    return module._inputs_and_eval_heads()  # noqa: SLF001
 
 
 def set_command_options(module: ModuleMixin, options: CommandOptions) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from ..supervision._criterion import DeepSupervisionLoss
+from ..supervision._criterion import DeepSupervisionLoss, tied_parameters
 from ..supervision._errors import describe
 from ._packages import Trainer, is_overridden
 
@@ -26,18 +27,16 @@ def check_factories(optimizer: Any, scheduler: Any, scheduler_interval: str | No
 
 
 def make_optimizer(
-    factory: Callable[..., Optimizer], groups: list[dict[str, Any]], criterion: DeepSupervisionLoss
+    factory: Callable[..., Optimizer], groups: list[dict[str, Any]], module: nn.Module, criterion: DeepSupervisionLoss
 ) -> Optimizer:
     """An optimizer over ``groups``, and over whatever of the criterion they leave out."""
     groups = [{**group, "params": list(group["params"])} for group in groups]
     covered = {parameter for group in groups for parameter in group["params"]}
+    left_out = [p for p in criterion.parameters() if p.requires_grad and p not in covered]
+    tied = tied_parameters(module, criterion)
+    groups.append({"params": [p for p in left_out if p in tied]})
     # Decay would pull learned loss weights towards a value that means nothing.
-    groups.append(
-        {
-            "params": [p for p in criterion.parameters() if p.requires_grad and p not in covered],
-            "weight_decay": 0.0,
-        }
-    )
+    groups.append({"params": [p for p in left_out if p not in tied], "weight_decay": 0.0})
     groups = [group for group in groups if group["params"]]
     plain = len(groups) == 1 and groups[0].keys() == {"params"}
     optimizer = factory(groups[0]["params"] if plain else groups)

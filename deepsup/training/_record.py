@@ -9,7 +9,7 @@ from torch import Tensor
 from ..supervision._nested import is_plain
 
 KEY = "deepsup"
-FORMAT = 1
+FORMAT = 2
 
 
 def read_record(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def head_gradients(
         raise SupervisionError(f"{_WHO} needs outputs with a graph. Run the network, and it, outside no_grad.")
     allow_second_backward()
     engine = engine_of(criterion)
-    with preserved(criterion, weights=False), engine.aside() as steps:
+    with preserved(criterion, weights=False), engine.trial() as steps:
         criterion(outputs, targets)
         plan, _, breakdown = steps[-1]
         nodes = nodes_below(breakdown.total.grad_fn)

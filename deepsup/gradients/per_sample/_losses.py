@@ -1,138 +1,126 @@
-"""Backward one sample at a time, as far as the heads."""
+"""Each sample's loss ``Lᵢ`` on each head, with its gradient already taken as far as that head."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..._preserve import preserved
+from ...supervision._criterion import DeepSupervisionLoss
 from ...supervision._errors import SupervisionError
-from ...supervision._nested import map_tensors, tensors_in, widen
-from ...supervision._ranks import sum_over_ranks, this_rank_only, world_size
-from ...supervision.scoring._entry import Entry, HeadLoss, mean_of
-from .._graph import leaves_of, nodes_below
-from ._means import MeanOver, SampleLoss, Samples, with_batch_divisor
+from ...supervision._nested import sample_count, tensors_in, widen
+from ...supervision._ranks import from_every_rank, sum_over_ranks, this_rank_only, world_size
+from ...supervision._sample_scores import sums_over_ranks
+from ...supervision._traits import Traits, loss_name
+from ...supervision.scoring._entry import Entry, HeadLoss, scores_of
+from ._loop import ToHeads, one_by_one
+
+MeanOver = Literal["batch", "sample"] | None
+
+# A loop may make a new SampleGradients at every step, so this is kept by term: the loss that was compared.
+_compared: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
-def sample_losses(
-    entries: Sequence[Entry], mean_over: MeanOver
-) -> tuple[dict[str, Tensor], dict[str, HeadLoss], float]:
-    """Each entry's loss for each sample, shape ``(B,)``; their means; and this rank's share of the batch.
+class SampleLosses(NamedTuple):
+    """One call of the criterion.
 
-    A sample's losses are computed and sent backward to the heads before the next sample's, so only one such
-    graph is alive at a time. The results hold the gradients, and hand them to the network in its one backward.
-    The share is the factor that makes DDP's mean over ranks a mean over all samples: 1 where the batches are equal.
+    Attributes:
+        by_entry: ``(B,)`` for each entry.
+        scores: Their means, times ``share``.
+        share: The factor that makes DDP's mean over ranks a mean over all samples: 1 where the batches are equal.
     """
-    samples = {entry: entry.samples() for entry in entries}
-    size, *other_sizes = {len(each) for each in samples.values()}
-    if other_sizes:
-        sizes = ", ".join(f"{entry.name!r} has {len(each)}" for entry, each in samples.items())
-        raise SupervisionError(f"The heads differ in their number of samples: {sizes}. Put the batch axis first.")
+
+    by_entry: dict[str, Tensor]
+    scores: dict[str, HeadLoss]
+    share: float
+
+
+def refuse_joint_losses(criterion: DeepSupervisionLoss, who: str) -> None:
+    if criterion.combine is not None:
+        raise SupervisionError(f"combine= has no meaning for one sample. Drop it, or drop {who}.")
+    if any(Traits(term.loss).spans_batch for term in criterion.terms):
+        raise SupervisionError(f"Batch Dice has no meaning for one sample. Set batch_dice=False, or drop {who}.")
+
+
+def sample_losses(entries: Sequence[Entry], mean_over: MeanOver) -> SampleLosses:
+    """The results hold their gradients at the heads, and hand them to the network in its one backward."""
+    size = _batch_size(entries)
     count = int(sum_over_ranks(torch.tensor(size, device="cpu")))
-    ledgers = [
-        _Ledger(entry, each, with_batch_divisor(entry, each, count) if mean_over == "batch" else entry.score_on)
-        for entry, each in samples.items()
-    ]
-    with this_rank_only():
-        for i in range(size):
-            _send_back(ledgers, i)
-    share, losses, scores = size * world_size() / count, {}, {}
-    for entry, ledger in zip(entries, ledgers, strict=True):
-        losses[entry.name] = ledger.losses()
-        scores[entry.name] = mean_of(ledger.scores)._replace(loss=losses[entry.name].mean() * share)
-    return losses, scores, share
+    known = [] if mean_over == "sample" else list(filter(_has_known_shares, entries))
+    others = [entry for entry in entries if entry not in known]
+    found = _in_one_pass(known, count) | one_by_one(others)
+    if mean_over != "sample" and count > world_size():
+        _refuse_other_means(others)
+    share = size * world_size() / count
+    scores = {name: score._replace(loss=losses.mean() * share) for name, (losses, score) in found.items()}
+    return SampleLosses({name: losses for name, (losses, _) in found.items()}, scores, share)
 
 
-def _send_back(ledgers: list["_Ledger"], i: int) -> None:
-    losses, places = [], []
-    for ledger in ledgers:
-        loss, sources = ledger.score(i)
-        reached = [loss] if loss in sources else leaves_of(nodes_below(loss.grad_fn))
-        if any(leaf not in sources for leaf in reached):
-            # The loss uses parameters, which other heads and samples may use too: it goes back by itself.
-            gradients = torch.autograd.grad(loss, reached, retain_graph=True, allow_unused=True)
-            for leaf, gradient in zip(reached, gradients, strict=True):
-                ledger.enter(i, sources.get(leaf, leaf), gradient, is_head=leaf in sources)
-        elif reached:
-            losses.append(loss)
-            places += [(ledger, leaf, sources[leaf]) for leaf in reached]
-    if losses:
-        gradients = torch.autograd.grad(losses, [leaf for _, leaf, _ in places], allow_unused=True)
-        for (ledger, _, source), gradient in zip(places, gradients, strict=True):
-            ledger.enter(i, source, gradient, is_head=True)
+def _batch_size(entries: Sequence[Entry]) -> int:
+    sizes = {}
+    for entry in entries:
+        try:
+            sizes[entry.name] = sample_count(entry.node.value)
+        except SupervisionError as error:
+            raise entry.named(error) from None
+    size, *other_sizes = set(sizes.values())
+    if other_sizes:
+        found = ", ".join(f"{name!r} has {each}" for name, each in sizes.items())
+        raise SupervisionError(f"The heads differ in their number of samples: {found}. Put the batch axis first.")
+    return size
 
 
-class _Ledger:
-    """One head's losses and gradients, sample by sample."""
-
-    def __init__(self, entry: Entry, samples: Samples, loss: SampleLoss) -> None:
-        self.scores: list[HeadLoss] = []
-        self._samples, self._loss = samples, loss
-        self._sources = tensors_in(entry.node.value)
-        batch = (len(samples),)
-        # In float32 until the scaler's factor arrives: in float16 most would underflow. Rows that no loss reaches
-        # stay 0, so that DDP still finds their parameters used.
-        self._rows = {t: widen(torch.zeros_like(t)) for t in self._sources if t.requires_grad and t.shape[:1] == batch}
-        self._shared: dict[Tensor, dict[int, Tensor]] = defaultdict(dict)
-
-    def score(self, i: int) -> tuple[Tensor, dict[Tensor, Tensor]]:
-        """The loss on a detached copy of sample ``i``, and the head's tensor behind each leaf of that copy."""
-        value, prepared = self._samples[i]
-        originals, sources = iter(self._sources), {}
-
-        def cut(piece: Tensor) -> Tensor:
-            source = next(originals)
-            if source.requires_grad:
-                piece = widen(piece.detach()).requires_grad_()
-                sources[piece] = source
-            return piece
-
-        score = self._loss(map_tensors(cut, value), prepared)
-        self.scores.append(HeadLoss(score.loss.detach(), score.parts))
-        return score.loss, sources
-
-    def enter(self, i: int, source: Tensor, gradient: Tensor | None, *, is_head: bool) -> None:
-        if gradient is not None and is_head and source in self._rows:
-            self._rows[source][i : i + 1].add_(gradient)
-        elif gradient is not None:
-            self._shared[source][i] = gradient.to_dense() + self._shared[source].get(i, 0)
-
-    def losses(self) -> Tensor:
-        values = torch.stack([score.loss for score in self.scores])
-        losses: Tensor = _ToHeads.apply(values, list(self._rows.values()), *self._rows)
-        if self._shared:  # a node of its own: asking for these gradients then costs no pass over the heads
-            stacks = [
-                torch.stack([each[i] if i in each else widen(torch.zeros_like(source)) for i in range(len(values))])
-                for source, each in self._shared.items()
-            ]
-            losses = losses + _ToShared.apply(values, stacks, *self._shared)
-        return losses
+def _has_known_shares(entry: Entry) -> bool:
+    """Whether the loss is torch's or ours, and nothing but the head gets a gradient from it."""
+    prepared = entry.prepared()
+    inputs = [*entry.term.parameters(), *tensors_in([prepared.target, prepared.mask])]
+    inputs += tensors_in(getattr(entry.term.loss, "keywords", None))
+    is_known = (prepared.traits.scores_samples or prepared.traits.is_ours) and isinstance(entry.node.value, Tensor)
+    return is_known and not entry.spec.per_sample and not any(tensor.requires_grad for tensor in inputs)
 
 
-class _ToHeads(torch.autograd.Function):
-    """Losses ``(B,)`` of which the i-th depends on row i of each head, with gradients that are already known."""
+def _in_one_pass(entries: list[Entry], count: int) -> dict[str, tuple[Tensor, HeadLoss]]:
+    """``Lᵢ`` is ``count`` times the sample's share of the batch's loss, whose gradient has a row for each sample."""
+    heads = [entry.node.value for entry in entries]
+    leaves = [widen(head.detach()).requires_grad_(head.requires_grad) for head in heads]
+    scores = scores_of([replace(e, node=replace(e.node, value=leaf)) for e, leaf in zip(entries, leaves, strict=True)])
+    losses = [scores[entry.name].loss for entry in entries]
+    with torch.no_grad():
+        samples = [by_sample() for entry in entries if (by_sample := scores[entry.name].by_sample)]
+        shares = [each.shares(sums) * count for each, sums in zip(samples, sums_over_ranks(samples), strict=True)]
+    found = {}
+    for entry, head, leaf, loss, values in zip(entries, heads, leaves, losses, shares, strict=True):
+        if loss.requires_grad:
+            (rows,) = torch.autograd.grad(loss, leaf, torch.full_like(loss, count / world_size()))
+            values = ToHeads.apply(values, [rows], head)
+        found[entry.name] = values, scores[entry.name]
+    return found
 
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, gradients: list[Tensor], *heads: Tensor) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return values.clone()
 
-    @staticmethod
-    def backward(ctx: Any, factors: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("Losses that are sent backward sample by sample have no second derivative.")
-        return None, None, *(rows * factors.view(-1, *[1] * (rows.ndim - 1)) for rows in ctx.saved_tensors)
+def _refuse_other_means(entries: list[Entry]) -> None:
+    """A loss that was called on each sample alone must average to its value on the batch. One batch is compared."""
+    new = [e for e in entries if not e.spec.per_sample and _compared.get(e.term) != id(e.term.loss)]
+    if not new:
+        return
+    for rank in from_every_rank([(entry.name, loss_name(entry.term.loss)) for entry in new if _differs(entry)]):
+        for head, loss in rank:
+            raise SupervisionError(
+                f"Head {head!r}: {loss} on each sample alone does not average to its value on the batch, as with class "
+                "weights, ignored pixels or random numbers inside it, so per-sample backward would change the step. "
+                "Give the term a loss of torch's or of deepsup.losses as it is, or state mean_over='sample'."
+            )
+    _compared.update({entry.term: id(entry.term.loss) for entry in new})
 
 
-class _ToShared(torch.autograd.Function):
-    """Zeros ``(B,)`` that carry each sample's known gradient to tensors that all samples share."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, gradients: list[Tensor], *shared: Tensor) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return torch.zeros_like(values)
-
-    @staticmethod
-    def backward(ctx: Any, factors: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(torch.tensordot(factors.to(each.dtype), each, 1) for each in ctx.saved_tensors)
+def _differs(entry: Entry) -> bool:
+    with preserved(entry.term, weights=False), torch.no_grad(), this_rank_only():
+        apart = torch.stack([entry.score_on(*sample).loss for sample in entry.samples()])
+        try:
+            together = entry.score().loss
+        except SupervisionError:
+            return False  # it is written for one sample
+    largest = torch.maximum(together.abs(), apart.abs().max())
+    return bool(together.isfinite() and not (together - apart.mean()).abs() <= 1e-4 * largest)

@@ -20,8 +20,8 @@ from ..._torch_private import (
     running_backward,
     version_of,
 )
-from ...supervision._criterion import DeepSupervisionLoss, engine_of
-from ...supervision._errors import listing
+from ...supervision._criterion import DeepSupervisionLoss
+from ...supervision._errors import SupervisionError, listing
 from ...supervision._nested import widen
 from .._graph import GraphNode, consumers_of, leaves_of, nodes_below, refuse_reentrant
 from .._probing import PassingHook, norm_of, probing
@@ -115,9 +115,9 @@ class SampleNorms:
         names = of_criterion | {parameter: name for name, parameter in self._model.named_parameters()}
         reached = leaves_of(nodes)
         if any(isinstance(leaf, nn.Parameter) and leaf not in names for leaf in reached):
-            engine_of(self._criterion).warn(
+            raise SupervisionError(
                 f"The loss depends on trained parameters outside the model that {self._who} was given, which the norms "
-                "leave out. Give it a module that holds them all, or freeze them."
+                "would leave out. Give it a module that holds them all, or freeze them."
             )
         with probing(self._model, losses.device, nodes), torch.no_grad():
             calls = self._separate(losses, nodes, _sole_users(calls, nodes, len(losses)))

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ...supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
-from ...supervision._errors import SupervisionError, describe, refuse_assignment
+from ..._read_only import read_only
+from ...supervision._criterion import DeepSupervisionLoss, require_criterion
+from ...supervision._errors import SupervisionError, describe
 from ._watcher import Options, PerSample
 
 
@@ -24,12 +25,12 @@ class SampleGradients:
         criterion: What scores its outputs.
         norms: Also compute each ``‖∇Lᵢ‖``, exactly, over the trained parameters of both.
         max_norm: Clip each sample's gradient to this norm.
-        mean_over: ``"sample"``: ``Lᵢ`` is the criterion on sample i alone. ``"batch"``: it keeps the batch's divisor,
-            so that unclipped, the step is the batch's also with class weights, ignored pixels and masks.
-            ``None`` is ``"sample"``, with a :class:`SupervisionWarning` where the two can differ.
+        mean_over: ``"batch"``: ``Lᵢ`` keeps the batch's divisor, so that unclipped, the step is the batch's also with
+            class weights, ignored pixels and masks. ``"sample"``: ``Lᵢ`` is the criterion on sample i alone.
 
     Raises:
-        SupervisionError: For batch Dice and ``combine``, which have no meaning for one sample.
+        SupervisionError: For batch Dice and ``combine``, which have no meaning for one sample. Under
+            ``mean_over="batch"``, for a loss of your own that is no mean over samples.
 
     >>> model, criterion = nn.Linear(3, 1), DeepSupervisionLoss(nn.MSELoss())
     >>> with SampleGradients(model, criterion, max_norm=1.0) as samples:
@@ -44,12 +45,12 @@ class SampleGradients:
         criterion: DeepSupervisionLoss,
         norms: bool = False,
         max_norm: float | None = None,
-        mean_over: Literal["sample", "batch"] | None = None,
+        mean_over: Literal["batch", "sample"] = "batch",
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be the network, an nn.Module, but is {describe(model)}.")
         require_criterion(criterion)
-        self._criterion = criterion
+        vars(self).update(model=model, criterion=criterion, norms=norms, max_norm=max_norm, mean_over=mean_over)
         self._options = Options("SampleGradients", norms, max_norm, mean_over)
         self._samples = PerSample(model, criterion, self._options, any_backward=True)
         self._block: ExitStack | None = None
@@ -92,16 +93,13 @@ class SampleGradients:
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         assert self._block is not None
-        block, self._block, is_waiting = self._block, None, self._samples.is_waiting and not self._samples.has_measured
+        block, self._block = self._block, None
         block.close()
-        if error_type is None and (is_waiting or self.losses is None):
-            missed = "no backward went through its total" if is_waiting else "its criterion saw no training step"
-            engine_of(self._criterion).warn(
-                f"Inside `with SampleGradients(...)`, {missed}, so nothing was measured or clipped. "
+        if error_type is None and self.losses is None and self._options.max_norm is not None:
+            raise SupervisionError(
+                "Inside `with SampleGradients(...)`, its criterion saw no training step, so nothing was clipped. "
                 "Call samples.backward(criterion(model(x), y)) inside the block."
             )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("model", "criterion", "norms", "max_norm", "mean_over"):
-            refuse_assignment(self, name, "Make a new one, at every step if you like.")
-        super().__setattr__(name, value)
+
+read_only(SampleGradients, ["model", "criterion", "norms", "max_norm", "mean_over"])

@@ -20,13 +20,11 @@ from ...supervision._errors import SupervisionError, listing
 from ...supervision._ranks import is_first_rank
 from ...supervision.scoring._entry import Entry, HeadLoss
 from .._graph import GraphNode, is_multiple_of, nodes_below, refuse_hidden
-from ._losses import sample_losses
-from ._means import MeanOver, doubt_mean, refuse_joint_losses
+from ._losses import MeanOver, refuse_joint_losses, sample_losses
 from ._norms import Call, SampleNorms
 
-# A loop may make a new SampleGradients at every step, so what must last is kept by term and by model.
-_batches_seen: WeakKeyDictionary[nn.Module, tuple[Any, int]] = WeakKeyDictionary()
-_said_slow: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+# A loop may make a new SampleGradients at every step, so this is kept by model.
+_warned_of_slow: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Options:
         if self.max_norm is not None and not 0 < self.max_norm < math.inf:
             raise ValueError(f"max_norm must be a positive number or None, but is {self.max_norm!r}.")
         if self.mean_over not in (None, "sample", "batch"):
-            raise ValueError(f"mean_over must be 'sample', 'batch' or None, but is {self.mean_over!r}.")
+            raise ValueError(f"mean_over must be 'batch' or 'sample', but is {self.mean_over!r}.")
 
     @property
     def wants_norms(self) -> bool:
@@ -60,6 +58,7 @@ class _Batch:
     Attributes:
         heads: The nodes of the heads' own losses, from which a loss can go round the total.
         measured: Empty until its backward has come. The heads' hooks hold this, and not the batch.
+        is_late: The watching has ended before its backward.
         factors: What clips each sample, in every backward once the norms are known.
     """
 
@@ -70,6 +69,7 @@ class _Batch:
     measured: list[bool]
     is_expected: bool = False
     is_whole_loss: bool = False
+    is_late: bool = False
     factors: Tensor | None = None
 
 
@@ -110,7 +110,7 @@ class PerSample:
     def watching(self) -> Iterator[None]:
         engine = engine_of(self._criterion)
         with ExitStack() as stack:
-            stack.enter_context(engine.scoring_with(self._score, self._score_aside))
+            stack.enter_context(engine.scoring_with(self._score, self._score_trial))
             stack.enter_context(engine.listening(self._note_total))
             stack.callback(self._forget)
             if self._norms is not None:
@@ -138,17 +138,15 @@ class PerSample:
         last.is_expected = True
         torch.autograd.grad(total, last.losses, loss.new_ones(()) * scale, retain_graph=True)
 
-    def _score_aside(self, entries: list[Entry]) -> tuple[dict[str, HeadLoss], None]:
+    def _score_trial(self, entries: list[Entry]) -> tuple[dict[str, HeadLoss], None]:
         scored = [entry for entry in entries if entry.weight]
-        return sample_losses(scored, self._options.mean_over)[1] if scored else {}, None
+        return sample_losses(scored, self._options.mean_over).scores if scored else {}, None
 
     def _score(self, entries: list[Entry]) -> tuple[dict[str, HeadLoss], Tensor | None]:
         entries = [entry for entry in entries if entry.weight]
         if not entries:
             return {}, None
         by_entry, scores, share = sample_losses(entries, self._options.mean_over)
-        if self._options.mean_over is None:
-            self._doubt(entries)
         losses = torch.stack([by_entry[entry.name] * entry.weight for entry in entries]).sum(0)
         self.losses, self.grad_norms, self.batches_scored = losses.detach(), None, self.batches_scored + 1
         if self._norms is None or not losses.requires_grad:
@@ -163,20 +161,16 @@ class PerSample:
         hooked.register_hook(partial(self._on_gradient, self._last))
         return scores, hooked.mean() * share
 
-    def _doubt(self, entries: list[Entry]) -> None:
-        for entry in {entry.term: entry for entry in reversed(entries)}.values():
-            weight = entry.prepared().traits.class_weight  # a loss or class weights that come late count as new
-            state = (id(entry.term.loss), None if weight is None else (id(weight), version_of(weight)))
-            before, seen = _batches_seen.get(entry.term, (state, 0))
-            _batches_seen[entry.term] = state, (seen := seen + 1 if before == state else 1)
-            if (message := doubt_mean(entry, seen)) is not None:
-                engine_of(self._criterion).warn(message)
-
     def _note_total(self, step: Step) -> None:
         if step.plan.training and self._last is not None and self._last_total is None:
             self._last_total = get_gradient_edge(step.breakdown.total)  # a training step may change it in place
 
     def _on_gradient(self, batch: _Batch, gradient: Tensor) -> Tensor:
+        if batch.is_late and self._options.max_norm is not None:
+            raise SupervisionError(
+                f"This backward comes after {self._options.who} has ended, so max_norm can't clip it. "
+                "Send the loss backward inside the block, or the step, that made it."
+            )
         if batch in self._waiting and (batch.is_expected or self._any_backward):
             if self._measured_in == running_backward():
                 raise SupervisionError(
@@ -207,7 +201,7 @@ class PerSample:
             if max_norm is not None:
                 # An overflow must reach the GradScaler: a factor of 0 would hide it, and 1 would skip the clipping.
                 batch.factors = torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), torch.nan)
-        self._say_what_is_slow(self._norms.slow)
+        self._warn_of_slow(self._norms.slow)
 
     def _on_head(self, measured: list[bool], gradients: Any) -> None:
         """A backward has come to a head's own loss. If it only probes, or passes the total too, all is well."""
@@ -215,7 +209,7 @@ class PerSample:
 
         def check() -> None:
             if not measured and self._state_of_gradients() != before:
-                engine_of(self._criterion).warn(
+                raise SupervisionError(
                     "A backward went through the heads' own losses and not through the criterion's total, so max_norm "
                     "did not clip it. Send criterion(...) or breakdown.total backward, and give it the weights."
                 )
@@ -225,9 +219,9 @@ class PerSample:
     def _state_of_gradients(self) -> list[int | None]:
         return [None if p.grad is None else version_of(p.grad) for p in self._model.parameters()]
 
-    def _say_what_is_slow(self, names: list[str]) -> None:
-        if names and is_first_rank() and self._model not in _said_slow:
-            _said_slow[self._model] = True
+    def _warn_of_slow(self, names: list[str]) -> None:
+        if names and is_first_rank() and self._model not in _warned_of_slow:
+            _warned_of_slow[self._model] = True
             warnings.warn(
                 f"{self._options.who} takes a backward pass per sample, exact but slow, for {listing(names)}. The fast "
                 "way needs stock layers without gradient hooks, each called once, with no train-mode BatchNorm (try "
@@ -236,6 +230,8 @@ class PerSample:
             )
 
     def _forget(self) -> None:
+        for batch in self._waiting:
+            batch.is_late = True
         self._waiting.clear()
         self._last = self._last_total = None
         self._during_backward.close()

@@ -1,15 +1,14 @@
 """The head that fits a tap, and how the tap's output is handed to it."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ...supervision._errors import SupervisionError, SupervisionWarning, describe
+from ..._torch_private import assert_on_device
+from ...supervision._errors import SupervisionError, describe
 from ._channels import Grid
 from ._conv_head import conv_stages
 from ._survey import FIRST, LAST, Call, Feature, image_size
@@ -24,14 +23,8 @@ class TokenPool(NamedTuple):
 
     def read(self, x: Tensor, call: Call, mask: Any) -> Tensor:
         fits = isinstance(mask, Tensor) and mask.shape == (x.shape[0], x.shape[self.axis]) and self.pool is not None
-        if isinstance(mask, Tensor) and not fits and not torch.compiler.is_compiling() and not mask.all():
-            why = (
-                f"it can't apply an attention mask of shape {describe(mask)} to {describe(x)}. Choose another tap, or "
-                "pass a head= of your own."
-                if self.pool
-                else "head='conv' takes no attention mask. Leave head= out."
-            )
-            warnings.warn(f"The head on {self.tap!r} pools padding too: {why}", SupervisionWarning, stacklevel=2)
+        if isinstance(mask, Tensor) and not fits:
+            self._refuse_padding(x, mask)
         if not fits:
             return x if self.pool in (None, "mean") else x.narrow(self.axis, -(self.pool == "last"), 1)
         counted: Tensor = mask != 0
@@ -40,6 +33,18 @@ class TokenPool(NamedTuple):
         counted = counted.unsqueeze(3 - self.axis)
         shares = x.masked_fill(~counted, 0) / counted.sum(self.axis, keepdim=True).clamp(min=1)
         return shares.sum(self.axis, keepdim=True).to(x.dtype)  # autocast sums in float32
+
+    def _refuse_padding(self, x: Tensor, mask: Tensor) -> None:
+        refusal = f"The head on {self.tap!r} would pool padding too"
+        if torch.compiler.is_compiling():
+            assert_on_device(mask.all(), f"{refusal}. Run it uncompiled to see the fix.")
+        elif self.pool is None and not mask.all():
+            raise SupervisionError(f"{refusal}: head='conv' takes no attention mask. Leave head= out.")
+        elif not mask.all():
+            raise SupervisionError(
+                f"{refusal}: it can't apply an attention mask of shape {describe(mask)} to {describe(x)}. "
+                "Choose another tap, or pass a head= of your own."
+            )
 
 
 class TokenGrid(NamedTuple):
@@ -81,7 +86,10 @@ def fit_head(
     """The head, and what prepares its input. Its layers keep their positions, which are keys of checkpoints."""
     x = feature.value
     if x.ndim > 2 and feature.layout is None and not (callable(head) and x.shape[1] == x.shape[-1]):
-        feature = _unproven(tap, feature)
+        raise SupervisionError(
+            f"The tap {tap!r} returns {describe(x)}, and neither its layers nor an input of another size show "
+            f"which axis holds the channels. Pass layout={FIRST!r} or layout={LAST!r}."
+        )
     last = feature.layout == LAST
     channels, layout, axis = x.shape[-1 if last else 1], [_ChannelsFirst()] if last else [], 1 if last else 2
     is_pooled = head is None and answer is not None and answer.ndim <= 2
@@ -115,18 +123,6 @@ def fit_head(
         return nn.Linear(channels, out_channels), None
     made = nn.Sequential(*layout, (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1](channels, out_channels, 1))
     return made, TokenGrid(tap, axis, grid, feature.size[0] - math.prod(grid.size), feature.image) if grid else None
-
-
-def _unproven(tap: str, feature: Feature) -> Feature:
-    """Maps have their channels first by torch's convention. For three axes there is none."""
-    message = (
-        f"The tap {tap!r} returns {describe(feature.value)}, and neither its layers nor an input of another size "
-        f"show which axis holds the channels. Pass layout={FIRST!r} or layout={LAST!r}."
-    )
-    if feature.value.ndim == 3:
-        raise SupervisionError(message)
-    warnings.warn(f"{message} Until then they are taken to be first.", SupervisionWarning, stacklevel=4)
-    return replace(feature, layout=FIRST)
 
 
 class _ChannelsFirst(nn.Module):

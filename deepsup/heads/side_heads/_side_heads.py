@@ -2,18 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from ..._preserve import RandomState
+from ..._random_state import random_state_kept
 from ..._torch_private import running_backward
 from ...supervision._errors import SupervisionError, describe, listing
 from ...supervision._inputs import forward_of
-from ._fitting import _ChannelsFirst, _Mean, fit_head  # noqa: F401  the pickles of version 0.1 look for them here
+from ._fitting import fit_head
 from ._signature import ShowsSignature
 from ._survey import FIRST, LAST, answer_in, example_call, is_batch_first, survey
 from ._taps import Tap, find_taps, run_tapped
@@ -79,7 +79,7 @@ class WithSideHeads(nn.Module):
         # Only a head of the user's can draw random numbers, as dropout does.
         self._seeds = torch.Generator().manual_seed(torch.initial_seed()) if detach and callable(head) else None
         output, features = survey(model, self._taps, example_call(model, example_input), _stated(layout, names))
-        with _random_state_kept() if detach else nullcontext():
+        with random_state_kept() if detach else nullcontext():
             for name, feature in features.items():
                 if not is_batch_first(feature.value, output):
                     raise SupervisionError(
@@ -110,12 +110,6 @@ class WithSideHeads(nn.Module):
     def strip(self) -> nn.Module:
         """The plain network, with its trained weights."""
         return self.model
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_readers" not in state:  # pickled by version 0.1, as save_hyperparameters() does
-            taps = [Tap(name, name) for name in state["_taps"]]
-            state |= {"_taps": taps, "_readers": [None] * len(taps), "_detach": False, "_seeds": None}
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def _copy(self, _: Tap, feature: Tensor) -> Tensor:
         """The network may go on to change it in place."""
@@ -158,15 +152,6 @@ def _stated(layout: Any, names: list[str]) -> dict[str, str]:
             f"layout must be {FIRST!r} or {LAST!r}, or a dict of those by tap ({listing(names)}), but is {layout!r}."
         )
     return stated
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    state = RandomState.now()
-    try:
-        yield
-    finally:
-        state.restore()
 
 
 def _on_its_own_stream(head: nn.Module, x: Tensor, seeds: torch.Generator | None) -> Any:

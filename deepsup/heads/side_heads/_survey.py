@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._preserve import preserved
+from ..._random_state import random_state_kept
 from ...supervision._inputs import as_call, forward_of
 from ...supervision._nested import map_tensors, tensors_in
 from ...supervision._tree import gather
@@ -97,7 +98,7 @@ def survey(
 def _let_it_build(model: nn.Module, call: Call) -> None:
     """Weights that a network makes in its first call must exist before the optimizer does."""
     modes = {module: module.training for module in model.modules()}
-    with torch.no_grad(), torch.random.fork_rng([]):
+    with torch.no_grad(), random_state_kept():
         model.eval()(*call[0], **call[1])
     for module, training in modes.items():
         module.training = training

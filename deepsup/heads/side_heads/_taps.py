@@ -1,6 +1,5 @@
 """Reading the outputs of named submodules during a forward pass."""
 
-import difflib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from ..._torch_private import add_forward_hook, in_function_forward
 from ...supervision._errors import SupervisionError, describe, listing
 from ...supervision._nested import items_of, tensors_in
 from ...supervision._tree import is_head
+from .._submodules import find_submodule
 
 
 class Tap(NamedTuple):
@@ -23,17 +23,13 @@ class Tap(NamedTuple):
 
 
 def find_taps(model: nn.Module, names: Sequence[str]) -> list[Tap]:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    del modules[""]
-    taps = [Tap(name, name) if name in modules or ":" not in name else Tap(name, *name.split(":", 1)) for name in names]
-    for tap in taps:
-        if tap.module not in modules:
-            nearest = difflib.get_close_matches(tap.module, modules, n=5, cutoff=0)
-            raise SupervisionError(
-                f"The tap {tap.name!r} names no submodule. The nearest are {listing(nearest)}. "
-                "deepsup.list_taps(model, example_input) shows all that can take a head."
-            )
-    if not taps or "main" in names or len({(modules[tap.module], tap.item) for tap in taps}) < len(taps):
+    known = dict(model.named_modules(remove_duplicate=False))
+    taps = [Tap(name, name) if name in known or ":" not in name else Tap(name, *name.split(":", 1)) for name in names]
+    advice = "deepsup.list_taps(model, example_input) shows all that can take a head."
+    places = {
+        (find_submodule(tap.module, model, argument=f"The tap {tap.name!r}", advice=advice), tap.item) for tap in taps
+    }
+    if not taps or "main" in names or len(places) < len(taps):
         raise SupervisionError(f"The taps must be distinct submodules, none called 'main', but are {listing(names)}.")
     return taps
 

@@ -38,6 +38,7 @@ class KeypointModule(DeepSupervisionModule):
         pck_threshold: float = 0.05,
         **options: Any,
     ) -> None:
+        options["metrics_at"] = options.get("metrics_at") or "head"  # peaks are scored in the image's own pixels
         super().__init__(criterion, model, **options)
         self.keypoint_names = list(keypoint_names)
         self.size = size

@@ -72,6 +72,7 @@ class SegmentationModule(DeepSupervisionModule):
         if hd95:
             require("monai.metrics", "recipes")
         options.setdefault("metrics", {"dice": ForegroundDice(ignore_index, _takes_logits(criterion))})
+        options["metrics_at"] = options.get("metrics_at") or "head"  # metric_inputs enlarges it, as its windows require
         super().__init__(criterion, model, **options)
         self._ignore_index = ignore_index
         self.spatial_dims, self.window, self.hd95 = spatial_dims, window, bool(hd95)

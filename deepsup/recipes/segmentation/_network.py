@@ -42,7 +42,6 @@ class UNet(nn.Module):
                 f"Got widths {list(widths)} and depths {list(depths)}."
             )
         self.in_channels = in_channels
-        self._layout = torch.channels_last if spatial_dims == 2 else torch.channels_last_3d
         conv, up = (nn.Conv2d, nn.ConvTranspose2d) if spatial_dims == 2 else (nn.Conv3d, nn.ConvTranspose3d)
         entries, upper = [in_channels, *widths], range(len(widths) - 1)
         self.encoder = nn.ModuleList(
@@ -55,7 +54,7 @@ class UNet(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # Narrow convolutions run about a quarter faster with the channels last, and pass that layout on.
-        features = images.to(memory_format=self._layout)
+        features = images.to(memory_format=torch.channels_last if images.ndim == 4 else torch.channels_last_3d)
         skips = []
         for stage in self.encoder:
             features = stage(features)

@@ -41,4 +41,4 @@ class Blueprint(NamedTuple):
             by_term[term].append(nodes[node])
             entries.append(Entry(name, nodes[node], terms[term], specs[term], weight, targets))
         main = None if self.main is None else nodes[self.main]
-        return Plan(entries, Selection(nodes, by_term, set()), True, self.layout, main, request.doubts)
+        return Plan(entries, Selection(nodes, by_term), True, self.layout, main)

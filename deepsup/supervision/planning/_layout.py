@@ -1,55 +1,66 @@
 """What a training step showed of the network's heads."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._tree import Level, Node, Path
+from .._tree import BARE, Level, Node, Path
 from ._select import Selection
+
+
+class TrainedHead(NamedTuple):
+    """A head without its values.
+
+    Attributes:
+        path: Empty for a bare tensor.
+        shape: With 0 for a length that is not known.
+        stack_dim: The axis along which it was cut from a stack.
+    """
+
+    path: Path
+    shape: tuple[int, ...]
+    stack_dim: int | None = None
 
 
 @dataclass
 class Layout:
-    """The heads of the last training step, which make sense of the fewer that come in eval mode.
+    """The output of the last training step, which eval mode replays. Empty before any.
 
     Attributes:
-        main: The path of the main head; ``None`` where heads tied for it, or it was in doubt.
-        names: The heads of each term, in the order of its list of weights.
-        ndims: The number of axes of each term's first head, once unstacked.
-        heads: The path and shape of every head, scored or not. Version 0.1 did not record them.
-        target_shape: That of one sample's first target, at which the heads had those shapes.
-        earlier: The names that were scored in the steps before, for a network whose heads come and go.
+        heads: All of them, scored or not.
+        main: The path of the main head, if there was one.
+        target_shape: That of one sample's first target, at which the heads had their shapes.
+        earlier: The names of heads and containers in any step so far, for a network whose heads come and go.
     """
 
+    heads: list[TrainedHead] = field(default_factory=list)
     main: Path | None = None
-    names: list[list[str]] = field(default_factory=list)
-    ndims: list[int] = field(default_factory=list)
-    heads: list[tuple[Path, tuple[int, ...]]] = field(default_factory=list)
     target_shape: tuple[int, ...] = ()
     earlier: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, selection: Selection, main: Node | None, target_shape: tuple[int, ...]) -> "Layout":
-        return cls(
-            None if main is None else main.path,
-            [[node.name for node in nodes] for nodes in selection.by_term],
-            [getattr(nodes[0].value, "ndim", 0) for nodes in selection.by_term],
-            [(node.path, node.value.shape) for node in selection.heads()],
-            target_shape,
-        )
+    def of(cls, selection: Selection, main: Node | None, target_shape: tuple[int, ...], before: "Layout") -> "Layout":
+        heads = [
+            TrainedHead(() if node.path is BARE else node.path, node.value.shape, node.stack and node.stack[0])
+            for node in selection.heads()
+        ]
+        names = before.earlier.union([node.name for node in selection.nodes])
+        return cls(heads, None if main is None else main.path, target_shape, names)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Layout":
-        main, names, ndims = (record["layout"][key] for key in ("main", "names", "ndims"))
-        heads = [(_as_path(path), shape) for path, shape in record.get("heads", ())]
-        return cls(None if main is None else _as_path(main), names, ndims, heads, record.get("target_shape", ()))
+        heads = [TrainedHead(as_path(path), shape, stack_dim) for path, shape, stack_dim in record["heads"]]
+        main = None if record["main"] is None else as_path(record["main"])
+        return cls(heads, main, record["target_shape"], frozenset(record["earlier"]))
 
     def to_record(self) -> dict[str, Any]:
         """Plain data, for a checkpoint that loads weights-only."""
-        main = None if self.main is None else tuple(map(tuple, self.main))
-        heads = [(tuple(map(tuple, path)), tuple(shape)) for path, shape in self.heads]
-        layout = {"main": main, "names": self.names, "ndims": self.ndims}
-        return {"layout": layout, "heads": heads, "target_shape": self.target_shape}
+        return {
+            "heads": [(tuple(map(tuple, path)), tuple(shape), stack_dim) for path, shape, stack_dim in self.heads],
+            "main": None if self.main is None else tuple(map(tuple, self.main)),
+            "target_shape": self.target_shape,
+            "earlier": sorted(self.earlier),
+        }
 
 
-def _as_path(levels: Any) -> Path:
+def as_path(levels: Any) -> Path:
     return tuple(Level(*level) for level in levels)

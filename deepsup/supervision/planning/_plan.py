@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._errors import SupervisionError, Warn, listing
+from .._errors import SupervisionError, listing
 from .._patterns import covered
 from .._term import Term, TermSpec
 from .._tree import Node
@@ -12,8 +12,8 @@ from .._weights import Weight, weight_at
 from ..scoring._entry import Entry
 from ..scoring._targets import Targets
 from ._layout import Layout
-from ._select import Selection, default_main, extras_among, head_names, names_a_side_head, one, select
-from ._tasks import answers, rivals
+from ._select import Selection, default_main, head_names, hugging_face_extras, one, select
+from ._tasks import main_heads_of_tasks
 
 
 class Request(NamedTuple):
@@ -25,11 +25,6 @@ class Request(NamedTuple):
     specs: list[TermSpec]
     main: str | None
     side_weight: Weight
-    warn: Warn
-
-    @property
-    def doubts(self) -> Warn | None:
-        return self.warn if self.main is None else None
 
 
 @dataclass(slots=True)
@@ -40,7 +35,6 @@ class Plan:
         entries: Each term on each of its heads, those of weight 0 too.
         training: Whether the heads carry gradients.
         layout: What eval mode needs to know of this step, if it is a training step.
-        doubts: Where nobody stated the main head: what is told of a doubt about it, once somebody uses it.
         absent: In eval mode, the heads that training scored and that did not come, without their values.
     """
 
@@ -49,12 +43,11 @@ class Plan:
     training: bool
     layout: Layout | None
     _main: Node | SupervisionError | None
-    doubts: Warn | None = None
     absent: Sequence[Node] = ()
 
     @property
     def main(self) -> Node | None:
-        """The model's answer; ``None`` where heads tie for it. Eval mode may lack it, which only its users mind."""
+        """The main head; ``None`` where heads tie for it. Eval mode may lack it, which only its users mind."""
         if isinstance(self._main, SupervisionError):
             raise self._main
         return self._main
@@ -62,15 +55,13 @@ class Plan:
     def require_main(self) -> Node:
         if (main := self.main) is None:
             raise SupervisionError(
-                f"Several of the heads {listing(head_names(self.selection.heads()))} are equally fine, so which is the "
-                "model's answer? Name it: DeepSupervisionLoss(..., main='0') for the first, or main='-1' for the last."
-            )
-        if self.doubts is not None and (rival := next(rivals(main, self.selection, self.entries), None)):
-            self.doubts(
-                f"Head {main.name!r} is taken for the model's answer, as no head before it is as fine, but {rival!r} "
-                "looks more like it. Name the answer: DeepSupervisionLoss(..., main='<name>')."
+                f"Several of the heads {listing(head_names(self.selection.heads()))} are equally fine, so none is the "
+                "main one. Name it: DeepSupervisionLoss(..., main='<name>'), or main='0' or '-1' for an end of a list."
             )
         return main
+
+    def is_main(self, node: Node) -> bool:
+        return isinstance(self._main, Node) and self._main.name == node.name
 
     def lacks(self, patterns: Sequence[str]) -> list[str]:
         """The names of the absent heads that the patterns match."""
@@ -85,69 +76,54 @@ class Plan:
         return entries if len(entries) < 2 else [entry for entry in entries if not entry.is_teacher()] or entries
 
 
-def make_plan(request: Request, progress: float) -> Plan:
+def make_plan(request: Request, progress: float, before: Layout) -> Plan:
     """The plan of a training step."""
     selection = select(request.nodes, request.specs, strict=True)
-    main = (
-        checked_default_main(selection, request.warn) if request.main is None else one(selection, "main", request.main)
-    )
-    by_term = zip(request.specs, selection.by_term, strict=True)
-    weights = [spec.weights.of(heads, progress, strict=True) for spec, heads in by_term]
-    plan = weighed(Plan([], selection, True, None, main, request.doubts), request, weights, progress)
-    is_doubted = (
-        request.main is None and main is not None and any(rivals(main, selection, plan.entries, of_other_tasks=False))
-    )
-    plan.layout = Layout.of(selection, None if is_doubted else main, request.targets.shape())
+    main = default_main(selection) if request.main is None else one(selection, "main", request.main)
+    plan = Plan([], selection, True, Layout.of(selection, main, request.targets.shape(), before), main)
+    weights = []
+    for spec, heads in zip(request.specs, selection.by_term, strict=True):
+        weights.append(spec.weights.of(heads, progress, strict=True))
+        if spec.weights.preset is not None and not weights[-1][-1] and plan.is_main(heads[-1]):
+            raise SupervisionError(
+                f"weights={spec.weights.preset!r} gives the main head {heads[-1].name!r} weight 0, as it comes last. "
+                "Return the main head first, or use weights='halving'."
+            )
+    weigh(plan, request, weights, progress)
+    if not any(entry.weight for entry in plan.entries) and not weights_move(request.specs, request.side_weight):
+        names = listing(entry.name for entry in plan.entries)
+        raise SupervisionError(f"Every head has weight 0 ({names}). Give one a positive weight.")
     return plan
 
 
-def checked_default_main(selection: Selection, warn: Warn) -> Node | None:
-    main = default_main(selection)
-    if main is not None and names_a_side_head(main.name) and not all(map(names_a_side_head, selection.scored())):
-        warn(
-            f"Head {main.name!r} is taken for the model's answer, as no other is finer, but is named like a side "
-            "head. Name the answer: DeepSupervisionLoss(..., main='<name>')."
-        )
-    return main
-
-
-def weighed(plan: Plan, request: Request, weights: list[list[float]], progress: float) -> Plan:
-    """The plan with its entries: each term's ``weights``, times ``side_weight``. It refuses what can't be meant."""
+def weigh(plan: Plan, request: Request, weights: list[list[float]], progress: float) -> None:
+    """Give the plan its entries: each term's ``weights``, times ``side_weight``."""
     entries: dict[str, Entry] = {}
     for spec, teacher in plan.selection.teachers.items():
         request.targets.set_teacher(spec.target, teacher.value)
     for term, spec, heads, values in zip(request.terms, request.specs, plan.selection.by_term, weights, strict=True):
         counted = [node for node, weight in zip(heads, values, strict=True) if weight]
-        if extras := extras_among(spec, counted, request.main):
-            request.warn(
-                f"The network's output has {listing(extras)}, by name no prediction, and that is scored as a head. "
-                "Leave it out with exclude=, or name the heads with heads=."
+        if extras := hugging_face_extras(spec, counted, request.main):
+            raise SupervisionError(
+                f"The network's output has {listing(extras)}, which by name is no prediction, and would be scored as "
+                "a head. Leave it out with exclude=, or name the heads with heads=."
             )
         for node, weight in zip(heads, values, strict=True):
-            if (name := spec.prefix + node.label) in entries:
+            if (name := spec.prefix + node.name) in entries:
                 raise SupervisionError(f"Two entries are both named {name!r}. Give each of their terms its own name=.")
-            if not weight and spec.weights.preset is not None and plan.main is not None and plan.main.name == node.name:
-                raise SupervisionError(
-                    f"weights={spec.weights.preset!r} gives the main head {node.label!r} weight 0, as it comes last. "
-                    "Return the main head first, or use weights='halving'."
-                )
-            entries[name] = Entry(name, node, term, spec, weight, request.targets)
+            entries[name] = Entry(spec.prefix + node.label, node, term, spec, weight, request.targets)
     plan.entries = list(entries.values())
-    if request.side_weight != 1:
-        if len(plan.selection.losses) > 1 and request.main is None:
-            request.warn(
-                "side_weight can't tell which precomputed losses are those of side heads. Leave it at 1, and give "
-                "their term weights= by name."
-            )
-        spared, factor = (
-            answers(plan.entries, plan.main_entries(), request.warn),
-            weight_at(request.side_weight, progress),
+    if request.side_weight == 1 or not entries:
+        return
+    if len(plan.selection.losses) > 1 and request.main is None:
+        raise SupervisionError(
+            "side_weight can't tell which precomputed losses are those of side heads. Leave it at 1, and give "
+            "their term weights= by name."
         )
-        for entry in plan.entries:
-            entry.weight *= 1 if entry in spared else factor
-    if not any(entry.weight for entry in plan.entries) and not weights_move(request.specs, request.side_weight):
-        raise SupervisionError(f"Every head has weight 0 ({listing(entries)}). Give one a positive weight.")
-    return plan
+    spared = main_heads_of_tasks(plan.entries, [] if plan.main is None else plan.main_entries())
+    factor = weight_at(request.side_weight, progress)
+    for entry in plan.entries:
+        entry.weight *= 1 if entry in spared else factor
 
 
 def weights_move(specs: Sequence[TermSpec], side_weight: Weight) -> bool:

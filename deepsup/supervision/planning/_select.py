@@ -1,4 +1,4 @@
-"""From patterns to the heads of each term, and which head is the model's answer."""
+"""From patterns to the heads of each term, and which head is the main one."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -27,14 +27,14 @@ class Selection:
     Attributes:
         nodes: All heads and containers, and then the heads that were cut from stacks.
         by_term: What each term scores.
-        stacks: The tensors among ``nodes`` that were cut into heads.
+        stacks: The tensors among ``nodes`` that were cut, with their heads.
         teachers: The head that teaches each term with ``teacher=``, if it came.
         losses: The heads that are precomputed losses.
     """
 
     nodes: list[Node]
     by_term: list[list[Node]]
-    stacks: set[Node]
+    stacks: dict[Node, list[Node]] = field(default_factory=dict)
     teachers: dict[TermSpec, Node] = field(default_factory=dict)
     losses: set[Node] = field(default_factory=set)
 
@@ -48,12 +48,16 @@ class Selection:
     def as_they_came(self) -> "Selection":
         """With the names that eval mode shows, for the patterns that choose among tags or files."""
         nodes, *by_term = ([node.as_it_came() for node in each] for each in (self.nodes, *self.by_term))
-        return Selection(nodes, by_term, set())
+        return Selection(nodes, by_term)
+
+    def without_absent(self) -> "Selection":
+        nodes, *by_term = ([node for node in each if not node.is_absent] for each in (self.nodes, *self.by_term))
+        return replace(self, nodes=nodes, by_term=by_term)
 
 
 def select(nodes: list[Node], specs: Sequence[TermSpec], *, strict: bool, cut: Unstack = unstack) -> Selection:
     """The heads of each term. ``strict`` refuses a pattern that matches nothing."""
-    selection = Selection(nodes, [], set())
+    selection = Selection(nodes, [])
     for spec in specs:
         heads = _for_term(selection, spec, strict, cut)
         if spec.takes_losses:  # eval mode may return predictions in their place
@@ -77,17 +81,18 @@ def one(selection: Selection, argument: str, pattern: str) -> Node:
 
 
 def default_main(selection: Selection) -> Node | None:
-    """The head named ``main``, scored or not; else the finest scored one. ``None`` where heads of a list tie."""
+    """The head named ``main``, scored or not; else the finest under ``main/``, or scored. ``None`` where heads tie."""
     scored = selection.scored()
     if "main" in scored:
         return scored["main"]
-    candidates = [scored[node.name] for node in selection.nodes if node.name in scored]
-    candidates = [node for node in candidates if node not in selection.losses] or candidates
-    under_main = [node for node in candidates if node.name.startswith("main/")] or [
-        node for node in selection.heads() if node.name == "main" or node.name.startswith("main/")
-    ]
-    first, *tied = finest(under_main or candidates)
-    return None if any(_part_in_a_list(first, node) for node in tied) else first
+    candidates = [node for node in scored.values() if node not in selection.losses] or list(scored.values())
+    candidates = (
+        [node for node in candidates if node.name.startswith("main/")]
+        or [node for node in selection.heads() if node.name == "main" or node.name.startswith("main/")]
+        or candidates
+    )
+    first, *tied = finest([node for node in candidates if not names_a_side_head(node.name)] or candidates)
+    return None if tied else first
 
 
 def finest(nodes: list[Node]) -> list[Node]:
@@ -103,7 +108,7 @@ def names_a_side_head(name: str) -> bool:
     return _SIDE_NAME.search(name.removesuffix("*")) is not None
 
 
-def extras_among(spec: TermSpec, heads: list[Node], main: str | None) -> list[str]:
+def hugging_face_extras(spec: TermSpec, heads: list[Node], main: str | None) -> list[str]:
     """What a Hugging Face model returns beside its prediction, if a term took that only because it takes all."""
     if spec.heads != ("**",) or spec.takes_losses:
         return []
@@ -119,10 +124,12 @@ def _for_term(selection: Selection, spec: TermSpec, strict: bool, cut: Unstack) 
     nodes, taught_by = selection.nodes, () if spec.teacher is None else (spec.teacher,)
     stacks: dict[Node, list[Node]] = {}
     if spec.stack_dim is not None:
+        cut_before = {part for parts in selection.stacks.values() for part in parts}
+        nodes = [node for node in nodes if node not in cut_before]
         nodes, stacks = _with_stacks(nodes, (*spec.heads, *taught_by), spec.stack_dim, cut)
         known = {node.name for node in selection.nodes[1:]}
         selection.nodes = [*selection.nodes, *(n for parts in stacks.values() for n in parts if n.name not in known)]
-        selection.stacks.update(stacks)
+        selection.stacks = stacks | selection.stacks
     elif spec.heads == ("**",) and spec.takes_all:
         return [node for node in nodes if isinstance(node.value, Tensor)]
 
@@ -159,15 +166,10 @@ def _one_teacher(spec: TermSpec, matched: set[Node], nodes: list[Node]) -> Node:
     return heads[0]
 
 
-def _part_in_a_list(one: Node, other: Node) -> bool:
-    return next((mine.listed for mine, theirs in zip(one.path, other.path, strict=False) if mine != theirs), False)
-
-
 def _with_stacks(
     nodes: list[Node], patterns: Sequence[str], dim: int, cut: Unstack
 ) -> tuple[list[Node], dict[Node, list[Node]]]:
     """The nodes, with each stack that the patterns reach followed by its heads."""
-    nodes = [node for node in nodes if node.stack is None]
     parents = [pattern.rpartition("/")[0] or "." for pattern in patterns]
     reached = {node for pattern in (*patterns, *parents) for node in find(pattern, nodes)}
     tensors = [node for node in nodes if isinstance(node.value, Tensor)]
@@ -181,8 +183,11 @@ def _with_stacks(
 
 def _remainder(container: Node, taken: set[Node]) -> Node:
     """The container without the parts that are excluded or scored separately."""
-    inside = [node.as_it_came() for node in taken if node is not container and node.lies_in(container)]
-    rest = _without(container.value, [[level.key for level in node.path[len(container.path) :]] for node in inside])
+    if container.is_absent:
+        return container
+    inside = [node for node in taken if node is not container and node.lies_in(container) and not node.is_absent]
+    paths = [node.as_it_came().path[len(container.path) :] for node in inside]
+    rest = _without(container.value, [[level.key for level in path] for path in paths])
     if not any(map(is_head, tensors_in(rest))):
         raise SupervisionError(
             f"Nothing is left of head {container.label!r} once its excluded and separately matched parts are taken "

@@ -16,8 +16,9 @@ from .._errors import SupervisionError, describe
 from .._nested import is_listed, items_of, map_tensors, split_head, split_target, tensors_in, widen
 from .._ranks import this_rank_only, world_size
 from .._rescale import resize
+from .._sample_scores import SampleScores, sums_over_ranks
 from .._term import Term, TermSpec
-from .._traits import GroupLosses, Stages, loss_name
+from .._traits import Stages, loss_name
 from .._tree import Node
 from ._shapes import choose_one
 from ._targets import PreparedTarget, Targets
@@ -28,16 +29,18 @@ class HeadLoss(NamedTuple):
 
     Attributes:
         parts: What the loss returned for logging.
-        pixel_term: The summand of ``loss`` that is a mean over counted pixels. Our losses give it in eval mode only.
-        pixels: What that mean divided by.
-        by_sample: Gives each sample's own loss, where that costs next to nothing.
+        by_sample: Gives what each sample adds to it, where that is known without calling it on each.
+        needs_other_ranks: It is normalised over this rank alone, and its samples' scores have a graph.
     """
 
     loss: Tensor
     parts: Mapping[str, Tensor]
-    pixel_term: Tensor | None = None
-    pixels: Tensor | None = None
-    by_sample: Callable[[], Tensor] | None = None
+    by_sample: Callable[[], SampleScores] | None = None
+    needs_other_ranks: bool = False
+
+    @classmethod
+    def of(cls, scores: SampleScores, parts: Mapping[str, Tensor] | None = None) -> "HeadLoss":
+        return cls(scores.loss(), parts or {}, lambda: scores, needs_other_ranks=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +58,7 @@ class Entry:
         try:
             return self.targets.prepare(self.term, self.spec, self.node)
         except SupervisionError as error:
-            raise self._named(error) from None
+            raise self.named(error) from None
 
     def pair(self) -> tuple[Any, Any]:
         """The head and the target as the loss sees them."""
@@ -80,43 +83,26 @@ class Entry:
             targets = split_target(prepared.target, len(values), unlisted=unlisted)
             masks = split_target(prepared.mask, len(values), unlisted=unlisted)
         except SupervisionError as error:
-            raise self._named(error) from None
+            raise self.named(error) from None
         return [(value, prepared.with_only(*rest)) for value, *rest in zip(values, targets, masks, strict=True)]
 
     def score_on(self, value: Any, prepared: PreparedTarget) -> HeadLoss:
         """The loss on the head, or on some of its samples."""
         if (stages := self.stages(value, prepared)) is not None:
-            return self.as_score(stages.together([(stages, value)]), 0, prepared)
-        divisor = prepared.divisor
-        if divisor is None:
-            if prepared.traits.is_torchs or not isinstance(target := prepared.target, Tensor) or target.is_inference():
-                return self._call(self.term.loss, value, prepared)
-            version, score = version_of(target), self._call(self.term.loss, value, prepared)
-            if version_of(target) != version:
-                self.targets.warn(
-                    f"{loss_name(self.term.loss)} changes its target in place, and other heads get the same one. "
-                    "Have the loss work on target.clone()."
-                )
-            return score
-        counts = divisor > 0  # where nothing does, torch's cross-entropy is 0/0
-        if counts.is_cpu and counts:  # on a GPU, looking would cost more than the guard
-            loss = self._call(self.term.loss, value, prepared).loss
-        else:
-            if prepared.traits.class_weight is not None:  # then its gradient is 0/0 too
-                value = torch.where(counts, value, 0)
-            loss = torch.where(counts, self._call(self.term.loss, value, prepared).loss, 0)
-        return HeadLoss(loss, {}, loss, divisor)
-
-    def pixels(self, value: Any, prepared: PreparedTarget) -> Tensor | None:
-        """What the loss's mean over counted pixels divides by, if it is known to have one."""
-        stages = self.stages(value, prepared) if prepared.traits.is_ours else None
-        return prepared.divisor if stages is None else stages.pixels
-
-    def scaled(self, value: Any, prepared: PreparedTarget, scale: Tensor) -> Tensor:
-        """Where :meth:`pixels` knows: the loss, with the pixels' sum times ``scale`` in place of their mean."""
-        if (stages := self.stages(value, prepared)) is not None:
-            return stages.loss(value, scale)
-        return self._call(prepared.traits.reduced_by("sum"), value, prepared).loss * scale
+            return _staged_loss(prepared, *stages.together([(stages, value)])[0])
+        traits = prepared.traits
+        if not (traits.scores_samples and isinstance(value, Tensor)):
+            return self._call_foreign(value, prepared)
+        by_sample = partial(self._sample_scores, value, prepared)
+        if not (traits.is_torchs and self.targets.training) or world_size() > 1:
+            return HeadLoss.of(by_sample())
+        # Torch's own mean is faster than its losses by element.
+        counts = None if prepared.divisor is None else prepared.divisor > 0  # where nothing does, it is 0/0
+        if counts is None or (counts.is_cpu and counts):  # on a GPU, looking would cost more than the guard
+            return HeadLoss(self._call(value, prepared).loss, {}, by_sample)
+        if traits.class_weight is not None:  # then its gradient is 0/0 too
+            value = torch.where(counts, value, 0)
+        return HeadLoss(torch.where(counts, self._call(value, prepared).loss, 0), {}, by_sample)
 
     def anchor(self) -> Tensor:
         """A zero that depends on the head and its loss, whatever they hold, so that DDP sees their parameters used."""
@@ -145,18 +131,25 @@ class Entry:
                     raise
         return prepared.stages
 
-    def as_score(self, scored: GroupLosses, index: int, prepared: PreparedTarget) -> HeadLoss:
-        loss, by_sample = scored.losses[index], partial(scored.by_sample, index)
-        if not prepared.traits.is_ours:
-            return HeadLoss(loss, {}, None if prepared.divisor is None else loss, prepared.divisor, by_sample)
-        if self.targets.training:
-            return HeadLoss(loss, {}, by_sample=by_sample)
-        return HeadLoss(loss, {}, scored.pixel_terms[index], scored.pixels[index], by_sample)
+    def _sample_scores(self, value: Tensor, prepared: PreparedTarget) -> SampleScores:
+        with self._explained(value, prepared):
+            return prepared.traits.sample_scores(as_scored(value, prepared), prepared.target, prepared.mask)
 
-    def _call(self, loss: Callable[..., Any], value: Any, prepared: PreparedTarget) -> HeadLoss:
+    def _call_foreign(self, value: Any, prepared: PreparedTarget) -> HeadLoss:
+        if not isinstance(target := prepared.target, Tensor) or target.is_inference():
+            return self._call(value, prepared)
+        version, score = version_of(target), self._call(value, prepared)
+        if version_of(target) != version:
+            raise SupervisionError(
+                f"Head {self.name!r}: {loss_name(self.term.loss)} changes its target in place, which other heads and "
+                "the metrics get too. Have the loss work on target.clone()."
+            )
+        return score
+
+    def _call(self, value: Any, prepared: PreparedTarget) -> HeadLoss:
         value = as_scored(value, prepared)
         try:
-            target, mask = prepared.target, prepared.mask
+            loss, target, mask = self.term.loss, prepared.target, prepared.mask
             result = loss(value, target) if mask is None else loss(value, target, mask=mask)
         except Exception:
             with self._explained(value, prepared):
@@ -175,7 +168,7 @@ class Entry:
         try:
             yield
         except SupervisionError as error:
-            raise self._named(error) from error.__cause__
+            raise self.named(error) from error.__cause__
         except (torch.OutOfMemoryError, MemoryError):
             raise  # batch-size finders look for these types
         except Exception as error:
@@ -211,8 +204,8 @@ class Entry:
             )
         return widen(result.reshape(()) if result.ndim else result)
 
-    def _named(self, error: SupervisionError) -> SupervisionError:
-        return SupervisionError(f"Head {self.name!r}: {error}")
+    def named(self, error: SupervisionError) -> SupervisionError:
+        return type(error)(f"Head {self.name!r}: {error}")
 
 
 def scores_of(entries: Sequence[Entry]) -> dict[str, HeadLoss]:
@@ -232,9 +225,30 @@ def scores_of(entries: Sequence[Entry]) -> dict[str, HeadLoss]:
             groups[entry.spec, stages.group(head)].append((entry, prepared, stages))
     for group in groups.values():
         scored = group[0][2].together([(stages, entry.node.value) for entry, _, stages in group])
-        for index, (entry, prepared, _) in enumerate(group):
-            scores[entry.name] = entry.as_score(scored, index, prepared)
+        for (entry, prepared, _), result in zip(group, scored, strict=True):
+            scores[entry.name] = _staged_loss(prepared, *result)
+    if world_size() > 1 and entries and entries[0].targets.training:
+        scores |= _over_ranks({entry.name: scores[entry.name] for entry in entries})
     return scores
+
+
+def _over_ranks(scores: dict[str, HeadLoss]) -> dict[str, HeadLoss]:
+    """Each rank's share of the joint batch's loss, times the number of ranks, since DDP averages the gradients."""
+    local = {name: score.by_sample() for name, score in scores.items() if score.needs_other_ranks and score.by_sample}
+    sums = sums_over_ranks(list(local.values()))
+    return {
+        name: scores[name]._replace(loss=samples.shares(whole).sum() * world_size(), needs_other_ranks=False)
+        for (name, samples), whole in zip(local.items(), sums, strict=True)
+    }
+
+
+def _staged_loss(prepared: PreparedTarget, loss: Tensor, by_sample: Callable[[], SampleScores]) -> HeadLoss:
+    if prepared.traits.is_ours:
+        return HeadLoss(loss, {}, by_sample)
+    # A stand-in gives the sum, and only that has a graph. It joins the samples' scores as a summand of 0.
+    scores = by_sample()
+    total = scores.total + (loss - loss.detach()) / len(scores.total)
+    return HeadLoss.of(scores._replace(total=total, is_sum=prepared.traits.sums))
 
 
 def _is_traced(head: Tensor) -> bool:
@@ -259,8 +273,7 @@ def mean_of(samples: list[HeadLoss]) -> HeadLoss:
     """The mean of the samples' losses, and of each part over the samples that have it."""
     keys = dict.fromkeys(key for sample in samples for key in sample.parts)
     means = {key: torch.stack([s.parts[key].float() for s in samples if key in s.parts]).mean() for key in keys}
-    losses = torch.stack([sample.loss for sample in samples])
-    return HeadLoss(losses.mean(), means, by_sample=losses.detach)
+    return HeadLoss.of(SampleScores.of_own(torch.stack([sample.loss for sample in samples])), means)
 
 
 def as_scored(value: Any, prepared: PreparedTarget) -> Any:

@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from .._errors import SupervisionError, Warn, describe, listing
+from .._errors import NotYetKnown, SupervisionError, describe, listing
 from .._nested import is_listed, items_of
 from .._tree import BARE, Level, Node
 
 
-def given_for(node: Node, targets: Any, stack_dim: int | None, warn: Warn, *, training: bool) -> Any:
+def given_for(node: Node, targets: Any, stack_dim: int | None, *, training: bool) -> Any:
     """In eval mode the targets may be laid out like the heads of training, or like the fewer that came."""
     came = node.as_it_came().path[: node.depth]
     path, target = node.path, targets
     if path is BARE and node.stack is None:
         came = ()
     if not came and path and not path[0].listed and is_listed(targets) and (len(targets) == 1 or not training):
-        return _first(node, targets, warn)
+        return _of_its_size(node, targets)
     for depth, level in enumerate(path):
         is_last, is_lacking = depth == len(path) - 1, depth >= len(came)
         if isinstance(target, Tensor):
@@ -26,7 +26,7 @@ def given_for(node: Node, targets: Any, stack_dim: int | None, warn: Warn, *, tr
             elif is_last and is_lacking and stack_dim is not None and target.ndim > node.value.ndim:
                 target = target.unbind(stack_dim)
                 if not level.listed:
-                    return _first(node, target, warn)
+                    return _of_its_size(node, target)
             elif is_lacking:
                 return target
         if not level.listed or items_of(target) is None or isinstance(target, Mapping):
@@ -34,7 +34,7 @@ def given_for(node: Node, targets: Any, stack_dim: int | None, warn: Warn, *, tr
         elif len(target) == (1 if is_lacking else came[depth].length) and not training:
             target = target[0 if is_lacking else int(came[depth].key)]
         else:
-            target = _by_position(node, target, level, warn, training)
+            target = _by_position(node, target, level, training)
     return target
 
 
@@ -50,30 +50,25 @@ def _by_key(targets: Any, *keys: str) -> Any:
     )
 
 
-def _by_position(node: Node, targets: Any, level: Level, warn: Warn, training: bool) -> Any:
+def _by_position(node: Node, targets: Any, level: Level, training: bool) -> Any:
     index, items = int(level.key), [item for _, item in items_of(targets) or ()]
     is_stated = index < 0 or level.from_end == 0  # by main=, before training
-    if not -len(items) <= index < len(items) or (training and len(items) != level.length):
+    if (is_stated and -len(items) <= index < len(items)) or len(items) == level.length:
+        return items[index]
+    if training or len(items) < level.length:
         raise SupervisionError(
             f"rescale='given' needs one target per head, but {level.length} heads came with "
             f"{len(items)} targets. Make the loader and the network agree on the number of scales."
         )
-    if not is_stated and len(items) != level.length:
-        _doubt(node, items, index, warn)
-    return items[index]
+    return _of_its_size(node, items)
 
 
-def _first(node: Node, targets: Any, warn: Warn) -> Any:
-    _doubt(node, targets, 0, warn)
-    return targets[0]
-
-
-def _doubt(node: Node, targets: Any, index: int, warn: Warn) -> None:
-    """Say that the target is a guess, unless it is the only one of the head's size."""
+def _of_its_size(node: Node, targets: Any) -> Any:
     size = getattr(node.value, "shape", ())[2:]
-    fitting = [i for i, t in enumerate(targets) if not size or getattr(t, "shape", ())[-len(size) :] == size]
-    if len(targets) > 1 and fitting != [index]:
-        warn(
-            f"More targets than heads came in eval mode, and head {node.label!r} takes the one at {index}. "
-            "Say with main= which end of the list the network returns, or give only the targets of those heads."
+    fitting = [t for t in targets if len(targets) == 1 or not size or getattr(t, "shape", ())[-len(size) :] == size]
+    if len(fitting) != 1:
+        raise NotYetKnown(
+            "more targets than heads came in eval mode, and their sizes don't show which is this head's. Say with "
+            "main= which end of the list the network returns, or give only the targets of those heads."
         )
+    return fitting[0]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._derived import Derived, Reads
-from .._errors import SupervisionError, Warn, describe, listing
-from .._nested import is_listed, items_of, map_tensors, tensors_in, widen
+from .._errors import SupervisionError, describe, listing
+from .._nested import items_of, map_tensors, tensors_in, widen
 from .._rescale import POOLING, Mode, Size, checked_mode, resize
 from .._term import Source, Teacher, Term, TermSpec, spec_of
 from .._traits import TORCH_IGNORE_INDEX, Stages, Traits, loss_name, takes_mask
@@ -52,12 +52,11 @@ def mode_for(spec: TermSpec, traits: Traits, ndim: int) -> Mode:
 
 
 class Targets:
-    def __init__(self, outputs: Any, targets: Any, warn: Warn, *, training: bool) -> None:
+    def __init__(self, outputs: Any, targets: Any, *, training: bool) -> None:
         self.training = training
         self.came_bare = isinstance(outputs, Tensor)
         self._outputs = outputs
         self._targets = targets
-        self.warn = warn
         self._teachers: dict[Source, Tensor] = {}
         self._chosen: dict[Source, Any] = {}
         self._prepared: dict[tuple[Any, ...], PreparedTarget] = {}
@@ -109,7 +108,7 @@ class Targets:
                 if key in self._prepared:
                     return self._prepared[key]
             if getattr(term.loss, "_compares_classes", False) and has_classes_last(head, tensors_in(self._targets)):
-                self.warn(f"{loss_name(term.loss)} takes axis 1 of head {node.label!r} for the classes. {CLASSES_LAST}")
+                raise SupervisionError(f"{loss_name(term.loss)} takes its axis 1 for the classes. {CLASSES_LAST}")
             if traits.is_torchs and isinstance(head, Tensor):
                 shape = head.shape if prepared.enlarge_to is None else (*head.shape[:2], *prepared.enlarge_to)
                 check_target(traits, tuple(shape), prepared.target, node.stack)
@@ -146,60 +145,34 @@ class Targets:
         if mode == "output":
             return PreparedTarget(traits, target, mask, mode, full)
         blends = mode in POOLING or callable(mode)
-        if (
-            blends
-            and full != size
-            and traits.ignore_index is None
-            and (hidden := traits.ignore_index_of_a_part) is not None
-        ):
-            self.warn(
-                f"A part of {loss_name(traits.loss)} has ignore_index={hidden}, which pooling the target blends into "
-                f"other labels. Give the loss itself the attribute ignore_index = {hidden}, or use rescale='nearest'."
+        if blends and full != size and (hidden := traits.hidden_ignore_index) is not None:
+            raise SupervisionError(
+                f"a part of {loss_name(traits.loss)} has ignore_index={hidden}, which pooling the target would blend "
+                f"into other labels. Give the loss itself the attribute ignore_index = {hidden}, or use "
+                "rescale='nearest'."
             )
         resized = self._resized(target, size, mode, traits.ignore_index if blends else None, mask)
         return PreparedTarget(traits, resized, self._resized_mask(mask, size, mode), mode)
 
-    def count_given(self, spec: TermSpec) -> int:
-        """The number of targets, if the term is given a list of one for each head; else 0."""
-        targets: Any = self._quietly_chosen(spec) if spec.rescale == "given" else None
-        return len(targets) if is_listed(targets) else 0
-
     def readings_accepted(self, term: Term, tensor: Tensor) -> tuple[bool, bool]:
         """Whether the term's loss accepts a bare tensor as one head, and as a stack. Without a target, both."""
         spec, traits = spec_of(term), Traits(term.loss)
-        target = self._quietly_chosen(spec)
-        listed = spec.rescale == "given" and is_listed(target)
-        candidates = [each for each in (target if listed else [target]) if isinstance(each, Tensor)]
-        if not candidates or spec.stack_dim is None:
+        target: Any = None if self._targets is None or spec.teacher is not None else self.choose(spec.target)
+        targets = tensors_in(target) if isinstance(target, Tensor) or spec.rescale == "given" else []
+        if not targets or spec.stack_dim is None:
             return True, True
+        if not -tensor.ndim <= spec.stack_dim < tensor.ndim or not tensor.shape[spec.stack_dim]:
+            return True, False
 
         def fits(shape: tuple[int, ...], targets: list[Tensor]) -> bool:
             resized = mode_for(spec, traits, len(shape)) not in ("none", "given")
             return any(accepts(traits, shape, each, resized=resized) for each in targets)
 
-        if not -tensor.ndim <= spec.stack_dim < tensor.ndim or not tensor.shape[spec.stack_dim]:
-            return True, False
         part = tuple(tensor.select(spec.stack_dim, 0).shape)
-        if spec.rescale != "given" or listed or not -target.ndim <= spec.stack_dim < target.ndim:
-            return fits(tensor.shape, candidates), fits(part, candidates)
-        unstacked = list(target.unbind(spec.stack_dim)[:1])
-        return fits(tensor.shape, candidates + unstacked), fits(part, unstacked)
-
-    def has_size_of(self, term: Term, tensor: Tensor) -> bool:
-        """Whether a bare tensor has the axes, or as logits the size, of the term's target."""
-        spec = spec_of(term)
-        chosen = self._quietly_chosen(spec)
-        target = chosen[0] if spec.rescale == "given" and is_listed(chosen) else chosen
-        if not isinstance(target, Tensor) or tensor.shape[:1] != target.shape[:1]:
-            return False
-        if tensor.ndim == target.ndim:
-            return spec.rescale != "given" or target is not chosen
-        one_of_a_stack = spec.stack_dim == 0 and tensor.shape[1:] == target.shape
-        return tensor.shape[2:] == target.shape[1:] and target.shape[1:2] != (1,) and not one_of_a_stack
-
-    def _quietly_chosen(self, spec: TermSpec) -> Any:
-        """A prediction has no targets to choose from."""
-        return None if self._targets is None or spec.teacher is not None else self.choose(spec.target)
+        if spec.rescale == "given" and isinstance(target, Tensor) and -target.ndim <= spec.stack_dim < target.ndim:
+            unstacked = list(target.unbind(spec.stack_dim)[:1])
+            return fits(tensor.shape, targets + unstacked), fits(part, unstacked)
+        return fits(tensor.shape, targets), fits(part, targets)
 
     def _look_up(self, source: Source, argument: str) -> Any:
         targets = self._targets
@@ -229,20 +202,19 @@ class Targets:
 
     def _given(self, spec: TermSpec, node: Node, targets: Any, masks: Any) -> tuple[Any, Any]:
         def pick(given: Any) -> Any:
-            return map_tensors(widen, given_for(node, given, spec.stack_dim, self.warn, training=self.training))
+            return map_tensors(widen, given_for(node, given, spec.stack_dim, training=self.training))
 
         target = pick(targets)
         if items_of(masks) is not None:
             return target, pick(masks)
         if not isinstance(node.value, Tensor):
             return target, masks
-        mask = self._resized_mask(masks, tuple(node.value.shape[2:]), "given")
-        if mask is not masks:
-            self.warn(
-                "Under rescale='given' one mask is resized for all heads, so it can't be known whether a given target "
-                "holds masked values where that mask counts. Give mask= one mask for each head, like the targets."
+        if self._resized_mask(masks, tuple(node.value.shape[2:]), "given") is not masks:
+            raise SupervisionError(
+                "under rescale='given' its target may hold masked values where a resized mask counts. "
+                "Give mask= one mask for each head, like the targets."
             )
-        return target, mask
+        return target, masks
 
     def _resized(self, target: Tensor, size: Size, mode: Any, ignore_index: int | None, mask: Any) -> Tensor:
         if not callable(mode) and target.shape[-len(size) :] == size:
@@ -271,9 +243,9 @@ class Targets:
         may_blend = isinstance(resized, Tensor) and resized.is_floating_point() and ignore_index != TORCH_IGNORE_INDEX
         is_resized = target.shape[-len(size) :] != size
         if is_resized and (_varies(mask, size) or (may_blend and labelled is not None and not labelled.all())):
-            self.warn(
-                "The callable of rescale= is not told which pixels count, so masked or ignored values of the target "
-                "may reach those that do. Give it a parameter mask, (target, size, mask), and leave the others out."
+            raise SupervisionError(
+                "the callable of rescale= is not told which pixels count, so masked or ignored values of the target "
+                "would reach those that do. Give it a parameter mask, (target, size, mask), and leave the others out."
             )
         return resized
 

@@ -1,17 +1,16 @@
 """The module's own callback. Its work stays done when a subclass overrides a hook and forgets ``super()``."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._lightning_private import as_the_loop_would, reopen_last_epoch, running_loaders
+from ..._lightning_private import reopen_last_epoch
 from ..._torch_private import local_shard
+from ...migration._resume import drop_best_scores, has_new_meaning, regroup_tied_parameters
 from ...supervision._criterion import DeepSupervisionLoss, engine_of
 from ...supervision._engine import Step
 from ...supervision._errors import listing
@@ -19,7 +18,6 @@ from ...supervision._ranks import from_every_rank, this_rank_only
 from .._optimizers import Schedule
 from .._packages import ModuleBase, Trainer
 from .._record import read_record, write_record
-from .._rescore import rescore_best
 from ..metrics._by_sample import losses_by_sample
 from ..metrics._evaluation import Evaluation, log_results, refuse_monitoring_the_loss
 from ..metrics._loader_scores import MetricSettings
@@ -52,7 +50,8 @@ class BookkeepingMixin(CriterionCallback):
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._curves, self._randomness = Curves(trainer), Randomness(trainer)
-        self._best_is_by_samples = self._in_backward = False
+        self._in_backward = False
+        self._outdated: Callable[[str], bool] | None = None  # whether a resumed run's tag has changed its meaning
         if stage == "fit":
             lay_out_charts(trainer)
 
@@ -61,6 +60,9 @@ class BookkeepingMixin(CriterionCallback):
     def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._progress = Progress(trainer, self._take_schedule())
         self._randomness.restore()
+        if self._outdated is not None:
+            drop_best_scores(trainer, self._outdated)
+            self._outdated = None
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._randomness.restore_with_loader()
@@ -73,6 +75,7 @@ class BookkeepingMixin(CriterionCallback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
         self._in_backward = True
+        self._curves.add_backward(loss)
 
     def on_after_backward(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._in_backward = False
@@ -81,7 +84,7 @@ class BookkeepingMixin(CriterionCallback):
         self, trainer: Trainer, pl_module: ModuleBase, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._unwatch()
-        self._curves.log_after(self._step)
+        self._curves.end_batch(self._step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._curves.read()
@@ -103,7 +106,7 @@ class BookkeepingMixin(CriterionCallback):
 
     def _on_step(self, step: Step) -> None:
         if step.learns:
-            self._curves.add(self._step, step.breakdown)
+            self._curves.add_call(self._step, step.breakdown)
 
     # Validation and testing
 
@@ -113,15 +116,7 @@ class BookkeepingMixin(CriterionCallback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        results = self.evaluation.results(len(batches))
-        log_results(pl_module, results)
-        if self._best_is_by_samples and trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._best_is_by_samples, means = False, self.evaluation.sample_means
-            ratios = {
-                tag: results[tag] / old for tag, old in means.items() if old and abs(results[tag] / old - 1) > 1e-5
-            }
-            validate = self._score_batch and partial(self._validate_again, self._score_batch)
-            rescore_best(pl_module, ratios, validate, engine_of(self._criterion).warn)
+        log_results(pl_module, self.evaluation.results(len(batches)))
 
     def on_validation_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         if trainer.state.fn == "fit" and self.evaluation.by_head and "val/loss" not in trainer.callback_metrics:
@@ -160,16 +155,6 @@ class BookkeepingMixin(CriterionCallback):
             **{f"loss/{name}": each.mean().item() for name, each in losses.items()},
         }
 
-    def _validate_again(self, score_batch: Callable[..., Any]) -> dict[str, float]:
-        """The losses alone, with nothing logged."""
-        trainer, module = self._trainer, self._module
-        self.evaluation = Evaluation("val", lambda stage: self._scoring(stage)._replace(metrics=None))
-        for index, (loader, count) in enumerate(zip(running_loaders(trainer), trainer.num_val_batches, strict=True)):
-            for i, batch in enumerate(islice(loader, None if count == math.inf else int(count))):
-                with trainer.precision_plugin.val_step_context():
-                    score_batch(as_the_loop_would(module, batch, index), i, index)
-        return self.evaluation.results(len(trainer.num_val_batches))
-
     # Checkpoints
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: ModuleBase, checkpoint: dict[str, Any]) -> None:
@@ -177,12 +162,14 @@ class BookkeepingMixin(CriterionCallback):
         with this_rank_only() if trainer.interrupted else nullcontext():
             self._curves.read()
             _refuse_nan_weights(pl_module)
-            write_record(checkpoint, random=self._randomness.of_all_ranks(), by_pixels=not self._best_is_by_samples)
+            write_record(checkpoint, random=self._randomness.of_all_ranks())
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: ModuleBase, checkpoint: dict[str, Any]) -> None:
         record = read_record(checkpoint)
         self._randomness.load(record.get("random", []))
-        self._best_is_by_samples = bool(record) and not record.get("by_pixels")
+        if trainer.state.fn == "fit" and record.get("format") == 1:
+            self._outdated = partial(has_new_meaning, record, self._criterion, self._scoring("val"))
+            regroup_tied_parameters(checkpoint, pl_module, self._criterion)
         if trainer.state.fn == "fit" and trainer.max_steps != -1:
             reopen_last_epoch(checkpoint)
         if trainer.state.fn != "fit" and "current_model_state" in checkpoint:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...supervision._nested import widen
 from ...supervision._rescale import resize
-from ...supervision._traits import Traits
+from ...supervision._traits import Traits, loss_name
 from ...supervision.scoring._entry import Entry
 
 _SIDE = 224  # of a tile, at most
@@ -87,9 +87,16 @@ def _tiles(head: Tensor, target: Tensor | None, left_out: Tensor, traits: Traits
         target = target.argmax(0, keepdim=True)
     if len(head) > 1 and len(target) == 1:
         tiles = [_PALETTE[labels.long() % len(_PALETTE)].permute(2, 0, 1) for labels in (head.argmax(0), target[0])]
-    elif traits.seems_to_take_logits:
+    elif _seems_to_take_logits(traits):
         tiles = [head.sigmoid().amax(0, keepdim=True), target.amax(0, keepdim=True)]
     else:
         head, target = (x if len(x) == 3 else x.amax(0, keepdim=True) for x in (head, target))
         tiles = [_stretch(head, target), _stretch(target)]
     return [tiles[0], torch.where(ignored, torch.tensor(_IGNORED)[:, None, None], tiles[1])]
+
+
+def _seems_to_take_logits(traits: Traits) -> bool:
+    """By its name, unless its form is known. That is good enough for an image, and for nothing else."""
+    if traits.form is not None:
+        return traits.form != "values"
+    return any(word in loss_name(traits.loss).lower() for word in ("bce", "logits", "dice", "focal"))

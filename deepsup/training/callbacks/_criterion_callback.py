@@ -1,20 +1,18 @@
 """Callbacks that hear the steps of the module's criterion."""
 
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import nn
 
 from ...supervision._criterion import DeepSupervisionLoss, engine_of
 from ...supervision._engine import Step
-from ...supervision._errors import refuse_assignment
 from .._packages import CallbackBase, ModuleBase, Trainer, require_same_package
 
 
 class CriterionCallback(CallbackBase):
     """Watches ``module.criterion`` for a batch at a time, whichever object that is and whenever it is replaced."""
 
-    _read_once: ClassVar[tuple[str, ...]] = ()
     _watching: ExitStack | None = None
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
@@ -26,11 +24,6 @@ class CriterionCallback(CallbackBase):
 
     def on_exception(self, trainer: Trainer, pl_module: ModuleBase, exception: BaseException) -> None:
         self._release()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._read_once:
-            refuse_assignment(self, name, "Make a new callback.")
-        super().__setattr__(name, value)
 
     @property
     def _criterion(self) -> DeepSupervisionLoss:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import islice
 from statistics import fmean
 
 import torch
@@ -9,13 +10,14 @@ from torch import Tensor
 
 from ...supervision._engine import Breakdown
 from ...supervision._errors import listing
+from ...supervision._nested import widen
 from ...supervision._ranks import from_every_rank, mean_over_ranks
 from .._logging import log_scalars
 from .._packages import Trainer
-from .._setups import logs_after
+from .._setups import logs_after, loss_scale, scaler_of
 
-_LOSS = "head_loss/train/"
-_MOST_UNREAD = 200  # batches whose losses may wait on a GPU, however rarely the Trainer logs
+_TOTAL, _LOSS = "train/loss", "head_loss/train/"
+_MOST_UNREAD = 400  # two for each of the 200 batches whose losses may wait on a GPU, however rarely the Trainer logs
 
 
 class _StepMean:
@@ -36,27 +38,46 @@ class _StepMean:
 
 
 class Curves:
+    """``train/loss`` is what a batch sent backward. The heads' losses are means over its calls of the criterion."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._unread: list[tuple[int, list[str], list[str], Tensor]] = []
+        self._unread: list[tuple[int, list[str], Tensor]] = []  # a step, tags, and a total followed by the tags' values
         self._weights: dict[str, float | Tensor] = {}
+        self._totals: list[Tensor] = []
+        self._sent: Tensor | None = None
         self._step = -1
         self._values: dict[str, list[float]] = defaultdict(list)
         self._on_device = _StepMean()
 
-    def add(self, step: int, breakdown: Breakdown) -> None:
+    def add_call(self, step: int, breakdown: Breakdown) -> None:
+        named = {**breakdown.losses, **breakdown.parts}
         with torch.no_grad():
-            values = torch.stack([breakdown.total, *breakdown.losses.values(), *breakdown.parts.values()])
-        self._unread.append((step, list(breakdown.losses), list(breakdown.parts), values))
+            values = torch.stack([breakdown.total, *named.values()])
         self._weights = breakdown.weights
-        is_free = _reads_for_free(values)
-        if not is_free:
-            self._trainer.callback_metrics["train/loss"] = self._on_device.add(step, values[0])
-        if is_free or len(self._unread) >= _MOST_UNREAD:
-            self.read()
+        self._totals.append(values[0])
+        self._add(step, [_LOSS + name for name in named], values)
 
-    def log_after(self, step: int) -> None:
-        """At the end of the batch that began at this optimizer step."""
+    def add_backward(self, loss: Tensor) -> None:
+        """Lightning has divided it by the batches that it accumulates, and a GradScaler has multiplied it."""
+        trainer = self._trainer
+        if loss.numel() > 1:  # the second stage of a backward that was cut in two
+            return
+        sent = widen(loss.detach().reshape(()))
+        sent = sent if scaler_of(trainer) is None else sent / loss_scale(trainer, sent)
+        if trainer.lightning_module.automatic_optimization:
+            self._sent = sent * trainer.accumulate_grad_batches
+        else:
+            self._sent = sent if self._sent is None else self._sent + sent
+
+    def end_batch(self, step: int) -> None:
+        """At the end of the batch that began at this optimizer step. One without a backward has its calls' totals."""
+        totals, sent, self._totals, self._sent = self._totals, self._sent, [], None
+        if totals:
+            loss = torch.stack(totals).mean() if sent is None else sent
+            if not _reads_for_free(loss):
+                self._trainer.callback_metrics[_TOTAL] = self._on_device.add(step, loss)
+            self._add(step, [_TOTAL], loss.expand(2))
         if logs_after(self._trainer, step):
             self.read()
             losses = {tag: sum(values) / len(values) for tag, values in self._values.items()}
@@ -69,19 +90,23 @@ class Curves:
             return
         unread, self._unread = self._unread, []
         numbers = iter(torch.cat([values for *_, values in unread]).tolist())
-        own = [(step, heads, parts, [next(numbers) for _ in range(len(v))]) for step, heads, parts, v in unread]
-        for batch in zip(*from_every_rank(own), strict=True):
-            step = batch[0][0]
+        own = [(step, tags, list(islice(numbers, len(values)))) for step, tags, values in unread]
+        for ranks in zip(*from_every_rank(own), strict=True):
+            step = ranks[0][0]
             if step != self._step:
                 self._step, self._values = step, defaultdict(list)
-            _refuse_non_finite(step, [(heads, values) for _, heads, _, values in batch])
-            for _, heads, parts, (total, *values) in batch:
-                self._values["train/loss"].append(total)
-                for name, value in zip(heads + parts, values, strict=True):
-                    self._values[_LOSS + name].append(value)
-        # Set directly: self.log takes longer than the criterion's whole bookkeeping.
-        loss = self._trainer.progress_bar_metrics["train/loss"] = fmean(self._values["train/loss"])
-        self._trainer.callback_metrics["train/loss"] = torch.tensor(loss)
+            _refuse_non_finite(step, [(tags, values) for _, tags, values in ranks])
+            for _, tags, (_, *values) in ranks:
+                for tag, value in zip(tags, values, strict=True):
+                    self._values[tag].append(value)
+        if _TOTAL in self._values:  # set directly: self.log takes longer than the criterion's whole bookkeeping
+            loss = self._trainer.progress_bar_metrics[_TOTAL] = fmean(self._values[_TOTAL])
+            self._trainer.callback_metrics[_TOTAL] = torch.tensor(loss)
+
+    def _add(self, step: int, tags: list[str], values: Tensor) -> None:
+        self._unread.append((step, tags, values))
+        if _reads_for_free(values) or len(self._unread) >= _MOST_UNREAD:
+            self.read()
 
 
 def _reads_for_free(loss: Tensor) -> bool:
@@ -93,11 +118,12 @@ def _refuse_non_finite(step: int, ranks: list[tuple[list[str], list[float]]]) ->
     if all(math.isfinite(values[0]) for _, values in ranks):
         return
     places = []
-    for rank, (heads, (_, *values)) in enumerate(ranks):
-        if bad := [head for head, value in zip(heads, values, strict=False) if not math.isfinite(value)]:
+    for rank, (tags, (_, *values)) in enumerate(ranks):
+        bad = [tag for tag, value in zip(tags, values, strict=True) if tag != _TOTAL and not math.isfinite(value)]
+        if bad := [tag.removeprefix(_LOSS) for tag in bad]:
             places.append(f"head {listing(bad)}" + (f" on rank {rank}" if len(ranks) > 1 else ""))
     raise FloatingPointError(
-        f"The loss of {' and '.join(places) or 'all heads combined'} is not finite at step {step}. Training has "
+        f"The loss of {' and '.join(places) or 'the whole step'} is not finite at step {step}. Training has "
         "stopped; the checkpoints so far are good. Look for NaN in the data, lower the learning rate, or run "
         "deepsup-check."
     )

@@ -1,6 +1,5 @@
 """Gradient norms and angles in TensorBoard."""
 
-import difflib
 import math
 import warnings
 from collections import defaultdict
@@ -11,15 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from ..._read_only import read_only
 from ..._torch_private import allow_second_backward, is_view, running_backward, unscales_itself
 from ...gradients._graph import leaves_of, nodes_below, refuse_hidden, refuse_reentrant
 from ...gradients._probing import PassingHook, probing
 from ...gradients.per_head._accumulator import HeadGradients, main_names, probe
 from ...gradients.per_head._modules import group_of, squares_by_group
 from ...gradients.per_head._observed import ObservedBackward
+from ...heads._submodules import find_submodule
 from ...supervision._criterion import engine_of
 from ...supervision._engine import Breakdown, Step
-from ...supervision._errors import listing
 from ...supervision._nested import map_tensors, tensors_in
 from .._logging import log_scalars
 from .._packages import ModuleBase, Trainer, is_a
@@ -44,16 +44,13 @@ class GradientLoggerMixin(CriterionCallback):
         at: The name of a submodule. Head gradients are then taken at its output, not over all parameters.
     """
 
-    _read_once = ("every_n_steps", "per_head", "at")
-
     def __init__(self, every_n_steps: int = 50, per_head: bool = True, at: str | None = None) -> None:
         if not isinstance(every_n_steps, int) or every_n_steps < 1:
             raise ValueError(f"every_n_steps must be a whole number from 1 up, but is {every_n_steps}.")
         if at is not None and not per_head:
             raise ValueError("at= says where head gradients are taken, but per_head is off. Drop one of them.")
-        self._every_n_steps = every_n_steps
-        self._per_head = per_head
-        self._at = at
+        self._every_n_steps, self._per_head, self._at = every_n_steps, per_head, at
+        vars(self).update(every_n_steps=every_n_steps, per_head=per_head, at=at)
         self._followed: list[Followed] = []
         self._step_hooks, self._on_layer, self._after_backward = ExitStack(), ExitStack(), ExitStack()
         self._steps: list[Step] = []
@@ -84,7 +81,9 @@ class GradientLoggerMixin(CriterionCallback):
         self._is_manual, optimizers = not pl_module.automatic_optimization, trainer.optimizers
         self._followed = [Followed(optimizer, trainer.global_step // len(optimizers)) for optimizer in optimizers]
         if self._at is not None:
-            self._layer = _submodule(pl_module, self._at)
+            self._layer = find_submodule(
+                self._at, pl_module, getattr(pl_module, "model", None), argument=f"at={self._at!r}"
+            )
         if not self._is_manual:
             return
         if not any(followed.parameters() for followed in self._followed):
@@ -270,14 +269,8 @@ class GradientLoggerMixin(CriterionCallback):
         self._followed, self._in_backward = [], False
 
 
+read_only(GradientLoggerMixin, ["every_n_steps", "per_head", "at"])
+
+
 def _is_in(graph: set[Any], breakdown: Breakdown) -> bool:
     return any(loss.grad_fn in graph for loss in (breakdown.total, *breakdown.losses.values()))
-
-
-def _submodule(module: nn.Module, name: str) -> nn.Module:
-    modules: dict[str, nn.Module] = dict(module.named_modules())
-    for candidate in (name, f"model.{name}"):
-        if candidate in modules:
-            return modules[candidate]
-    nearest = difflib.get_close_matches(name, modules, n=5, cutoff=0)
-    raise ValueError(f"GradientLogger(at={name!r}) names no submodule. The nearest are {listing(nearest)}.")

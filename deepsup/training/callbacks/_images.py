@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..._read_only import read_only
 from ...supervision._engine import Step
 from ...supervision._nested import as_arguments, tensors_in
 from .._logging import tensorboards
@@ -24,13 +25,11 @@ class SideOutputImagesMixin(CriterionCallback):
         samples: How many samples to draw.
     """
 
-    _read_once = ("every_n_epochs", "samples")
-
     def __init__(self, every_n_epochs: int = 1, samples: int = 4) -> None:
         if every_n_epochs < 1 or samples < 1:
             raise ValueError(f"every_n_epochs and samples must be 1 or more, but are {every_n_epochs} and {samples}.")
-        self._every_n_epochs = every_n_epochs
-        self._samples = samples
+        self._every_n_epochs, self._samples = every_n_epochs, samples
+        vars(self).update(every_n_epochs=every_n_epochs, samples=samples)
         self._drawn = 0
         self._batch: Any = None
 
@@ -74,3 +73,6 @@ class SideOutputImagesMixin(CriterionCallback):
             for writer in tensorboards(self._trainer):
                 writer.add_image(f"side_outputs/{self._drawn}", sheet, self._trainer.global_step, dataformats="HWC")
             self._drawn += 1
+
+
+read_only(SideOutputImagesMixin, ["every_n_epochs", "samples"])

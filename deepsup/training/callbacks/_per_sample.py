@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._lightning_private import syncs_batch_norm
+from ..._read_only import read_only
 from ...gradients.per_sample._norms import JOINS_RANKS
 from ...gradients.per_sample._watcher import Options, PerSample
 from ...supervision._criterion import DeepSupervisionLoss, engine_of
@@ -27,20 +28,18 @@ class PerSampleBackwardMixin(CriterionCallback):
     Args:
         norms: Also compute each ``‖∇Lᵢ‖``, exactly, over all trained parameters.
         max_norm: Clip each sample's gradient to this norm.
-        mean_over: ``"sample"``: ``Lᵢ`` is the criterion on sample i alone. ``"batch"``: it keeps the batch's divisor,
-            so that unclipped, the step is the batch's also with class weights, ignored pixels and masks.
-            ``None`` is ``"sample"``, with a :class:`SupervisionWarning` where the two can differ.
+        mean_over: ``"batch"``: ``Lᵢ`` keeps the batch's divisor, so that unclipped, the step is the batch's also with
+            class weights, ignored pixels and masks. ``"sample"``: ``Lᵢ`` is the criterion on sample i alone.
 
     Attributes:
         losses: After a batch, this rank's ``Lᵢ``, shape ``(B,)``.
         grad_norms: Likewise ``‖∇Lᵢ‖`` before clipping, with ``norms`` or ``max_norm``.
     """
 
-    _read_once = ("norms", "max_norm", "mean_over")
-
     def __init__(
-        self, norms: bool = False, max_norm: float | None = None, mean_over: Literal["sample", "batch"] | None = None
+        self, norms: bool = False, max_norm: float | None = None, mean_over: Literal["batch", "sample"] = "batch"
     ) -> None:
+        vars(self).update(norms=norms, max_norm=max_norm, mean_over=mean_over)
         self.losses: Tensor | None = None
         self.grad_norms: Tensor | None = None
         self._options = Options("PerSampleBackward", norms, max_norm, mean_over)
@@ -106,3 +105,6 @@ class PerSampleBackwardMixin(CriterionCallback):
         log_scalars(self._trainer, scalars, self._step)
         for writer in tensorboards(self._trainer) if norms.isfinite().any() else ():
             writer.add_histogram("grad_sample/norms", norms[norms.isfinite()], self._step)
+
+
+read_only(PerSampleBackwardMixin, ["norms", "max_norm", "mean_over"])

@@ -1,30 +1,13 @@
 """Each rank's random state in a checkpoint, so that a resumed run equals an unbroken one."""
 
-import random
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..._lightning_private import restart_train_loader
+from ..._random_state import random_state, set_random_state
 from ...supervision._ranks import from_every_rank
 from .._packages import Trainer
-
-
-def random_state() -> dict[str, Any]:
-    """That of the host, as plain data, which loads weights-only."""
-    name, keys, *rest = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-    }
-
-
-def set_random_state(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"].cpu())
 
 
 class Randomness:
@@ -35,7 +18,7 @@ class Randomness:
     def of_all_ranks(self) -> list[dict[str, Any]]:
         device = self._trainer.lightning_module.device
         cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-        return from_every_rank(random_state() | {"cuda": cuda})
+        return from_every_rank(random_state(gpus=False) | {"cuda": cuda})
 
     def load(self, states: list[dict[str, Any]]) -> None:
         """Keep them until the first batch. They are of no use on another number of ranks."""

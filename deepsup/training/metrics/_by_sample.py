@@ -7,7 +7,7 @@ from ..._preserve import preserved
 from ...supervision._engine import Step
 from ...supervision._errors import SupervisionError
 from ...supervision._ranks import this_rank_only
-from ...supervision.scoring._entry import Entry, HeadLoss, as_scored
+from ...supervision.scoring._entry import Entry, HeadLoss
 
 
 @torch.no_grad()
@@ -26,14 +26,6 @@ def losses_by_sample(step: Step) -> tuple[Tensor, dict[str, Tensor]]:
 
 def _by_sample(entry: Entry, score: HeadLoss) -> Tensor:
     if score.by_sample is not None:
-        return score.by_sample()
-    prepared, head = entry.prepared(), entry.node.value
-    traits = prepared.traits
-    if not (traits.is_torchs and isinstance(head, Tensor) and head.ndim):
-        with preserved(entry.term, weights=False), this_rank_only():
-            return torch.stack([entry.score_on(*sample).loss for sample in entry.samples()])
-    values: Tensor = traits.reduced_by("none")(as_scored(head, prepared), prepared.target).reshape(len(head), -1)
-    if prepared.divisor is None:
-        return values.sum(1) if traits.sums else values.mean(1)
-    counted = traits.label_weights(prepared.target).reshape(len(head), -1).sum(1)
-    return values.sum(1) / (counted + (counted == 0))
+        return score.by_sample().alone().detach()
+    with preserved(entry.term, weights=False), this_rank_only():
+        return torch.stack([entry.score_on(*sample).loss for sample in entry.samples()])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._lightning_private import logged_step
 from ..._torch_private import calls_forward_alone
-from ...supervision._criterion import DeepSupervisionLoss, engine_of
+from ...supervision._criterion import DeepSupervisionLoss
 from ...supervision._engine import Breakdown, Step
 from ...supervision._errors import SupervisionError
 from ...supervision._ranks import from_every_rank
@@ -21,13 +21,11 @@ class Evaluation:
 
     Attributes:
         by_head: After :meth:`results`, each loader's scores as a table of heads.
-        sample_means: And each loss tag as a plain mean over samples.
     """
 
     def __init__(self, stage: str, scoring: Callable[[str], MetricSettings]) -> None:
         self.stage = stage
         self.by_head: list[dict[str, dict[str, float]]] = []
-        self.sample_means: dict[str, float] = {}
         self._scoring = scoring
         self._scores: dict[int, LoaderScores] = {}
 
@@ -45,7 +43,6 @@ class Evaluation:
             # The first of several loaders also answers to the plain tags, which the default monitor needs.
             for suffix in [""] * (index == 0) + [f"/dataloader_idx_{index}"] * (loaders > 1):
                 results |= {tag + suffix: value for tag, value in values.items()}
-                self.sample_means |= {tag + suffix: value for tag, value in scores.sample_means.items()}
             self.by_head.append(scores.by_head)
         self._scores = {}
         return results
@@ -55,15 +52,7 @@ def as_in_training(criterion: DeepSupervisionLoss, outputs: Any, targets: Any, s
     """Through the criterion's hooks and a subclass's ``forward``, which may change the targets or the total."""
     if type(criterion).forward is DeepSupervisionLoss.forward and calls_forward_alone(criterion):
         return criterion.breakdown(outputs, targets)
-    try:
-        total = criterion(outputs, targets)
-    except (TypeError, RuntimeError) as error:  # it may take more arguments, or need a graph
-        breakdown = criterion.breakdown(outputs, targets)
-        engine_of(criterion).warn(
-            f"Validation leaves out {type(criterion).__name__}.forward, which failed there ({error}). If it changes "
-            "the targets or the loss, override breakdown in its place."
-        )
-        return breakdown
+    total = criterion(outputs, targets)
     breakdown = steps[0].breakdown if len(steps) == 1 else criterion.breakdown(outputs, targets)
     return replace(breakdown, total=total) if isinstance(total, Tensor) and total.ndim == 0 else breakdown
 

@@ -1,69 +1,158 @@
-"""Heads and labels as the losses take them, in the forms that other libraries' metrics take."""
+"""A head and its labels in the form that one metric takes. It goes by what the loss takes, and not by the values."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torchmetrics import MetricCollection
+from torch import Tensor, nn
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 
-from ...supervision._traits import Activation
-from ._labels import leaves_of
+from ._inputs import MetricInputs
+from ._monai import MonaiMetric
+
+_TAKE_LOGITS = ("MulticlassStatScores", "MulticlassConfusionMatrix")  # an argmax needs no softmax before it
 
 
-def for_torchmetrics(metrics: MetricCollection, head: Tensor, labels: Tensor, activation: Activation | None) -> Any:
-    """Only forms that those metrics would refuse or misread are changed."""
-    members = [(type(each).__module__.split(".")[:2], type(each).__name__) for each in leaves_of(metrics)]
-    classifiers = [name for home, name in members if home == ["torchmetrics", "classification"]]
-    if head.ndim < 2 or not head.is_floating_point():
+def updates_for(metric: Metric, inputs: MetricInputs) -> Iterator[tuple[Any, ...]]:
+    """The arguments of each call of the metric's ``update``: none if no pixel counts."""
+    receivers = _receivers(metric)
+    _refuse_hidden_void(receivers, inputs)
+    if isinstance(metric, MonaiMetric) and metric.takes_masks:
+        yield from _for_monai(metric, inputs)
+    elif receivers and all(_owner(each, "segmentation") for each in receivers) and not inputs.is_changed:
+        for each in receivers:
+            each.input_format = "one-hot"
+        yield tuple(mask.long() for mask in _as_masks(inputs)[:2])
+    elif (counted := _without_void(receivers, inputs).counted_pixels(flat=_want_one_column(receivers))) is not None:
+        yield _as_classified(metric, receivers, counted)
+
+
+def tell_void(metric: Metric, ignore_index: int) -> None:
+    """Give the loss's ``ignore_index`` to a metric that takes one and has none."""
+    for each in _receivers(metric):
+        if getattr(each, "ignore_index", ignore_index) is None:
+            each.ignore_index = ignore_index
+
+
+def _receivers(metric: nn.Module) -> list[Metric]:
+    """The metrics that get the inputs as they are: itself, or those inside torchmetrics' wrappers."""
+    if "Transformer" in type(metric).__name__:
+        return []
+    is_wrapper = type(metric).__module__.startswith(("torchmetrics.wrappers", "torchmetrics.metric"))
+    if isinstance(metric, Metric) and not is_wrapper:
+        return [metric]
+    return [each for child in metric.children() for each in _receivers(child)]
+
+
+def _owner(metric: Metric, package: str) -> str:
+    """The class whose ``update`` the metric has, if that is in this package of torchmetrics."""
+    update = type(metric).update
+    return update.__qualname__.partition(".")[0] if update.__module__.startswith(f"torchmetrics.{package}") else ""
+
+
+def _without_void(receivers: list[Metric], inputs: MetricInputs) -> MetricInputs:
+    """Void labels join the mask, unless the metric leaves them out by itself, or may be written to."""
+    is_told = bool(receivers) and all(getattr(each, "ignore_index", None) == inputs.ignore_index for each in receivers)
+    is_users_own = inputs.is_stated and not any(_owner(each, "") or isinstance(each, MonaiMetric) for each in receivers)
+    if is_told or is_users_own or (counted := inputs.labelled(inputs.ignore_index)) is None:
+        return inputs
+    return inputs.masked(counted)
+
+
+def _refuse_hidden_void(receivers: list[Metric], inputs: MetricInputs) -> None:
+    void = inputs.hidden_ignore_index
+    if any(getattr(each, "ignore_index", None) != void for each in receivers) and inputs.labelled(void) is not None:
+        raise ValueError(
+            f"a part of the loss has ignore_index={void}, and the labels hold that value. If those pixels are void, "
+            f"give the loss itself the attribute ignore_index = {void}."
+        )
+
+
+def _want_one_column(receivers: list[Metric]) -> bool:
+    """Whether one of them, such as a correlation, refuses rows of several channels."""
+    others = [each for each in receivers if not isinstance(each, MeanAbsoluteError | MeanSquaredError)]
+    return any(getattr(each, "num_outputs", None) == 1 for each in others)
+
+
+def _as_classified(metric: Metric, receivers: list[Metric], inputs: MetricInputs) -> tuple[Tensor, Tensor]:
+    """Classification metrics take logits for probabilities in a batch that lies in 0..1, so they get the latter."""
+    head, labels = inputs.head, inputs.target
+    if isinstance(metric, MonaiMetric) and metric.takes_probabilities and head.ndim > 1:
+        labels, is_exclusive = _by_channel(inputs)
+        is_logits = is_exclusive and inputs.form in (None, "softmax") and not inputs.is_changed
+        return head.softmax(1) if is_logits else _probabilities(inputs), labels.float()
+    owners = [_owner(each, "classification") for each in receivers]
+    if not (owners and head.is_floating_point()):
         return head, labels
-    if head.shape[1] > 1 and any(name.startswith("Multiclass") for name in classifiers):
+    if all(owner.startswith("Multiclass") for owner in owners) and head.ndim > 1 and head.shape[1] > 1:
         if labels.shape == (len(head), 1, *head.shape[2:]):
             labels = labels[:, 0]
-        elif labels.shape == head.shape and activation == "softmax":
+        elif labels.shape == head.shape and inputs.form == "softmax":
             labels = labels.float().argmax(1)
-        return head, labels.long() if labels.ndim < head.ndim and is_whole(labels) else labels
-    if head.shape[1] == 1 and labels.ndim < head.ndim and any(name.startswith("Binary") for name in classifiers):
-        return head, labels.unsqueeze(1)
-    if activation is not None and all(home == ["torchmetrics", "segmentation"] for home, _ in members):
-        formats = {getattr(each, "input_format", None) for each in leaves_of(metrics)}
-        if formats == {"one-hot"} and not is_whole(head):
-            return tuple(each.long() for each in as_masks(head, labels, activation, None)[:2])
-        if formats == {"index"} and activation == "softmax" and labels.numel() < head.numel():
-            return head.argmax(1), labels.reshape_as(head[:, 0]).long()
+        if inputs.form == "softmax" and not inputs.is_changed and not set(owners) <= set(_TAKE_LOGITS):
+            head = head.softmax(1)
+        return head, _as_integers(labels)
+    if all(owner.startswith(("Binary", "Multilabel")) for owner in owners):
+        labels = labels.unsqueeze(1) if labels.ndim < head.ndim and head.shape[1] == 1 else labels
+        return head if inputs.is_changed else _probabilities(inputs), _as_integers(labels)
     return head, labels
 
 
-def as_masks(
-    head: Tensor, labels: Tensor, activation: Activation | None, ignore_index: int | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Predicted and true masks ``(B, C, *S)``, both empty where the labels are void, and where they are not."""
-    labels, counted, is_exclusive = by_channel(head, labels, activation, ignore_index)
+def _probabilities(inputs: MetricInputs) -> Tensor:
+    head: Tensor = inputs.head
+    if not inputs.is_changed and inputs.form != "values":
+        if inputs.form is None:
+            raise ValueError(
+                "it takes probabilities, and the loss doesn't show whether the head holds those or logits."
+            )
+        return head.sigmoid() if inputs.form == "sigmoid" else head.softmax(1)
+    if ((head < 0) | (head > 1)).any():
+        raise ValueError("it takes probabilities, and the head has values outside 0..1.")
+    return head
+
+
+def _for_monai(metric: MonaiMetric, inputs: MetricInputs) -> Iterator[tuple[Tensor, Tensor]]:
+    if inputs.is_changed and _is_whole(inputs.head):  # metric_inputs has made it discrete
+        yield inputs.head, inputs.target
+        return
+    predicted, truth, counted = _as_masks(inputs)
+    if not metric.counts_true_negatives or counted.all():
+        yield predicted.float(), truth.float()
+        return
+    if counted.shape[1] > 1:
+        raise ValueError("void labels that differ by channel would count as true negatives.")
+    for ours, theirs, kept in zip(predicted.float(), truth.float(), counted[:, 0], strict=True):
+        if kept.any():
+            yield ours[None, :, kept], theirs[None, :, kept]
+
+
+def _as_masks(inputs: MetricInputs) -> tuple[Tensor, Tensor, Tensor]:
+    """Predicted and true masks ``(B, C, *S)``, both blank wherever nothing counts, and where something does."""
+    head, labelled = inputs.head, inputs.labelled(inputs.ignore_index)
+    counted = (inputs if labelled is None else inputs.masked(labelled)).counted()
+    labels, is_exclusive = _by_channel(inputs, counted)
     if is_exclusive:
         predicted = torch.zeros_like(head, dtype=torch.bool).scatter_(1, head.max(1, keepdim=True).indices, True)
     else:
-        predicted = head > (0.5 if holds_probabilities(head, activation) else 0)
+        predicted = _probabilities(inputs) > 0.5
     return predicted & counted, (labels > 0.5) & counted, counted
 
 
-def by_channel(
-    head: Tensor, labels: Tensor, activation: Activation | None, ignore_index: int | None
-) -> tuple[Tensor, Tensor, bool]:
-    """Labels of the head's shape, which of them count, and whether the channels exclude each other."""
+def _by_channel(inputs: MetricInputs, counted: Tensor | None = None) -> tuple[Tensor, bool]:
+    """Labels of the head's shape, and whether the channels exclude each other."""
+    head, labels = inputs.head, inputs.target
     labels = labels.unsqueeze(1) if labels.ndim < head.ndim else labels
-    counted = torch.ones_like(labels, dtype=torch.bool) if ignore_index is None else labels != ignore_index
-    if labels.shape[1] == 1 < head.shape[1]:
-        if ((labels < 0) | (labels >= head.shape[1]))[counted].any():
-            raise ValueError(f"a label is not one of the head's {head.shape[1]} classes.")
-        classes = torch.arange(head.shape[1], device=head.device).view(-1, *[1] * (head.ndim - 2))
-        return labels == classes, counted, True
-    if activation is None and head.shape[1] > 1:
-        raise ValueError("the loss doesn't show whether the head's channels go through a softmax or a sigmoid.")
-    return labels, counted, activation == "softmax"
+    if not labels.shape[1] == 1 < head.shape[1]:
+        return labels, inputs.form == "softmax"
+    is_odd = (labels < 0) | (labels >= head.shape[1])
+    if (is_odd if counted is None else is_odd & counted).any():
+        raise ValueError(f"a label is not one of the head's {head.shape[1]} classes.")
+    return labels == torch.arange(head.shape[1], device=head.device).view(-1, *[1] * (head.ndim - 2)), True
 
 
-def holds_probabilities(head: Tensor, activation: Activation | None) -> bool:
-    return activation is None and bool(head.min() >= 0 and head.max() <= 1)
+def _as_integers(labels: Tensor) -> Tensor:
+    return labels.long() if labels.is_floating_point() and _is_whole(labels) else labels
 
 
-def is_whole(values: Tensor) -> bool:
+def _is_whole(values: Tensor) -> bool:
     return not values.is_floating_point() or torch.equal(values, values.round())

@@ -2,10 +2,12 @@
 
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
-from ...supervision._errors import SupervisionError, Warn
-from ...supervision._traits import TORCH_IGNORE_INDEX, Traits
+from ...supervision._errors import SupervisionError
+from ...supervision._rescale import can_hold
+from ...supervision._traits import TORCH_IGNORE_INDEX, Form, Traits
 from ...supervision._tree import Node
 from ...supervision.planning._plan import Plan
 from ...supervision.scoring._entry import Entry, as_scored
@@ -14,40 +16,74 @@ from ...supervision.scoring._targets import PreparedTarget
 MetricsAt = Literal["head", "target"] | None
 
 
-class Pair(NamedTuple):
+class MetricInputs(NamedTuple):
     """A head and its labels.
 
     Attributes:
-        losses: The traits of each loss that scores the head against these labels; none for an unscored head.
-        ignore_index: The label that one of them, or the loss that the labels belong to, ignores.
+        form: What the losses on these labels take the head for.
+        ignore_index: The label that they ignore.
+        hidden_ignore_index: One that only a part of a loss ignores.
+        is_stated: Head and labels come from the module's own ``metric_inputs``.
+        is_changed: That has changed the head, which is then no longer in the losses' form.
     """
 
     head: Any
     target: Any
-    mask: Any
-    losses: list[Traits]
-    ignore_index: int | None
+    mask: Any = None
+    form: Form = None
+    ignore_index: int | None = None
+    hidden_ignore_index: int | None = None
+    is_stated: bool = False
+    is_changed: bool = False
 
-    def unmasked(self, *, is_flat: bool) -> tuple[Any, Any] | None:
-        """The pixels that count: rows ``(N, C)``, or ``(N,)`` if flat, and for labels or a mask by channel."""
-        head, target, mask, *_ = self
-        if not (isinstance(head, Tensor) and isinstance(target, Tensor) and isinstance(mask, Tensor)):
-            return head, target
-        counted = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
+    def stated(self, head: Tensor, target: Tensor) -> "MetricInputs":
+        """From ``metric_inputs``. Unless it has dropped or renumbered labels, the void ones are still void."""
+        stated = MetricInputs(head, target, None, self.form, is_stated=True, is_changed=head is not self.head)
+        before, now = self.labelled(self.ignore_index), stated.labelled(self.ignore_index)
+        is_kept = before is not None and now is not None and torch.equal(before.flatten().to(now.device), now.flatten())
+        return stated._replace(ignore_index=self.ignore_index) if is_kept else stated
+
+    def labelled(self, void: int | None) -> Tensor | None:
+        """Where the labels are not ``void``; ``None`` if that is everywhere."""
+        if void is None or not isinstance(self.target, Tensor) or not can_hold(self.target.dtype, void):
+            return None
+        return None if (labelled := self.target != void).all() else labelled
+
+    def masked(self, counted: Tensor) -> "MetricInputs":
+        """With these pixels alone, of those that count."""
+        return self._replace(mask=self._replace(mask=counted).counted() & self.counted())
+
+    def counted(self) -> Tensor:
+        """The mask as booleans of the head's size, with all its channels or with one."""
+        head, mask = self.head, self.mask
+        if not isinstance(mask, Tensor):
+            mask = head.new_ones([1] * head.ndim)
+        counted: Tensor = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
+        return counted.expand(len(head), *counted.shape[1:2], *head.shape[2:]) if head.ndim > 3 else counted
+
+    def counted_pixels(self, *, flat: bool) -> "MetricInputs | None":
+        """Rows ``(N, C)`` of the pixels that count; or ``(N,)`` if ``flat``, for labels, and for a mask by channel."""
+        if not isinstance(self.mask, Tensor):
+            return self
+        head, target, counted = self.head, self.target, self.counted()
         axes = [i for i in (1, -1)[: 1 + (head.ndim == 3)] if head.ndim > 1 and counted.shape[i] == 1 < head.shape[i]]
         if head.numel() != target.numel():
             head = head.movedim(1, -1)
             counted, target = counted.any(1).expand(head.shape[:-1]), target.reshape(head.shape[:-1])
-        elif axes and not is_flat:
+        elif axes and not flat:
             head, target = head.movedim(axes[0], -1), target.reshape_as(head).movedim(axes[0], -1)
             counted = counted.squeeze(axes[0]).expand(head.shape[:-1])
         else:
             counted, target = counted.expand_as(head), target.reshape_as(head)
-        return (head[counted], target[counted]) if counted.any() else None
+        return self._replace(head=head[counted], target=target[counted], mask=None) if counted.any() else None
 
 
-def pair_for(node: Node, plan: Plan, metrics_at: MetricsAt, warn: Warn) -> Pair:
-    """The head with its labels: those of its first term that is no teacher, or else those of its teacher."""
+def inputs_for(node: Node, plan: Plan, metrics_at: MetricsAt, *, is_overridden: bool) -> MetricInputs:
+    """The head with its labels: those of its first term that is no teacher, or else those of its teacher.
+
+    Args:
+        is_overridden: The module has its own ``metric_inputs``, and so can state what is in doubt.
+    """
     own = [entry for entry in plan.entries if entry.node.name == node.name]
     if own:
         pure = [entry for entry in own if entry.is_teacher() and not entry.targets.reads(entry.spec.target).targets]
@@ -55,50 +91,52 @@ def pair_for(node: Node, plan: Plan, metrics_at: MetricsAt, warn: Warn) -> Pair:
         nearby = own + [entry for entry in plan.entries if id(entry.node.value) in teachers]
     else:  # a container of heads, or an output that no term scores
         nearby = [entry for entry in plan.entries if entry.node.lies_in(node)] + plan.entries
-    entry = next((entry for entry in nearby if not entry.is_teacher()), None)
-    if entry is None and nearby[0].spec.teacher is not None:  # no term has labels for it, so the batch's are taken
-        return Pair(node.value, nearby[0].targets.choose(None), None, [], None)
-    if entry is None:
-        entry = nearby[0]
-        warn(
-            f"The target of head {node.label!r} is made from the outputs, so the metrics compare with that, and not "
-            "with labels. Override metric_inputs(head, target, batch) to state what they get."
-        )
-    if entry.spec.prefix and any(e.spec.target != entry.spec.target and not e.is_teacher() for e in own):
-        warn(
-            f"Several terms score head {node.label!r} against different targets, and the metrics take that of "
-            f"{entry.name!r}. List the term with the labels first and give it no name=, or override metric_inputs."
-        )
-    if entry.targets.teachers(entry.spec.mask):
-        warn(
-            f"The mask= of head {node.label!r} is made from the outputs, and so also chooses the pixels of its "
-            "metrics. Override metric_inputs(head, target, batch), which gets all of them."
+    labelled = [entry for entry in nearby if not entry.is_teacher()]
+    if not labelled and nearby[0].spec.teacher is not None:  # no term has labels for it, so the batch's are taken
+        return MetricInputs(node.value, nearby[0].targets.choose(None), form=Traits(nearby[0].term.loss).form)
+    entry = next((each for each in labelled if each in own and not each.spec.prefix), (labelled or nearby)[0])
+    if not is_overridden and (doubt := _doubt(entry, own)):
+        raise SupervisionError(
+            f"Head {node.label!r}: {doubt}. Override metric_inputs(head, target, batch) to state what the metrics get."
         )
     if entry in own:
         node, prepared = entry.node, entry.prepared()
     else:
         prepared = _borrowed(entry, node)
-    if metrics_at != "head" and _resizes(entry, node, prepared, shrinks=metrics_at is None):
-        if metrics_at is None:
-            warn(
-                f"The metrics score head {node.label!r} on labels shrunk to its size, which flatters it. State "
-                "metrics_at='target' to enlarge the head to the labels, or metrics_at='head'."
-            )
-        elif callable(prepared.mode):
+    if metrics_at != "head" and _is_resized(entry, node, prepared):
+        if callable(prepared.mode):
             raise SupervisionError(
-                f"Head {node.label!r}: metrics_at='target' can't undo the callable of rescale=, which may change the "
-                "values, as for optical flow. Use metrics_at='head', and enlarge the head in metric_inputs."
+                f"Head {node.label!r} is not of its labels' size, and the metrics can't undo the callable of rescale=, "
+                "which may change the values, as for optical flow. State metrics_at='head', and enlarge the head in "
+                "metric_inputs."
             )
-        else:
-            prepared = entry.targets.fitted(prepared.traits, entry.spec, node, "output")
-    alike = [other for other in own if other.spec.target == entry.spec.target]
-    losses = [Traits(other.term.loss) for other in alike]
+        prepared = entry.targets.fitted(prepared.traits, entry.spec, node, "output")
+    losses = [Traits(other.term.loss) for other in own if other.spec.target == entry.spec.target] or [prepared.traits]
     # A later term may leave out a class, such as the background, which for all that is no void.
     classes = range(max(node.value.shape[1], 2)) if isinstance(node.value, Tensor) and node.value.ndim > 1 else range(2)
     later = [traits.ignore_index for traits in losses if traits.ignore_index not in classes]
     ignored = [index for index in (prepared.traits.ignore_index, *later) if index is not None]
     ignore_index = min(ignored, key=lambda index: index == TORCH_IGNORE_INDEX, default=None)
-    return Pair(as_scored(node.value, prepared), prepared.target, prepared.mask, losses, ignore_index)
+    forms = [traits.form for traits in losses if traits.form is not None]
+    return MetricInputs(
+        as_scored(node.value, prepared),
+        prepared.target,
+        prepared.mask,
+        min(forms, key=lambda form: form == "values", default=None),
+        ignore_index,
+        next((traits.hidden_ignore_index for traits in losses if traits.hidden_ignore_index != ignore_index), None),
+    )
+
+
+def _doubt(entry: Entry, own: list[Entry]) -> str | None:
+    """Why this entry's target and mask may not be the head's labels."""
+    if entry.is_teacher():
+        return "its target= is made from the outputs, and so is no label"
+    if entry.spec.prefix and any(other.spec.target != entry.spec.target and not other.is_teacher() for other in own):
+        return "several terms score it against different targets, and each has a name=. Leave that off the labels' term"
+    if entry.targets.teachers(entry.spec.mask):
+        return "its mask= is made from the outputs, which would so choose the pixels of their own metrics"
+    return None
 
 
 def _borrowed(entry: Entry, node: Node) -> PreparedTarget:
@@ -110,10 +148,9 @@ def _borrowed(entry: Entry, node: Node) -> PreparedTarget:
         return PreparedTarget(traits, entry.targets.choose(entry.spec.target), None, "none")
 
 
-def _resizes(entry: Entry, node: Node, prepared: PreparedTarget, *, shrinks: bool) -> bool:
-    """Whether the labels were resampled to the head's size; with ``shrinks``, to a smaller one."""
+def _is_resized(entry: Entry, node: Node, prepared: PreparedTarget) -> bool:
+    """Whether the labels were resampled to the head's size."""
     if prepared.mode in ("none", "given", "output", "crop") or not isinstance(node.value, Tensor):
         return False
     size = node.value.shape[2:]
-    full = entry.targets.choose(entry.spec.target).shape[-len(size) :]
-    return any(old > new for old, new in zip(full, size, strict=True)) if shrinks else full != size
+    return bool(entry.targets.choose(entry.spec.target).shape[-len(size) :] != size)

@@ -10,13 +10,11 @@ from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from ...supervision._engine import Step
-from ...supervision._errors import SupervisionError, Warn, listing, unsaid
+from ...supervision._errors import SupervisionError, Warn, listing
 from ...supervision._patterns import covered
 from ...supervision._ranks import from_every_rank, works_alone
-from ...supervision._tree import Node
-from ._forms import for_torchmetrics
-from ._inputs import MetricsAt, Pair, pair_for
-from ._labels import check_ignored, guess_at_logits, ignore_too, want_one_column
+from ._forms import tell_void, updates_for
+from ._inputs import MetricInputs, MetricsAt, inputs_for
 from ._loss_means import LossMeans
 from ._monai import MonaiMetric, is_monais
 from ._ranks import merge_by_hand
@@ -65,32 +63,32 @@ class LoaderScores:
 
     Attributes:
         by_head: After :meth:`results`, those of the heads that the patterns match, as a table.
-        sample_means: And each loss as a plain mean over samples.
     """
 
     def __init__(self, scoring: MetricSettings) -> None:
         self.by_head: dict[str, dict[str, float]] = {}
-        self.sample_means: dict[str, float] = {}
         self._scoring = scoring
         self._losses = LossMeans(scoring.stage)
         self._metrics: dict[str, MetricCollection] = {}
         self._ignored: dict[str, int] = {}
-        self._has_logits: set[str] = set()
-        self._updates: Counter[str] = Counter()
+        self._updates: Counter[tuple[str, ...]] = Counter()
         self._main: str | None = None
         self._matched: dict[str, None] = {}
         self._absent: dict[str, None] = {}
+        self._used_patterns: set[str] = set()
         self._entries: dict[str, str] = {}  # the head behind each entry of the breakdown
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def add(self, step: Step, samples: int, batch: Any, targets: Any) -> None:
         scoring, entries = self._scoring, step.plan.entries
-        if entries:
+        if step.scores:
             self._losses.add(step, samples)
         self._absent |= dict.fromkeys(step.plan.lacks(scoring.heads))
         self._entries |= {entry.name: entry.node.label for entry in entries}
         shown = [entry.node.as_it_came() for entry in entries]
-        matched = [entries[i].node for i in sorted({i for pattern in scoring.heads for i in covered(pattern, shown)})]
+        hits = {pattern: covered(pattern, shown) for pattern in scoring.heads}
+        matched = [entries[i].node for i in sorted(set().union(*hits.values()))]
+        self._used_patterns.update(pattern for pattern in hits if hits[pattern])
         self._matched |= dict.fromkeys(node.label for node in matched)
         if scoring.metrics is None:
             return
@@ -99,20 +97,19 @@ class LoaderScores:
             raise SupervisionError(f"The main head was {self._main!r} and is now {main.label!r}. Name it with main=.")
         self._main = main.label
         for node in {node.label: node for node in (*reversed(matched), main)}.values():
-            # Whoever overrides metric_inputs has stated what the metrics get.
-            warn = scoring.warn if scoring.own_inputs is None else unsaid
-            as_it_came = Pair(node.value, targets, None, [], None)
-            pair = pair_for(node, step.plan, scoring.metrics_at, warn) if entries else as_it_came
-            self._update(node, pair, samples, batch)
+            inputs = MetricInputs(node.value, targets)
+            if entries:
+                inputs = inputs_for(node, step.plan, scoring.metrics_at, is_overridden=scoring.own_inputs is not None)
+            self._update(node.label, inputs, samples, batch)
 
     def results(self) -> dict[str, float]:
         """Each tag's value over all ranks. Every rank calls this, and gets the same tags in the same order."""
         scoring, stage = self._scoring, self._scoring.stage
-        ranks = from_every_rank((self._losses.read(), self._main, list(self._matched), self._updates, self._ignored))
-        sums, mains, matches, updates, ignored = zip(*ranks, strict=True)
+        own = self._losses.read(), self._main, list(self._matched), self._used_patterns, self._updates, self._ignored
+        sums, mains, matches, patterns, updates, ignored = zip(*from_every_rank(own), strict=True)
         for head, ignore_index in (item for rank in ignored for item in rank.items()):  # for a rank without batches
-            ignore_too(self._metrics_of(head), ignore_index)
-        results, self.sample_means = self._losses.results(sums)
+            self._tell_void(head, ignore_index)
+        results = self._losses.results(sums)
         rows: dict[str, dict[str, float]] = defaultdict(dict)
         for entry, head in self._entries.items():
             if (tag := f"head_loss/{stage}/{entry}") in results:
@@ -122,13 +119,8 @@ class LoaderScores:
         matched = list(dict.fromkeys(name for names in matches for name in names))
         if len(main) > 1:
             raise SupervisionError(f"The ranks disagree on the main head: {listing(main)}. Name it with main=.")
-        if self._absent:
-            scoring.warn(
-                f"The heads {listing(self._absent)} get no scores, as the network returns them in training only. Give "
-                "the module eval_heads=True (module.eval_heads=true for a command), or narrow metric_heads."
-            )
-        elif main and scoring.heads and not matched:
-            scoring.warn(f"metric_heads={list(scoring.heads)} matches no head that is scored in eval mode.")
+        if main:
+            self._check_patterns(set().union(*patterns))
         # torchmetrics' own exchange goes over all ranks, also where this one is scoring alone.
         is_even = not works_alone() and all(each == updates[0] for each in updates)
         for head in dict.fromkeys([*main, *matched]) if scoring.metrics else ():
@@ -144,63 +136,41 @@ class LoaderScores:
         self.by_head = {head: rows.get(head, {}) for head in matched}
         return results
 
-    def _update(self, node: Node, pair: Pair, samples: int, batch: Any) -> None:
-        scoring = self._scoring
+    def _check_patterns(self, used: set[str]) -> None:
+        """A wildcard asks for whichever heads come, and a name for that head."""
+        fix = "Give the module eval_heads=True (module.eval_heads=true for a command), or narrow metric_heads."
+        if unused := [pattern for pattern in self._scoring.heads if pattern not in used and "*" not in pattern]:
+            raise SupervisionError(
+                f"{listing(unused)} in metric_heads is none of the heads that are scored in eval mode, "
+                f"{listing(dict.fromkeys(self._entries.values()))}. Is it returned in training only? {fix}"
+            )
+        if self._absent:
+            self._scoring.warn(
+                f"The heads {listing(self._absent)} get no scores, as the network returns them in training only. {fix}"
+            )
+
+    def _update(self, head: str, inputs: MetricInputs, samples: int, batch: Any) -> None:
+        own, name = self._scoring.own_inputs, ""
         try:
-            if scoring.own_inputs is not None:
-                inputs: Any = scoring.own_inputs(pair.head, pair.target, batch)
-            else:
-                inputs = pair.unmasked(is_flat=pair.mask is not None and want_one_column(self._metrics_of(node.label)))
-            if inputs is not None and len(inputs) == 2 and all(isinstance(each, Tensor) for each in inputs):
-                self._leave_out_void(node, pair, inputs[1])
-                inputs = self._in_their_forms(node, pair, *inputs)
-                inputs = self._as_probabilities(node, pair, inputs[0]), inputs[1]
-            if inputs is not None:
-                self._metrics_of(node.label).update(*inputs)
-                self._updates.update({node.label: 1, f"{node.label} samples": samples})
+            arguments = inputs[:2] if own is None else own(inputs.head, inputs.target, batch)
+            are_maps = arguments is not None and len(arguments) == 2 and all(map(torch.is_tensor, arguments))
+            inputs = inputs.stated(*arguments) if are_maps and own is not None else inputs
+            if are_maps and inputs.ignore_index is not None:
+                self._tell_void(head, inputs.ignore_index)
+            for name, metric in self._metrics_of(head).items(copy_state=False) if arguments is not None else ():
+                for each in updates_for(metric, inputs) if are_maps else [arguments]:
+                    metric.update(*each)
+                    self._updates.update({(head, name): 1, (head, name, "samples"): samples})
         except (ValueError, RuntimeError, TypeError, IndexError) as error:
             raise SupervisionError(
-                f"Head {node.label!r}: the metrics {listing(scoring.metrics or ())} failed: {error} Override "
-                "metric_inputs(head, target, batch) to give them what they take; it gets masked pixels too."
+                f"Head {head!r}: {f'the metric {name!r}' if name else 'metric_inputs'} failed: {error} Override "
+                "metric_inputs(head, target, batch) to give the metrics what they take; it gets masked pixels too."
             ) from error
 
-    def _leave_out_void(self, node: Node, pair: Pair, target: Tensor) -> None:
-        metrics, void, warn = self._metrics_of(node.label), pair.ignore_index, self._scoring.warn
-        if self._scoring.own_inputs is not None:
-            # It may have dropped or renumbered the labels. If it has not, the void ones are still void.
-            labels = (pair.target, target) if void is not None and isinstance(pair.target, Tensor) else ()
-            places: list[Any] = [each.flatten().to(target.device, torch.float32) == void for each in labels]
-            void, warn = void if places and places[0].any() and torch.equal(*places) else None, unsaid
-        if void is not None:
-            self._ignored[node.label] = void
-            ignore_too(metrics, void)
-        for index in {void, *(traits.ignore_index_of_a_part for traits in pair.losses)}:
-            if index is not None:
-                check_ignored(metrics, target, index, warn)
-
-    def _in_their_forms(self, node: Node, pair: Pair, head: Tensor, labels: Tensor) -> Any:
-        metrics, is_prepared = self._metrics_of(node.label), self._scoring.own_inputs is not None
-        activation = next(filter(None, (traits.activation for traits in pair.losses)), None)
-        activation = activation if not is_prepared or head is pair.head else None
-        for metric in metrics.values(copy_state=False):
-            if isinstance(metric, MonaiMetric):
-                metric.activation, metric.is_prepared = activation, is_prepared
-        return for_torchmetrics(metrics, head, labels, activation)
-
-    def _as_probabilities(self, node: Node, pair: Pair, head: Tensor) -> Tensor:
-        is_unchanged = self._scoring.own_inputs is None or head is pair.head
-        takes_logits = any(traits.activation == "sigmoid" for traits in pair.losses)
-        if not (is_unchanged and takes_logits and guess_at_logits(self._metrics_of(node.label))):
-            return head
-        # A network may return probabilities in eval mode, so logits must first show themselves.
-        if node.label not in self._has_logits and ((head < 0) | (head > 1)).any():
-            self._has_logits.add(node.label)
-            if self._updates[node.label]:
-                self._scoring.warn(
-                    f"The first logits of head {node.label!r} all lay in 0..1, and the metrics took them for "
-                    "probabilities. Return head.sigmoid() from metric_inputs."
-                )
-        return head.sigmoid() if node.label in self._has_logits else head
+    def _tell_void(self, head: str, ignore_index: int) -> None:
+        self._ignored[head] = ignore_index
+        for metric in self._metrics_of(head).values(copy_state=False):
+            tell_void(metric, ignore_index)
 
     def _computed(self, head: str, *, is_even: bool) -> dict[str, Any]:
         metrics = self._metrics_of(head)

@@ -1,109 +1,84 @@
 """Losses over a whole validation or test split, the same for any batch size and number of ranks."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...supervision._engine import Step
+from ...supervision._sample_scores import loss_of
 
-_MOST_UNREAD = 200
+_MOST_UNREAD = 200  # batches whose losses may wait on a GPU
 
-
-@dataclass
-class Sums:
-    """Of one value over the batches.
-
-    A pixel term is a summand of the value that is a mean over counted pixels. Averaged by samples like the rest, it
-    would depend on which samples share a batch.
-    """
-
-    samples: float = 0.0
-    by_samples: float = 0.0
-    term_by_samples: float = 0.0
-    pixels: float = 0.0
-    term_by_pixels: float = 0.0
-
-    def add(self, other: "Sums") -> None:
-        for field in fields(self):
-            setattr(self, field.name, getattr(self, field.name) + getattr(other, field.name))
-
-    def correction(self) -> float:
-        """What the mean over samples lacks to have its pixel term as a mean over pixels."""
-        return self.term_by_pixels / self.pixels - self.term_by_samples / self.samples if self.pixels else 0.0
+Key = tuple[str, float]  # a tag, and its weight in the total
 
 
 class Tally(NamedTuple):
-    """One rank's sums by tag: as they are, and each times its head's weight.
+    """One rank's batches.
 
     Attributes:
+        sums: Those of ``SampleScores``, and then the number of samples.
         adds_up: Every total was the weighted sum of its heads, which a criterion's subclass may change.
     """
 
-    plain: dict[str, Sums]
-    weighted: dict[str, Sums]
+    sums: dict[Key, Tensor]
     adds_up: bool
 
 
-class _Batch(NamedTuple):
-    samples: int
-    rows: list[tuple[str, float, bool]]  # tag, weight in the total, and whether it has a pixel term
-    values: Tensor  # the total; then each row's value, followed by its pixel term and pixels
-
-
 class LossMeans:
+    """A loss whose samples' scores are not known counts as a mean over samples, and so does a logged part."""
+
     def __init__(self, stage: str) -> None:
         self._total, self._prefix = f"{stage}/loss", f"head_loss/{stage}/"
-        self._unread: list[_Batch] = []
-        self._plain: dict[str, Sums] = defaultdict(Sums)
-        self._weighted: dict[str, Sums] = defaultdict(Sums)
-        self._adds_up = True
+        self._unread: list[tuple[list[Key], int, Tensor]] = []
+        self._tally = Tally({}, adds_up=True)
 
     def add(self, step: Step, samples: int) -> None:
-        breakdown = step.breakdown
-        rows, values = [], [breakdown.total]
-        for name, value in {**breakdown.losses, **breakdown.parts}.items():
-            score, pixels = step.scores.get(name), []
-            if score is not None and score.loss is value and score.pixel_term is not None and score.pixels is not None:
-                pixels = [score.pixel_term, score.pixels]
-            rows.append((self._prefix + name, float(breakdown.weights.get(name, 0)), bool(pixels)))
-            values += [value, *pixels]
-        stacked = torch.stack([value.detach().to(breakdown.total.device, torch.float32) for value in values])
-        self._unread.append(_Batch(samples, rows, stacked))
+        breakdown, device = step.breakdown, step.breakdown.total.device
+        named = {**breakdown.losses, **breakdown.parts}
+        keys = [(self._total, 0.0), *((self._prefix + name, float(breakdown.weights.get(name, 0))) for name in named)]
+        values = torch.stack([each.detach().to(device, torch.float32) for each in (breakdown.total, *named.values())])
+        zeros = torch.zeros_like(values)
+        rows = torch.stack([values * samples, zeros + samples, zeros, zeros, values], 1)
+        for entry in step.plan.entries:
+            score = step.scores.get(entry.name)
+            if score is not None and score.by_sample is not None and score.loss is named.get(entry.name):
+                traits = entry.prepared().traits
+                if entry.spec.per_sample or not (traits.sums or traits.spans_batch):
+                    rows[1 + list(named).index(entry.name), :4] = score.by_sample().sums()
+        self._unread.append((keys, samples, rows))
         if len(self._unread) >= _MOST_UNREAD:
             self.read()
 
     def read(self) -> Tally:
         """Until now the values waited on the device."""
         unread, self._unread = self._unread, []
-        numbers = iter(torch.cat([batch.values for batch in unread]).tolist() if unread else ())
-        for samples, rows, _ in unread:
-            total, summands = next(numbers), []
-            self._plain[self._total].add(Sums(samples, total * samples))
-            for tag, weight, has_pixels in rows:
-                value = next(numbers)
-                term, pixels = (next(numbers), next(numbers)) if has_pixels else (0.0, 0.0)
-                self._plain[tag].add(Sums(samples, value * samples, term * samples, pixels, term * pixels))
-                self._weighted[tag].add(Sums(samples, 0, weight * term * samples, pixels, weight * term * pixels))
-                summands.append(weight * value if weight else 0.0)
-            self._adds_up &= abs(total - sum(summands)) <= 1e-5 * sum(map(abs, summands))
-        return Tally(dict(self._plain), dict(self._weighted), self._adds_up)
+        sums, adds_up = self._tally
+        on_host = torch.cat([rows for *_, rows in unread]).cpu().double() if unread else torch.empty(0, device="cpu")
+        for keys, samples, _ in unread:
+            rows, on_host = on_host[: len(keys)], on_host[len(keys) :]
+            total, *values = rows[:, 4].tolist()
+            summands = [weight * value for (_, weight), value in zip(keys[1:], values, strict=True) if weight]
+            adds_up &= abs(total - sum(summands)) <= 1e-5 * sum(map(abs, summands))
+            rows[:, 4] = samples
+            sums = _merged([*sums.items(), *zip(keys, rows, strict=True)]) if samples else sums
+        self._tally = Tally(sums, adds_up)
+        return self._tally
 
-    def results(self, ranks: Sequence[Tally]) -> tuple[dict[str, float], dict[str, float]]:
-        """Each tag's value, from what :meth:`read` gave on all ranks; and its plain mean over samples."""
-        plain, weighted = _merged(rank.plain for rank in ranks), _merged(rank.weighted for rank in ranks)
-        means = {tag: sums.by_samples / sums.samples for tag, sums in plain.items()}
-        results = {tag: mean + plain[tag].correction() for tag, mean in means.items()}
-        for sums in weighted.values() if all(rank.adds_up for rank in ranks) else ():
-            results[self._total] += sums.correction() * sums.samples / plain[self._total].samples
-        return results, means
+    def results(self, ranks: Sequence[Tally]) -> dict[str, float]:
+        """Each tag's value, from what :meth:`read` gave on all ranks."""
+        sums = _merged(item for rank in ranks for item in rank.sums.items())
+        by_tag = _merged(((tag, 0.0), row) for (tag, _), row in sums.items())
+        results = {tag: loss_of(row).item() for (tag, _), row in by_tag.items()}
+        if results and all(rank.adds_up for rank in ranks):
+            weighted = (weight * loss_of(row) * row[4] for (_, weight), row in sums.items() if weight)
+            results[self._total] = float(sum(weighted) / sums[self._total, 0.0][4])
+        return results
 
 
-def _merged(ranks: Iterable[dict[str, Sums]]) -> dict[str, Sums]:
-    totals: dict[str, Sums] = defaultdict(Sums)
-    for tag, sums in (item for rank in ranks for item in rank.items() if item[1].samples):
-        totals[tag].add(sums)
-    return totals
+def _merged(rows: Iterable[tuple[Key, Tensor]]) -> dict[Key, Tensor]:
+    sums: dict[Key, Tensor] = {}
+    for key, row in rows:
+        sums[key] = row + sums.get(key, 0)
+    return sums

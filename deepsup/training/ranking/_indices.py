@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from ..._preserve import RandomState
+from ..._random_state import random_state_kept
 from ..._torch_private import without_workers
 from ...supervision._errors import SupervisionError
 from ...supervision._nested import is_listed, items_of, tensors_in
@@ -150,15 +150,12 @@ class _InOrder(_StandIn):
 
     def _keeps_order(self, samples: list[Any]) -> bool:
         """From one random state, a column follows the samples, stays as it was, or does both if its rows are equal."""
-        random = RandomState.now()
-        try:
+        with random_state_kept():
             forwards, drawn_anew = self._trial(samples), self._trial(samples)
-            random.restore()
+        with random_state_kept():
             backwards = self._trial(samples[::-1])
-            random.restore()
+        with random_state_kept():
             last_replaced = self._trial([*samples[:-1], samples[0]])
-        finally:
-            random.restore()
         found: dict[_Place, tuple[bool, bool]] = {}
         for place, rows in forwards.items():
             is_in_a_sample = any(follows and place[: len(outer)] == outer for outer, (follows, _) in found.items())

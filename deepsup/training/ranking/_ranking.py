@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from ..._read_only import read_only
 from ..._spreadsheet import write_csv
 from ...supervision._engine import Step
 from ...supervision._errors import SupervisionError
@@ -57,12 +58,10 @@ class SampleRankingMixin(CriterionCallback):
         SupervisionError: If it can't tell which samples a batch holds, as with a stream or a sorting ``collate_fn``.
     """
 
-    _read_once = ("names",)
-
     def __init__(self, names: Callable[[int], object] | None = None) -> None:
         if names is not None and not callable(names):
             raise TypeError("names is a function of a sample's index. For a list, pass its __getitem__.")
-        self._names = names
+        self._names = vars(self)["names"] = names
         self._dataset: Any = None
         self._totals: dict[str, Tensor] = {}  # by column, (3, samples): Σ weight · value, Σ weight, and the visits
         self._fingerprint = ""
@@ -209,6 +208,9 @@ class SampleRankingMixin(CriterionCallback):
         super()._release()
         self._patches.close()
         self._visits.clear()
+
+
+read_only(SampleRankingMixin, ["names"])
 
 
 def _loader_of(trainer: Trainer) -> Indexed:

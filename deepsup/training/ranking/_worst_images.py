@@ -12,10 +12,9 @@ from ..._lightning_private import as_the_loop_would
 from ..._preserve import preserved
 from ...supervision._criterion import engine_of
 from ...supervision._engine import Step
-from ...supervision._errors import first_line, unsaid
+from ...supervision._errors import first_line
 from ...supervision._nested import as_arguments, tensors_in
 from ...supervision._ranks import from_every_rank, this_rank_only
-from ...supervision.planning._replay import Hints
 from ...supervision.scoring._entry import Entry
 from .._batches import only_labels
 from .._logging import tensorboards
@@ -48,7 +47,6 @@ def _look_at(module: Any, loader: Any, index: int) -> tuple[Any, str]:
         inputs, targets = module.split_batch(as_the_loop_would(module, loader.collate_fn([loader.dataset[index]]), 0))
         with (
             module.trainer.precision_plugin.forward_context(),
-            engine.knowing(Hints(), unsaid),
             engine.listening(steps.append),
         ):
             outputs = inferred(module.eval(), as_arguments(inputs), all_heads=False)

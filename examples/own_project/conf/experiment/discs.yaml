@@ -7,7 +7,6 @@ defaults:
 optimizer:
   lr: 0.03
 module:
-  metrics_at: target
   metrics:
     iou:
       _target_: torchmetrics.classification.MulticlassJaccardIndex

@@ -1,0 +1,1 @@
+"""All that opens what earlier releases stored: checkpoints of format 1, and pickled objects."""
