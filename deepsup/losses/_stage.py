@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import in_func_transform, is_batched_gradient
+from ..supervision._nested import bare
 from ..supervision._ranks import sharing_ranks
 from ..supervision._rescale import Size, resize
 from ..supervision._sample_scores import SampleScores
@@ -19,7 +20,7 @@ from ._kernels import _fused, _passes
 from ._kernels._pixels import PixelLoss, Prepared
 from ._kernels._tiles import Kernel, Sums
 from ._reduction import Exchange, Reduction
-from ._targets import bare, flat, sum_dtype
+from ._targets import flat, sum_dtype
 from ._values import ValueCheck
 
 

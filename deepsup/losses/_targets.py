@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..supervision._errors import SupervisionError, describe
+from ..supervision._nested import bare
 from ..supervision._rescale import can_hold
 from ..supervision.scoring._shapes import choose_one
 from ._values import ValueCheck
@@ -16,18 +17,6 @@ _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: 
 def flat(tensor: Tensor) -> Tensor:
     """``(B, C, *S)`` as ``(B, C, N)``: a view, for a channels-last tensor too."""
     return tensor.flatten(2) if tensor.ndim > 2 else tensor.unsqueeze(2)
-
-
-def bare(tensor: Tensor) -> Tensor:
-    """Without a subclass that only carries notes, as MONAI's does: it would follow every slice with them."""
-    if type(tensor) is Tensor or torch.compiler.is_compiling() or not has_own_memory(tensor):
-        return tensor
-    return tensor.as_subclass(Tensor)
-
-
-def has_own_memory(tensor: Tensor) -> bool:
-    """False for a subclass that stands for other tensors, or for none."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def sum_dtype(head: Tensor) -> torch.dtype:

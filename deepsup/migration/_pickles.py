@@ -38,11 +38,9 @@ _MOVED: dict[str, dict[str, str | None]] = {
     "heads._taps": {"Tap": "heads.side_heads._taps"},
     "heads._early_exit": {"EarlyExit": "heads.exits._early_exit"},
     "gradients._per_sample": {"Options": "gradients.per_sample._watcher"},
-    "training._troubles": {"Troubles": "training.callbacks._gradient_alerts"},
+    "training._troubles": {"Troubles": None},
     "training._monai_metrics": {"MonaiMetric": "training.metrics._monai"},
 }
-
-_RENAMED = {"Troubles": "GradientAlerts"}
 
 
 class _OldModule(ModuleType):
@@ -52,7 +50,7 @@ class _OldModule(ModuleType):
             raise AttributeError(name)
         if homes[name] is None:
             return SimpleNamespace
-        return getattr(importlib.import_module(f"deepsup.{homes[name]}"), _RENAMED.get(name, name))
+        return getattr(importlib.import_module(f"deepsup.{homes[name]}"), name)
 
 
 sys.modules.update({f"deepsup.{name}": _OldModule(f"deepsup.{name}") for name in _MOVED})

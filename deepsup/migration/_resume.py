@@ -39,9 +39,7 @@ def _is_averaged_anew(traits: Traits, spec: TermSpec) -> bool:
     if isinstance(traits.loss, DiceCE | DiceBCE) and (spec.mask is not None or traits.ignore_index is not None):
         return True
     is_by_elements = isinstance(traits.loss, Distill) or (traits.is_torchs and not traits.takes_labels)
-    return (
-        is_by_elements or traits.spans_batch or spec.weights.preset in ("monai", "nnunet") or spec.weights.is_callable
-    )
+    return is_by_elements or spec.weights.preset in ("monai", "nnunet") or spec.weights.is_callable
 
 
 def drop_best_scores(trainer: Any, is_outdated: Callable[[str], bool]) -> None:

@@ -81,6 +81,18 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
+def bare(tensor: Tensor) -> Tensor:
+    """Without a subclass that only carries notes, as MONAI's does: it would follow every slice with them."""
+    if type(tensor) is Tensor or torch.compiler.is_compiling() or not has_own_memory(tensor):
+        return tensor
+    return tensor.as_subclass(Tensor)
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for a subclass that stands for other tensors, or for none."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def is_plain(value: Any) -> bool:
     """Whether a checkpoint that holds ``value`` still loads weights-only."""
     if type(value) in (list, tuple, dict):

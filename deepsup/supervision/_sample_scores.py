@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._ranks import sum_over_ranks
+from ._ranks import sum_over_ranks, world_size
 
 
 class SampleScores(NamedTuple):
@@ -61,6 +61,12 @@ def loss_of(sums: Tensor) -> Tensor:
 def sums_over_ranks(heads: Sequence[SampleScores]) -> Sequence[Tensor]:
     """Each head's :meth:`SampleScores.sums` over all ranks, in one exchange and without a graph."""
     return sum_over_ranks(torch.stack([scores.sums() for scores in heads])).unbind() if heads else ()
+
+
+def losses_over_ranks(heads: Sequence[SampleScores]) -> list[Tensor]:
+    """This rank's share of each loss of the joint batch, times the number of ranks, since DDP averages gradients."""
+    sums = sums_over_ranks(heads)
+    return [scores.shares(whole).sum() * world_size() for scores, whole in zip(heads, sums, strict=True)]
 
 
 def _mean(total: Tensor, count: Tensor) -> Tensor:

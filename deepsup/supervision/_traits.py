@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._torch_private import calls_forward_alone
+from ._nested import bare
 from ._sample_scores import SampleScores
 
 Activation = Literal["sigmoid", "softmax"]
@@ -145,11 +146,7 @@ class Traits:
     @property
     def scores_samples(self) -> bool:
         """Whether :meth:`sample_scores` knows this loss."""
-        if self.is_torchs:
-            return bool(self._option("reduction", "mean") != "none")
-        kind = type(self.loss)
-        is_unchanged = hasattr(kind, "_sample_scores") and kind.forward.__module__.startswith("deepsup.")
-        return is_unchanged and calls_forward_alone(self.loss)
+        return self.is_torchs and self._option("reduction", "mean") != "none"
 
     @property
     def spans_batch(self) -> bool:
@@ -190,11 +187,8 @@ class Traits:
             return None
         return next(filter(None, (stand_in(self, head, target) for stand_in in stand_ins)), None)
 
-    def sample_scores(self, head: Tensor, target: Any, mask: Any) -> SampleScores:
-        """For a loss of torch's, or one of ours in plain torch. They have a graph."""
-        if not self.is_torchs:
-            scores: SampleScores = self.loss._sample_scores(head, target, mask)  # noqa: SLF001
-            return scores
+    def sample_scores(self, head: Tensor, target: Tensor) -> SampleScores:
+        """For a loss of torch's. They have a graph."""
         if isinstance(self.loss, nn.Module):
             unreduced: Any = copy.copy(self.loss)
             unreduced.reduction = "none"
@@ -236,6 +230,7 @@ def takes_mask(function: Callable[..., Any], *, by_name: bool = False) -> bool:
 
 def _rows(values: Tensor) -> Tensor:
     """``(B, any)``."""
+    values = bare(values)
     return values.flatten(1) if values.ndim > 1 else values.reshape(-1, 1)
 
 

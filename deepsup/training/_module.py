@@ -76,6 +76,7 @@ class ModuleMixin(ModuleBase):
 
     _bookkeeping_class: ClassVar[type[BookkeepingMixin]]
     _cli_config: dict[str, Any] | None = None
+    _has_bookkeeping = False
     _command_options = CommandOptions()
     _eval_heads = EvalHeads(False)
     if not TYPE_CHECKING:
@@ -108,7 +109,6 @@ class ModuleMixin(ModuleBase):
         self._make_scheduler = scheduler
         self._scheduler_interval = scheduler_interval
         self._scheduler: Any = None
-        self._has_bookkeeping = False
         self._metrics = (as_collection(metrics),)  # in a tuple, to stay out of the state dict
         self._metric_heads = as_patterns(() if metric_heads is None else metric_heads, "metric_heads")
         self._metrics_at = metrics_at

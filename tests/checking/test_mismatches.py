@@ -83,8 +83,18 @@ def test_presets_that_defeat_their_purpose_get_a_note():
     assert "Note" not in str(report(model, DiceCE(), weights="monai", main="0"))
 
 
-def test_what_the_criterion_has_to_guess_is_a_note():
-    assert "named like a side head" in str(report(Ending(lambda y: {"out": y[..., ::2, ::2], "aux": y}), DiceCE()))
+@pytest.mark.parametrize("activation", [torch.sigmoid, lambda y: y.softmax(1)])
+def test_an_activation_in_eval_mode_only_is_a_problem(activation):
+    model = Ending(lambda y: [y, y[..., ::2, ::2]] if model.training else activation(y))
+    (problem,) = report(model, DiceCE()).problems
+    assert (problem.place, "in eval mode only" in problem.what) == ("Head '0'", True)
+    assert model.training
+
+
+def test_an_eval_mode_output_that_validation_would_refuse_is_a_note():
+    model = Ending(lambda y: y if model.training else (y, y.softmax(1)))
+    found = report(model, DiceCE())
+    assert (found.problems, "which training did not" in str(found)) == ([], True)
 
 
 @pytest.mark.parametrize("mistake", ["unmarked", "not returned", "none"])

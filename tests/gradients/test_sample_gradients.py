@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from deepsup import DeepSupervisionLoss, SampleGradients, SupervisionError, SupervisionWarning
+from deepsup import DeepSupervisionLoss, SampleGradients, SupervisionError
 from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, HeatmapMSE
 from tests.toys import Pyramid, gradient_of, pixels
 
@@ -111,45 +111,41 @@ UNEVEN = {
 
 @pytest.mark.parametrize("rescale", ["auto", "output"])
 @pytest.mark.parametrize("kind", UNEVEN)
-def test_mean_over_batch_keeps_the_batchs_gradient_and_the_default_says_that_it_does_not(kind, rescale):
+def test_the_default_keeps_the_batchs_gradient_and_mean_over_sample_does_not(kind, rescale):
     loss, target = UNEVEN[kind]()
     options = {"target": "target", "mask": "mask"} if isinstance(target, dict) else {}
     model, x, criterion = Pyramid(), pixels(6)[0], DeepSupervisionLoss(loss, rescale=rescale, **options)
     total = criterion(model(x), target)
     expected = gradient_of(total, model.parameters())
 
-    def step(mean_over):
+    def step(**options):
         model.zero_grad()
-        with SampleGradients(model, criterion, norms=True, mean_over=mean_over) as samples:
+        with SampleGradients(model, criterion, norms=True, **options) as samples:
             samples.backward(criterion(model(x), target))
         return grad_of(model), samples.losses
 
-    gradient, losses = step("batch")
+    gradient, losses = step()
     assert_close(gradient, expected, rtol=1e-4, atol=1e-5 * expected.abs().max().item())
     assert_close(losses.mean(), total)
-    by_sample = step("sample")[0]
+    by_sample = step(mean_over="sample")[0]
     assert not torch.allclose(by_sample, expected, rtol=1e-2)
-    with pytest.warns(SupervisionWarning, match="mean_over='batch'") as said:
-        assert all(torch.equal(step(None)[0], by_sample) for _ in range(2))
-    assert len(said) == 1
 
 
-def test_another_loss_is_probed_and_refused_the_batchs_divisor():
+def test_another_loss_is_refused_unless_it_is_a_mean_over_samples():
     def contrastive(head, _):
         flat = head.flatten(1)
         return F.cross_entropy(flat @ flat.T / 100, torch.arange(len(flat)))
 
     model, (x, y) = Pyramid(), pixels(6)
 
-    def step(loss, mean_over=None):
+    def step(loss, mean_over="batch"):
         criterion = DeepSupervisionLoss(loss)
         with SampleGradients(model, criterion, mean_over=mean_over) as samples:
             samples.backward(criterion(model(x), y))
 
-    with pytest.warns(SupervisionWarning, match="contrastive on each sample"):
+    with pytest.raises(SupervisionError, match="contrastive on each sample"):
         step(contrastive)
-    with pytest.raises(SupervisionError, match="not for contrastive"):
-        step(contrastive, "batch")
+    step(contrastive, "sample")
     for plain_mean in (lambda head, target: (head - target).abs().mean(), nn.CrossEntropyLoss(), nn.HuberLoss()):
         step(plain_mean)
 
@@ -173,20 +169,24 @@ def test_a_linear_gradient_hook_counts_and_another_is_refused(problem):
         samples.backward(criterion(model(x), y))
 
 
-def test_what_would_go_unclipped_is_refused_or_said(problem):
+def test_what_would_go_unclipped_is_refused(problem):
     model, criterion, x, y = problem
     early = criterion(model(x), y)
     with pytest.raises(SupervisionError, match="saw no training call"), SampleGradients(model, criterion) as samples:
         samples.backward(early)
-    with pytest.warns(SupervisionWarning, match="no backward went"), SampleGradients(model, criterion, max_norm=1):
-        criterion(model(x), y)
+    with SampleGradients(model, criterion, max_norm=1):
+        late = criterion(model(x), y)
+    with pytest.raises(SupervisionError, match="comes after SampleGradients has ended"):
+        late.backward()
+    with pytest.raises(SupervisionError, match="saw no training step"), SampleGradients(model, criterion, max_norm=1):
+        F.mse_loss(model(x)[0], y).backward()
     with (
         pytest.raises(SupervisionError, match="not made from it"),
         SampleGradients(model, criterion, max_norm=1) as samples,
     ):
         samples.backward(sum(criterion.breakdown(model(x), y).losses.values()))
     with (
-        pytest.warns(SupervisionWarning, match="outside the model"),
+        pytest.raises(SupervisionError, match="outside the model"),
         SampleGradients(model.stem, criterion, True) as samples,
     ):
         samples.backward(criterion(model(x), y))
@@ -277,19 +277,35 @@ def test_a_copy_made_inside_the_block_records_nothing(problem):
     assert storage() is None
 
 
-def test_the_probe_finds_late_samples_and_leaves_the_state_of_a_method():
-    class Owner(nn.Linear):
-        calls = 0
+def test_the_comparison_sees_the_whole_first_batch_once_and_leaves_the_losss_state():
+    class Counting(nn.Module):
+        calls, weight = 0, None
 
-        def loss(self, head, labels):
+        def forward(self, head, labels):
             self.calls += 1
-            return F.cross_entropy(head, labels, torch.tensor([1.0, 20]))
+            calls.append(len(head))
+            return F.cross_entropy(head, labels, self.weight)
 
-    model = Owner(2, 2)
-    criterion = DeepSupervisionLoss(model.loss)
-    with pytest.warns(SupervisionWarning, match="mean_over"), SampleGradients(model, criterion) as samples:
-        samples.backward(criterion(nn.Linear.forward(model, torch.randn(8, 2)), torch.tensor([0] * 7 + [1])))
-    assert model.calls == 8
+    def step(criterion):
+        with SampleGradients(model, criterion) as samples:
+            samples.backward(criterion(model(torch.randn(8, 2)), torch.tensor([0] * 7 + [1])))
+
+    model, calls, criterion = nn.Linear(2, 2), [], DeepSupervisionLoss(Counting())
+    step(criterion)
+    step(criterion)
+    assert (calls.count(8), criterion.terms[0].loss.calls) == (1, 16)
+    criterion.terms[0].loss = weighted = Counting()
+    weighted.weight = torch.tensor([1.0, 20])
+    with pytest.raises(SupervisionError, match="mean_over='sample'"):
+        step(criterion)
+
+
+def test_a_target_that_learns_gets_its_gradient(problem):
+    model, criterion, x, y = problem
+    expected = gradient_of(criterion(model(x), y.requires_grad_()), [y])
+    with SampleGradients(model, criterion) as samples:
+        samples.backward(criterion(model(x), y))
+    assert_close(y.grad.flatten(), expected)
 
 
 def test_a_total_that_is_changed_in_place_and_a_later_step_that_goes_round_it(problem):
@@ -304,7 +320,7 @@ def test_a_total_that_is_changed_in_place_and_a_later_step_that_goes_round_it(pr
         first, _ = criterion.breakdown(model(x), y), criterion(model(x), y + 9)
         with pytest.raises(SupervisionError, match="not made from it"):
             samples.backward(sum(first.losses.values()))
-    with pytest.warns(SupervisionWarning, match="did not clip"), SampleGradients(model, criterion, max_norm=1):  # noqa: PT031
+    with pytest.raises(SupervisionError, match="did not clip"), SampleGradients(model, criterion, max_norm=1):  # noqa: PT012
         criterion(model(x), y).backward()
         sum(criterion.breakdown(model(x), y).losses.values()).backward()
 
@@ -321,7 +337,7 @@ def test_only_a_backward_that_fills_gradients_counts_as_going_round_the_total():
         samples.backward(criterion(model(x), y))
         assert model.bias.grad.item() == pytest.approx(-0.5)
         earlier, _ = criterion.breakdown(model(x), y), criterion(model(x), y)
-        with pytest.warns(SupervisionWarning, match="did not clip"):
+        with pytest.raises(SupervisionError, match="did not clip"):
             earlier.losses["main"].backward()
 
 
@@ -347,18 +363,7 @@ def test_norms_follow_a_convolution_that_was_edited(edits):
     assert_close(samples.grad_norms, torch.stack(expected))
 
 
-def test_class_weights_that_come_late_are_said():
-    model, criterion = nn.Linear(2, 2), DeepSupervisionLoss(nn.CrossEntropyLoss())
-    x, y = torch.randn(2, 2), torch.tensor([0, 1])
-    with SampleGradients(model, criterion) as samples:
-        for _ in range(9):
-            samples.backward(criterion(model(x), y))
-        criterion.terms[0].loss.weight = torch.tensor([1.0, 5.0])
-        with pytest.warns(SupervisionWarning, match="class weights"):
-            criterion(model(x), y)
-
-
-def test_an_array_as_target_is_cut_by_sample_and_an_object_is_said_not_to_be():
+def test_an_array_as_target_is_cut_by_sample_and_an_object_is_refused():
     model, x, y = nn.Linear(2, 3), torch.randn(4, 2), torch.randn(4, 3)
     criterion = DeepSupervisionLoss(
         lambda head, target: (head - torch.as_tensor(getattr(target, "y", target))).abs().mean()
@@ -366,5 +371,5 @@ def test_an_array_as_target_is_cut_by_sample_and_an_object_is_said_not_to_be():
     with SampleGradients(model, criterion, mean_over="sample") as samples:
         samples.backward(criterion(model(x), y.numpy()))
         assert_close(samples.losses, (model(x) - y).abs().mean(1))
-        with pytest.warns(SupervisionWarning, match="can't be cut by sample"):
+        with pytest.raises(SupervisionError, match="can't be cut by sample"):
             criterion(model(x), SimpleNamespace(y=y))

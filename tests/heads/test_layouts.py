@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from deepsup import SupervisionError, SupervisionWarning, WithSideHeads, list_taps
+from deepsup import SupervisionError, WithSideHeads, list_taps
 from tests.cli.commands import DISCS, succeed
 from tests.heads.networks import NETWORKS, bert, gpt2, hugging_face, vit
 
@@ -85,8 +85,9 @@ def test_what_nothing_proves_must_be_stated():
         wrap([1, 4, 6], layout={"0": "channels_last"})
     stated = wrap([1, 4, 6], layout={"0": "channels_last", "1": "channels_first"})
     assert [head[-1].in_features for head in stated.heads.values()] == [6, 4]
-    with pytest.warns(SupervisionWarning, match="layout="):
-        assert wrap([1, 2, 3, 4]).heads["on_0"][-1].in_features == 2
+    with pytest.raises(SupervisionError, match="layout="):
+        wrap([1, 2, 3, 4])
+    assert wrap([1, 2, 3, 4], layout="channels_first").heads["on_0"][-1].in_features == 2
 
 
 def test_a_tap_with_no_fixed_axis_is_refused_and_what_is_stated_wins():
@@ -141,12 +142,14 @@ def test_a_decoders_tap_takes_the_decoders_mask():
     assert_close(model(**inputs)["model.decoder.layers.0"], head[-1](tokens[:, :3].mean(1)))
 
 
-def test_a_mask_that_a_head_cannot_apply_is_reported():
+def test_a_mask_that_a_head_cannot_apply_is_refused():
     ids = torch.tensor([[3, 4, 0]] * 2)
     model = WithSideHeads(bert("BertForSequenceClassification"), "bert.encoder.layer.0", 3, ids, head="conv")
     model(ids, attention_mask=torch.ones_like(ids))
-    with pytest.warns(SupervisionWarning, match="pools padding too"):
+    with pytest.raises(SupervisionError, match="would pool padding too"):
         model(ids, attention_mask=ids > 0)
+    with pytest.raises(RuntimeError, match="would pool padding too"):
+        torch.compile(model, backend="eager")(ids, attention_mask=ids > 0)
 
 
 def test_items_of_a_tuple_and_of_a_dict():

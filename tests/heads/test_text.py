@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from deepsup import DeepSupervisionLoss, EarlyExit, SupervisionError, SupervisionWarning, WithSideHeads, gather
+from deepsup import DeepSupervisionLoss, EarlyExit, SupervisionError, WithSideHeads, gather
 from deepsup.losses import Distill
 from tests.heads.networks import bert, gpt2, hugging_face
 
@@ -20,10 +20,10 @@ def classifier():
     return WithSideHeads(bert("BertForSequenceClassification"), TAP, 3, TEXT)
 
 
-def test_distilling_over_tokens_is_reported_and_the_advice_gives_the_classes_divergence():
+def test_distilling_over_tokens_is_refused_and_the_advice_gives_the_classes_divergence():
     outputs = WithSideHeads(bert("BertForTokenClassification"), TAP, 3, TEXT)(**TEXT)
     criterion = DeepSupervisionLoss(Distill(temperature=1), teacher="main/logits")
-    with pytest.warns(SupervisionWarning, match="takes axis 1 of head .* seem to be on the last axis"):
+    with pytest.raises(SupervisionError, match=r"takes its axis 1 .* seem to be on the last axis"):
         criterion(outputs, IDS % 3)
     loss = criterion({name: head.movedim(-1, 1) for name, head in gather(outputs).items()}, IDS % 3)
     student, teacher = (x.flatten(0, 1).log_softmax(1) for x in (outputs[TAP], outputs["main"].logits))
@@ -69,12 +69,12 @@ def test_a_weight_under_main_counts_in_a_validation_before_any_training():
 @pytest.mark.parametrize(
     ("more", "name"), [({"labels": LABELS}, "main/loss"), ({"output_hidden_states": True}, "main/hidden_states")]
 )
-def test_what_comes_beside_the_logits_is_not_scored_in_silence(more, name):
+def test_what_comes_beside_the_logits_is_refused(more, name):
     def anything(head, _):
         return head.mean()
 
     outputs = classifier()(**TEXT, **more)
-    with pytest.warns(SupervisionWarning, match=f"{name}.*exclude="):
+    with pytest.raises(SupervisionError, match=f"{name}.*exclude="):
         DeepSupervisionLoss(anything, main="main/logits")(outputs, LABELS)
     assert list(DeepSupervisionLoss(anything, exclude=name).breakdown(outputs, LABELS).losses) == ["main/logits", TAP]
     assert len(DeepSupervisionLoss(anything, heads=["main/**", TAP], main=TAP).breakdown(outputs, LABELS).losses) > 1

@@ -44,7 +44,9 @@ def by_formula(loss, head, target, mask=None):
     dice = 1 - (2 * overlap + loss.smooth) / (size + loss.smooth)
     if not loss.include_background and z.shape[1] > 1:
         dice, k = dice[:, 1:], k[1:]
-    return loss.dice_weight * (dice * k if len(k) > 1 else dice).mean() + loss.ce_weight * entropy
+    dice = dice * k if len(k) > 1 else dice
+    dice = dice if loss.batch_dice else dice[w.sum((1, 2)) > 0]
+    return loss.dice_weight * _ratio(dice.sum(), dice.numel()) + loss.ce_weight * entropy
 
 
 def _ratio(total, count):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from deepsup import DeepSupervisionLoss, SupervisionError, SupervisionWarning, Term
+from deepsup import DeepSupervisionLoss, SupervisionError, Term
 from deepsup.losses import BalancedBCE, HeatmapMSE
 
 
@@ -75,13 +75,13 @@ def test_stacked_heads():
     stack, labels = rand(2, 3, 4, 8, 8), torch.randint(0, 4, (2, 8, 8))
     stacked = DeepSupervisionLoss(nn.CrossEntropyLoss(), stack_dim=1, weights=[3, 2, 1])
     with torch.no_grad():
-        with pytest.warns(SupervisionWarning, match="first weight"):
-            assert_close(stacked(stack[:, 0], labels), 3 * F.cross_entropy(stack[:, 0], labels))
+        with pytest.raises(SupervisionError, match="3 weights for 1 heads"):
+            stacked(stack[:, 0], labels)
         assert list(stacked.breakdown(stack, labels).losses) == ["0", "1", "2"]
     listed = DeepSupervisionLoss(nn.CrossEntropyLoss(), weights=[3, 2, 1])
     assert_same(stacked(stack, labels), listed(stack.unbind(1), labels), stack)
-    with torch.no_grad(), pytest.warns(SupervisionWarning, match="main="):
-        assert list(stacked.breakdown(stack[:, 0], labels).losses) == ["main"]
+    with torch.no_grad(), pytest.raises(SupervisionError, match="main="):
+        stacked(stack[:, 0], labels)
     volume = torch.randint(0, 3, (2, 4, 8, 8))
     assert list(DeepSupervisionLoss(nn.CrossEntropyLoss()).breakdown(stack, volume).losses) == ["main"]
     for flat in (labels, labels[:, None]):

@@ -1,4 +1,4 @@
-"""What is stated is honoured or refused, and what is guessed is said."""
+"""What is stated is honoured or refused, and what can't be known is refused."""
 
 import copy
 import warnings
@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from deepsup import Breakdown, DeepSupervisionLoss, SupervisionError, SupervisionWarning, Term
+from deepsup import Breakdown, DeepSupervisionLoss, DeepSupervisionModule, SupervisionError, SupervisionWarning, Term
 from deepsup.losses import BalancedBCE, DiceCE, ExternalLoss, HeatmapMSE
 from deepsup.supervision._criterion import engine_of
 
@@ -23,14 +23,31 @@ def mean(head, _):
     return head.mean()
 
 
+def main_of(outputs, **options):
+    predicted = DeepSupervisionModule(DeepSupervisionLoss(mean, **options), nn.Identity()).predict_step([outputs])
+    return next(name for name, each in outputs.items() if each is predicted)
+
+
 @pytest.mark.parametrize("name", ["aux", "aux1", "aux_logits", "side5", "side_2"])
-def test_a_side_head_taken_for_the_answer_is_said(name):
-    outputs = {"out": head(2), name: head(4)}
-    with pytest.warns(SupervisionWarning, match=f"{name!r}.*main="):
-        DeepSupervisionLoss(mean)(outputs)
-    DeepSupervisionLoss(mean, main="out")(outputs)
-    DeepSupervisionLoss(mean)({"side1": head(4), "side2": head(2)})
-    DeepSupervisionLoss(mean)({"out": head(2), "sidewalk": head(4)})
+@pytest.mark.parametrize("side", [2, 4])
+def test_a_head_named_like_a_side_head_is_never_the_default_beside_another(name, side):
+    assert main_of({name: head(side), "out": head(2)}) == "out"
+    assert main_of({name: head(side), "out": head(2)}, main=name) == name
+
+
+def test_the_finest_head_is_the_main_one_and_a_tie_leaves_none():
+    assert main_of({"side1": head(4), "side2": head(2)}) == "side1"
+    assert main_of({"out": head(2), "sidewalk": head(4)}) == "sidewalk"
+    assert main_of({"fine": head(4), "main": head(2)}) == "main"
+    with pytest.raises(SupervisionError, match=r"'coarse', 'refined' are equally fine.*main="):
+        main_of({"coarse": head(), "refined": head()})
+
+
+def test_side_weight_needs_no_main_head_where_each_task_has_a_finest():
+    terms = [Term(mean, heads="seg/*", target="a"), Term(mean, heads="depth/*", target="b")]
+    outputs = {"seg": [head(), head(2)], "depth": [head(), head(2)]}
+    weights = DeepSupervisionLoss(terms, side_weight=0).breakdown(outputs, {"a": 0, "b": 0}).weights
+    assert weights == {"seg/0": 1, "seg/1": 0, "depth/0": 1, "depth/1": 0}
 
 
 def test_a_warning_made_an_error_is_raised_every_time():
@@ -38,7 +55,7 @@ def test_a_warning_made_an_error_is_raised_every_time():
     for _ in range(2):
         with warnings.catch_warnings(), pytest.raises(SupervisionWarning):  # noqa: PT012
             warnings.simplefilter("error")
-            criterion({"out": head(2), "aux": head(4)})
+            criterion({"out": head(), "aux": head().detach()})
 
 
 @pytest.mark.parametrize(
@@ -73,11 +90,13 @@ def test_an_argument_set_afterwards_is_honoured_or_refused():
     for owner, name in [
         (criterion, "weights"),
         (criterion, "main"),
-        (criterion, "loss"),
         (criterion.terms[0], "heads"),
     ]:
         with pytest.raises(AttributeError, match=f"reads {name}= once"):
             setattr(owner, name, "0")
+    with pytest.raises(AttributeError, match=r"terms\[0\]\.loss"):
+        criterion.loss = nn.L1Loss()
+    assert (criterion.main, criterion.weights, criterion.terms[0].heads) == (None, "equal", "**")
     criterion(outputs)
     criterion.terms[0].loss = lambda head, _: head.sum()
     assert_close(criterion(outputs), outputs[0].sum() + outputs[1].sum())
@@ -91,7 +110,7 @@ def test_an_argument_set_afterwards_is_honoured_or_refused():
     assert not criterion.state_dict()
 
 
-def test_a_subclass_may_have_attributes_of_those_names():
+def test_a_subclass_may_keep_an_argument_under_its_name():
     class Own(DeepSupervisionLoss):
         def __init__(self, weights):
             super().__init__(mean, weights=weights)
@@ -176,12 +195,6 @@ def test_messages_name_the_right_fix(loss, options, outputs, target, fix):
         DeepSupervisionLoss(loss, **options)(outputs, target)
 
 
-def test_a_subclass_is_told_that_an_argument_set_afterwards_does_nothing():
-    criterion = type("Own", (DeepSupervisionLoss,), {"__module__": "own"})(mean)
-    with pytest.warns(SupervisionWarning, match="reads weights= once"):
-        criterion.weights = [1, 0]
-
-
 def test_side_weight_knows_the_main_heads_labels_behind_a_callable():
     outputs, targets = {"out": head(), "aux": head()}, {"y": torch.rand(2, 1, 4, 4)}
 
@@ -192,8 +205,8 @@ def test_side_weight_knows_the_main_heads_labels_behind_a_callable():
     assert (
         weights("y", lambda _, t: t["y"]) == weights(lambda _, t: t["y"], lambda _, t: t["y"]) == {"out": 1, "aux": 0}
     )
-    with pytest.warns(SupervisionWarning, match="main head's labels"):
-        assert weights("y", lambda _, t: t["y"].round()) == {"out": 1, "aux": 1}
+    with pytest.raises(SupervisionError, match="main head's labels"):
+        weights("y", lambda _, t: t["y"].round())
 
 
 def test_telling_a_teacher_draws_no_random_number_and_keeps_eval_mode_apart():
@@ -201,29 +214,29 @@ def test_telling_a_teacher_draws_no_random_number_and_keeps_eval_mode_apart():
         return outputs.get("big", labels) + 0 * torch.rand(())
 
     terms = [Term(nn.L1Loss(), heads="out"), Term(nn.L1Loss(), heads="small", target=target)]
-    criterion, labels = DeepSupervisionLoss(terms, side_weight=0), torch.rand(2, 1, 4, 4)
+    criterion, labels = DeepSupervisionLoss(terms, main="out", side_weight=0), torch.rand(2, 1, 4, 4)
     outputs = {"out": head(), "small": head(), "big": head()}
-    with torch.no_grad(), pytest.warns(SupervisionWarning, match="main head's labels"):
+    with torch.no_grad(), pytest.raises(SupervisionError, match="main head's labels"):
         criterion({"out": head(), "small": head()}, labels)
     state = torch.get_rng_state()
     assert criterion.breakdown(outputs, labels).weights == {"out": 1, "small": 0}
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_tie_in_a_second_task_is_said():
+def test_a_tie_in_a_second_task_is_refused():
     terms = [Term(mean, heads="seg", target="a"), Term(mean, heads="depth/*", target="b")]
-    with pytest.warns(SupervisionWarning, match="all of them are spared"):
+    with pytest.raises(SupervisionError, match="'depth/0', 'depth/1' tie"):
         DeepSupervisionLoss(terms, side_weight=0)({"seg": head(), "depth": [head(2), head(2)]}, {"a": 0, "b": 0})
 
 
 @pytest.mark.parametrize("pack", [reversed, deque, lambda heads: dict(enumerate(heads)).values()])
-def test_heads_in_a_container_that_is_not_walked_are_said(pack):
-    with pytest.warns(SupervisionWarning, match="at 'aux'"):
+def test_heads_in_a_container_that_is_not_walked_are_refused(pack):
+    with pytest.raises(SupervisionError, match="at 'aux'"):
         DeepSupervisionLoss(mean)({"out": head(), "aux": pack([head()])})
 
 
-def test_a_loss_that_edits_its_target_is_said():
-    with pytest.warns(SupervisionWarning, match="changes its target in place"):
+def test_a_loss_that_edits_its_target_is_refused():
+    with pytest.raises(SupervisionError, match="changes its target in place"):
         DeepSupervisionLoss(lambda head, target: (head - target.mul_(2)).mean())(head(), torch.ones(2, 1, 4, 4))
 
 

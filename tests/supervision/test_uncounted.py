@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from deepsup import DeepSupervisionLoss, SupervisionError, SupervisionWarning, gather, rescale
+from deepsup import DeepSupervisionLoss, SupervisionError, gather, rescale
 from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, HeatmapMSE
 
 MODES = ["nearest", "area", "max", "linear", "output", "crop"]
@@ -90,16 +90,16 @@ def test_a_perfect_head_costs_nothing_under_a_sparse_mask(size, mode, mask_size,
     assert criterion(torch.full((2, 1, *size), 5.0), (target, mask.float() if soft else mask)) < 1e-9
 
 
-def test_where_it_cannot_be_known_it_is_said():
+def test_where_it_cannot_be_known_it_is_refused():
     head, target, mask = torch.zeros(1, 1, 2, 2), torch.ones(1, 1, 4, 4), torch.eye(4).bool()[None, None]
-    with pytest.warns(SupervisionWarning, match=r"\(target, size, mask\)"):
+    with pytest.raises(SupervisionError, match=r"\(target, size, mask\)"):
         DeepSupervisionLoss(masked_l1, target=0, mask=1, rescale=F.adaptive_avg_pool2d)(head, (target, mask))
 
     def knowing(target, size, mask):
         return F.adaptive_max_pool2d(target * mask, size)
 
     assert DeepSupervisionLoss(masked_l1, target=0, mask=1, rescale=knowing)(head, (target + 9 * ~mask, mask)) == 2
-    with pytest.warns(SupervisionWarning, match="one mask for each head"):
+    with pytest.raises(SupervisionError, match="one mask for each head"):
         DeepSupervisionLoss(masked_l1, target=0, mask=1, rescale="given")([head], ([head], mask))
 
 
@@ -128,7 +128,7 @@ def test_crop_takes_the_centre_of_target_and_mask():
         criterion(torch.randn(2, 1, 20, 20), (target, mask))
 
 
-def test_an_ignored_label_that_pooling_cannot_see_is_said():
+def test_an_ignored_label_that_pooling_cannot_see_is_refused():
     head, target = torch.zeros(1, 1, 2, 2), torch.ones(1, 1, 4, 4).index_fill(2, torch.tensor(0), 9)
 
     class Wrapping(nn.Module):
@@ -141,11 +141,11 @@ def test_an_ignored_label_that_pooling_cannot_see_is_said():
             return (head - target)[target != 9].abs().mean()
 
     loss = Wrapping()
-    with pytest.warns(SupervisionWarning, match="ignore_index = 9"):
+    with pytest.raises(SupervisionError, match="ignore_index = 9"):
         DeepSupervisionLoss(loss, rescale="area")(head, target)
     loss.ignore_index = 9
     assert DeepSupervisionLoss(loss, rescale="area")(head, target) == 1
-    with pytest.warns(SupervisionWarning, match="masked or ignored"):
+    with pytest.raises(SupervisionError, match="masked or ignored"):
         DeepSupervisionLoss(loss, rescale=F.adaptive_avg_pool2d)(head, target)
     knowing = lambda target, size, mask: F.adaptive_max_pool2d(target * mask, size)  # noqa: E731
     # It is also called at the target's own size, where it turns the ignored quarter to 0.
@@ -158,3 +158,11 @@ def test_a_mask_that_is_bound_to_a_rescale_callable_stays():
 
     criterion = DeepSupervisionLoss(nn.L1Loss(), rescale=partial(pool, mask=(torch.arange(4) < 2).float()))
     assert criterion(torch.zeros(1, 1, 2, 2), torch.ones(1, 1, 4, 4)) == 0.5
+
+
+@pytest.mark.parametrize("kind", [DiceCE, DiceBCE])
+def test_a_sample_that_is_wholly_ignored_counts_for_nothing(kind):
+    head, labels = torch.randn(4, 1 + (kind is DiceCE), 6, 6, requires_grad=True), torch.randint(2, (4, 6, 6))
+    labels[2:] = 255
+    ours, theirs = kind(ignore_index=255)(head, labels), kind()(head[:2], labels[:2])
+    assert_close((ours, torch.autograd.grad(ours, head)), (theirs, torch.autograd.grad(theirs, head)))

@@ -31,9 +31,9 @@ def test_nnunet():
 @pytest.mark.parametrize("grad", [True, False])
 def test_a_wrong_count_gives_both_counts(grad):
     with pytest.raises(SupervisionError, match=r"2 weights for 3 heads \('0', '1', '2'\)"):
-        weights([head(grad=grad)] * 3, [1, 1])
+        weights([head(grad=grad)] * 3, [1, 2])
     with pytest.raises(SupervisionError, match="3 weights for 2 heads"):
-        weights([head(grad=grad)] * 2, [1, 1, 1])
+        weights([head(grad=grad)] * 2, [1, 2, 3])
 
 
 def test_each_form():

@@ -1,6 +1,7 @@
 """What people do to the module in their own hooks and steps."""
 
 import pickle
+from functools import partial
 
 import pytest
 import pytorch_lightning as pl
@@ -16,7 +17,6 @@ from deepsup import (
     GradientLogger,
     PerSampleBackward,
     SupervisionError,
-    SupervisionWarning,
 )
 from tests.toys import Pyramid, gradient_of, loader, pixels, regressor, trainer, weights_of
 
@@ -74,6 +74,7 @@ def test_an_argument_set_afterwards_is_refused():
     for owner, name in [
         (GradientLogger(), "every_n_steps"),
         (PerSampleBackward(), "max_norm"),
+        (regressor(), "metrics_at"),
     ]:
         with pytest.raises(AttributeError, match=f"reads {name}= once"):
             setattr(owner, name, 1)
@@ -96,11 +97,6 @@ def test_a_failed_backward_points_to_check():
 
     with pytest.raises(RuntimeError, match=r"(?s)inplace operation.*deepsup\.check"):
         trainer().fit(regressor(Overwriting), loader())
-
-
-def test_a_module_is_told_that_an_argument_set_afterwards_does_nothing():
-    with pytest.warns(SupervisionWarning, match="reads metrics_at= once"):
-        regressor().metrics_at = "target"
 
 
 def test_subclasses_keep_their_own_attributes_and_hooks():
@@ -157,3 +153,44 @@ def test_mixup_gives_each_head_its_true_gradient():
     module, run = regressor(module_class=Mixing), trainer(callbacks=[GradientLogger(1)])
     run.fit(module, loader(4))
     assert run.logger.curves["grad_head/0"] == {0: pytest.approx(module.norm)}
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("scale", [None, 2.0**10])
+def test_the_training_loss_is_what_was_sent_backward(accumulate, scale):
+    class Mixing(DeepSupervisionModule):
+        def training_step(self, batch, batch_idx):
+            outputs, y = self(batch[0]), batch[1]
+            loss = 0.95 * self.criterion(outputs, y) + 0.05 * self.criterion(outputs, y + 3) + 0.25
+            sent.append(loss.item())
+            return loss
+
+    scaler = scale and pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))
+    sent, run = [], trainer(accumulate_grad_batches=accumulate, plugins=scaler)
+    run.fit(regressor(module_class=Mixing), loader())
+    expected = torch.tensor(sent).view(-1, accumulate).mean(1).tolist()
+    assert list(run.logger.curves["train/loss"].values()) == pytest.approx(expected)
+    assert run.callback_metrics["train/loss"].item() == pytest.approx(expected[-1])
+
+
+class Tied(nn.Module):
+    """It scores features through a layer of the network, and has a parameter of its own."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.scale, self.layer = nn.Parameter(torch.ones(())), layer
+
+    def forward(self, head, target):
+        return (self.scale * head * self.layer.bias.sum() - target).square().mean()
+
+
+def with_a_tied_layer(**options):
+    model, optimizer = Pyramid(), partial(torch.optim.AdamW, weight_decay=0.1)
+    return DeepSupervisionModule(DeepSupervisionLoss(Tied(model.heads[0])), model, optimizer=optimizer, **options)
+
+
+def test_a_layer_that_a_loss_holds_keeps_its_weight_decay():
+    module = with_a_tied_layer()
+    decay = {p: group["weight_decay"] for group in module.configure_optimizers().param_groups for p in group["params"]}
+    assert [decay[p] for p in module.model.parameters()] == [0.1] * len(list(module.model.parameters()))
+    assert decay[module.criterion.terms[0].loss.scale] == 0

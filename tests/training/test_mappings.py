@@ -17,7 +17,6 @@ from deepsup import (
     DeepSupervisionModule,
     PerSampleBackward,
     SupervisionError,
-    SupervisionWarning,
     Term,
     check,
 )
@@ -151,9 +150,9 @@ def test_a_loss_that_also_comes_in_eval_mode_is_scored_and_is_not_the_answer():
     assert module.predict_step((logits, y)) is logits
 
 
-def test_what_precomputed_cannot_know_it_says():
+def test_what_precomputed_cannot_know_is_refused():
     losses = {"a": torch.ones((), requires_grad=True), "b": torch.ones((), requires_grad=True)}
     with pytest.raises(SupervisionError, match=r"'logits'.*\(2, 3\).*heads="):
         DeepSupervisionLoss(Precomputed())(losses | {"logits": torch.ones(2, 3)})
-    with pytest.warns(SupervisionWarning, match="weights="):
+    with pytest.raises(SupervisionError, match="weights="):
         DeepSupervisionLoss(Precomputed(), side_weight=0)(losses)

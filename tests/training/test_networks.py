@@ -93,7 +93,7 @@ def test_two_tasks_with_a_mask():
     valid = torch.rand(1, 8, 8) > 0.5
     depth = torch.rand(1, 8, 8).masked_fill(~valid, torch.nan)
     sample = {"image": torch.randn(1, 8, 8), "labels": torch.randint(0, 3, (8, 8)), "depth": depth, "valid": valid}
-    weights, _ = fit(TwoTasks(), DeepSupervisionLoss(terms), sample)
+    weights, _ = fit(TwoTasks(), DeepSupervisionLoss(terms, main="seg/0"), sample)
     assert weights == {"seg/0": 1, "seg/1": 0.5, "seg/2": 0.25, "depth/0": 0.1, "depth/1": 0.1, "depth/2": 0.1}
 
 

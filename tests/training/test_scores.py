@@ -1,25 +1,28 @@
 """What validation reports: which head, on which labels, and averaged over what."""
 
 import math
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
-import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import ClasswiseWrapper, MeanAbsoluteError, PearsonCorrCoef
-from torchmetrics.classification import BinaryAccuracy, MulticlassAccuracy, MulticlassJaccardIndex, MultilabelAccuracy
+from torchmetrics.classification import (
+    BinaryAccuracy,
+    MulticlassAccuracy,
+    MulticlassAUROC,
+    MulticlassJaccardIndex,
+    MultilabelAccuracy,
+)
 
 from deepsup import (
     Anneal,
     DeepSupervisionLoss,
     DeepSupervisionModule,
     SupervisionError,
-    SupervisionWarning,
     Term,
     WithSideHeads,
 )
@@ -61,57 +64,6 @@ def test_the_validation_loss_is_that_of_the_whole_split_for_any_batch_size(loss)
         assert validate(module, x, labels, batch_size=batch_size) == pytest.approx(expected, rel=1e-5)
 
 
-class OwnValidation(DeepSupervisionModule):
-    def validation_step(self, batch, batch_idx):
-        return super().validation_step(batch, batch_idx)
-
-
-@pytest.mark.parametrize("best_is", ["there", "gone", "unreadable", "behind a step of the user's"])
-def test_a_resume_from_version_0_1_scores_its_best_anew(tmp_path, best_is):
-    best_is_there, kind = best_is != "gone", OwnValidation if "user" in best_is else DeepSupervisionModule
-    data = DataLoader(TensorDataset(pixels(8)[0], half_ignored()), 1)
-
-    def fit(epochs, rate, resume=None):
-        optimizer = lambda parameters: torch.optim.SGD(parameters, 0.1)  # noqa: E731
-        module = regressor(
-            loss=nn.CrossEntropyLoss(ignore_index=9), rescale="auto", optimizer=optimizer, module_class=kind
-        )
-        module.model.register_forward_hook(
-            lambda _, __, heads: [rate * head for head in heads] if module.training else None
-        )
-        saver = pl.callbacks.ModelCheckpoint(tmp_path, "best", "val/loss", enable_version_counter=False)
-        stopper = pl.callbacks.EarlyStopping("val/loss", patience=9)
-        run = trainer(max_epochs=epochs, callbacks=[saver, stopper], enable_checkpointing=True)
-        run.fit(module, data, data, ckpt_path=resume)
-        return run, saver, stopper
-
-    run, saver, _ = fit(1, 1)
-    best = saver.best_model_score.item()
-    old = torch.load(saver.best_model_path)
-    del old["deepsup"]["by_pixels"], old["deepsup"]["heads"]
-    for state in old["callbacks"].values():  # a mean over samples, of which half are 0
-        halved = {
-            key: value / 2 for key, value in state.items() if key in ("best_model_score", "kth_value", "best_score")
-        }
-        state.update(
-            halved, **{"best_k_models": {saver.best_model_path: torch.tensor(best / 2)}} if "kth_value" in state else {}
-        )
-    torch.save(old, tmp_path / "old.ckpt")
-    if not best_is_there:
-        (tmp_path / "best.ckpt").unlink()
-    if best_is == "unreadable":
-        torch.save(old | {"hyper_parameters": nn.Identity()}, tmp_path / "best.ckpt")
-
-    is_exact = best_is in ("there", "gone")
-    with nullcontext() if is_exact else pytest.warns(SupervisionWarning, match="by estimate"):
-        run, saver, stopper = fit(2, -30, tmp_path / "old.ckpt")  # an epoch that makes it worse
-    latest = run.callback_metrics["val/loss"].item()
-    assert latest > best
-    assert saver.best_model_score == stopper.best_score
-    assert saver.best_model_score == pytest.approx(best if best_is_there else latest, rel=1e-5 if is_exact else 0.2)
-    assert torch.load(tmp_path / "best.ckpt", weights_only=False)["global_step"] == (8 if best_is_there else 16)
-
-
 def test_a_frozen_networks_own_output_stays_the_answer():
     network = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).requires_grad_(False)
     model = WithSideHeads(network, ["0", "1"], 2, [1, 3], eval_heads=True)
@@ -134,7 +86,7 @@ def test_metrics_compare_with_the_labels_and_never_with_a_teacher():
     for i, head in enumerate(module(x)):
         assert scores[f"val/mae/{i}"] == pytest.approx(F.l1_loss(head, F.avg_pool2d(y, 2**i)).item())
     module.criterion = DeepSupervisionLoss(taught)
-    with pytest.warns(SupervisionWarning, match="not with labels"):
+    with pytest.raises(SupervisionError, match=r"is no label.*metric_inputs"):
         validate(module, x, y)
 
 
@@ -153,13 +105,12 @@ def test_a_coarse_head_is_scored_where_metrics_at_says():
         def metric_inputs(self, head, target, batch):
             return head, target
 
-    with pytest.warns(SupervisionWarning, match="metrics_at='target'"):
-        assert score() == 1
-    assert score(metrics_at="head") == score(Own) == 1
-    assert score(metrics_at="target") == score(Own, metrics_at="target") == score(rescale="output") == truth < 0.9
+    assert score(metrics_at="head") == score(Own, metrics_at="head") == 1
+    assert score() == score(Own) == score(metrics_at=None) == score(rescale="output") == truth < 0.9
     assert score(rescale="crop") == score(rescale="crop", metrics_at="target")
     with pytest.raises(SupervisionError, match="can't undo the callable"):
-        score(rescale=lambda target, size: target[:, 2::4, 2::4], metrics_at="target")
+        score(rescale=lambda target, size: target[:, 2::4, 2::4])
+    assert score(rescale=lambda target, size: target[:, 2::4, 2::4], metrics_at="head") == 1
 
 
 def test_at_the_targets_size_the_mask_is_too():
@@ -212,7 +163,7 @@ def identity(criterion, **metrics):
 
 
 @pytest.mark.parametrize("void", [255, -100, 0])
-def test_metrics_leave_out_what_the_loss_ignores_or_say_so(void):
+def test_metrics_leave_out_what_the_loss_ignores(void):
     labels = torch.randint(1, 3, (4, 4, 4))
     logits = F.one_hot(labels, 3).movedim(-1, 1).float()
     labels[:, 0] = void
@@ -220,24 +171,44 @@ def test_metrics_leave_out_what_the_loss_ignores_or_say_so(void):
     metrics = {"accuracy": MulticlassAccuracy(3, average="micro"), "iou": MulticlassJaccardIndex(3)}
     scores = validate(identity(criterion, **metrics), logits, labels)
     assert (scores["val/accuracy"], scores["val/iou"], metrics["iou"].ignore_index) == (1, 1, None)
-    depth = DeepSupervisionLoss(BalancedBCE(ignore_index=void))
-    with pytest.warns(SupervisionWarning, match="'MeanAbsoluteError' may count it"):
-        validate(
-            identity(depth, mae=MeanAbsoluteError()),
-            logits[:, :1],
-            labels[:, None].float().clamp(max=max(void, 1)).where(labels[:, None] == void, 1),
-        )
+    edges = torch.ones(4, 1, 4, 4).masked_fill(labels[:, None] == void, void)
+    module = identity(DeepSupervisionLoss(BalancedBCE(ignore_index=void)), mae=MeanAbsoluteError())
+    assert validate(module, torch.full_like(edges, 3), edges)["val/mae"] == 2
 
 
-def test_binary_metrics_take_no_small_logit_for_a_probability_nor_the_reverse():
-    def accuracy(*values):
-        module = identity(DeepSupervisionLoss(nn.BCEWithLogitsLoss()), accuracy=BinaryAccuracy())
-        head = torch.tensor(values)[:, None]
-        return validate(module, head, (head > 0.15).float(), batch_size=1)["val/accuracy"]
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_each_metric_gets_its_own_form_by_the_loss_and_not_by_the_values(order):
+    head, labels = torch.tensor([[-3.0, -2], [0.2, 0.3]])[order], torch.tensor([[0.0, 0], [1, 1]])[order]
+    metrics = {"accuracy": BinaryAccuracy(), "mae": MeanAbsoluteError()}
+    scores = validate(identity(DeepSupervisionLoss(nn.BCEWithLogitsLoss()), **metrics), head, labels, batch_size=1)
+    assert (scores["val/accuracy"], scores["val/mae"]) == pytest.approx((1, F.l1_loss(head, labels).item()))
+    scores = validate(identity(DeepSupervisionLoss(nn.BCELoss()), **metrics), head.sigmoid(), labels, batch_size=1)
+    assert scores["val/accuracy"] == 1
 
-    assert accuracy(-3.0, 0.2) == accuracy(0.1, 0.9) == 1
-    with pytest.warns(SupervisionWarning, match="took them for probabilities"):
-        accuracy(0.2, -3.0)
+
+def test_a_binary_metric_asks_for_metric_inputs_where_the_form_is_not_known():
+    head, labels = torch.tensor([[-3.0], [0.2]]), torch.tensor([[0.0], [1]])
+    unknown = DeepSupervisionLoss(lambda head, target: F.binary_cross_entropy_with_logits(head, target))
+    assert validate(identity(unknown, mae=MeanAbsoluteError()), head, labels)["val/mae"] == pytest.approx(1.9)
+    for criterion in (unknown, DeepSupervisionLoss(nn.MSELoss())):
+        with pytest.raises(SupervisionError, match=r"takes probabilities.*metric_inputs"):
+            validate(identity(criterion, accuracy=BinaryAccuracy()), head, labels)
+
+
+def test_a_curve_gets_probabilities_from_logits_that_all_lie_in_0_to_1():
+    logits, labels = torch.rand(16, 3), torch.arange(16) % 3
+    scores = validate(identity(DeepSupervisionLoss(nn.CrossEntropyLoss()), auc=MulticlassAUROC(3)), logits, labels)
+    assert scores["val/auc"] == pytest.approx(MulticlassAUROC(3)(logits.softmax(1), labels).item())
+
+
+def test_a_name_in_metric_heads_must_come_and_a_wildcard_need_not():
+    def scores(metric_heads):
+        options = {"metrics": {"mae": MeanAbsoluteError()}, "metric_heads": metric_heads}
+        return validate(regressor(module=options), *pixels(4))
+
+    assert "val/mae/2" in scores(["2", "aux*"])
+    with pytest.raises(SupervisionError, match="'aux' in metric_heads"):
+        scores("aux")
 
 
 def test_heads_with_time_first_count_by_their_samples():
@@ -278,20 +249,21 @@ L1 = nn.L1Loss()
 @pytest.mark.parametrize(
     ("terms", "message"),
     [
-        ([Term(L1, target=0, weights={"coarse": 0.3})], "'refined' looks more like it"),
-        ([Term(L1, heads="small", target=0), Term(L1, heads="coarse", target=1, weights=0.01)], "'small' looks more"),
-        ([Term(L1, target=1, name="distil"), Term(L1, target=0)], "different targets"),
-        ([Term(HeatmapMSE(), target=0, mask=lambda out, t: out["coarse"] > 0)], "mask= of head 'coarse'"),
-        (
-            [Term(L1, heads="coarse", target=lambda o, t: t[0].max(o["coarse"])), Term(L1, heads="small", target=1)],
-            "not with labels",
-        ),
+        ([Term(L1, target=1, name="distil"), Term(L1, target=0, name="labels")], "different targets"),
+        ([Term(HeatmapMSE(), target=0, mask=lambda out, t: out["coarse"] > 0)], "mask= is made from the outputs"),
+        ([Term(L1, heads="coarse", target=lambda o, t: t[0].max(o["coarse"]))], "is no label"),
     ],
 )
-def test_metrics_that_may_be_of_another_head_or_target_are_said(terms, message):
-    module = DeepSupervisionModule(DeepSupervisionLoss(terms), Named(), metrics={"mae": MeanAbsoluteError()})
-    with pytest.warns(SupervisionWarning, match=message):
+def test_metrics_whose_labels_are_in_doubt_are_refused(terms, message):
+    module = DeepSupervisionModule(DeepSupervisionLoss(terms, main="coarse"), Named(), metrics=MeanAbsoluteError())
+    with pytest.raises(SupervisionError, match=message):
         validate(module, *torch.randn(3, 2, 1, 4, 4))
+
+
+def test_metrics_take_the_labels_of_the_term_without_a_name():
+    criterion = DeepSupervisionLoss([Term(L1, target=1, name="distil"), Term(L1, target=0)])
+    x = torch.randn(2, 3)
+    assert validate(identity(criterion, mae=MeanAbsoluteError()), x, x + 1, x + 5)["val/mae"] == pytest.approx(1)
 
 
 def test_a_subclass_of_the_criterion_may_change_its_breakdown():
@@ -327,7 +299,7 @@ def test_void_labels_stay_out_behind_an_override_a_later_term_or_a_wrapper():
     entropy = nn.CrossEntropyLoss(ignore_index=255)
     later = DeepSupervisionLoss([Term(lambda head, _: head.mean()), Term(entropy, name="ce")])
     assert validate(identity(later, a=accuracy), logits, labels)["val/a"] == 1
-    with pytest.warns(SupervisionWarning, match="ignore_index=255"):
+    with pytest.raises(SupervisionError, match="ignore_index=255"):
         validate(identity(DeepSupervisionLoss(Wrapping(entropy)), a=accuracy), logits, labels)
 
 
@@ -387,14 +359,14 @@ def test_each_sample_counts_once_on_whichever_axis(input_of, head_of):
     assert trainer().validate(module, DataLoader(batches, None), verbose=False)[0]["val/loss"] == pytest.approx(2)
 
 
-def test_a_heavier_head_under_a_term_of_its_own_casts_doubt_on_the_main_one():
+def test_metrics_ask_for_main_where_named_heads_tie():
     class Refining(nn.Module):
         def forward(self, x):
             return {"coarse": x + 1, "refined": x}
 
     terms = [Term(nn.L1Loss(), heads="coarse", weights=[0.1]), Term(nn.MSELoss(), heads="refined")]
     module = DeepSupervisionModule(DeepSupervisionLoss(terms), Refining(), metrics=MeanAbsoluteError())
-    with pytest.warns(SupervisionWarning, match="refined"):
+    with pytest.raises(SupervisionError, match="main="):
         validate(module, *torch.zeros(2, 2, 1, 4, 4))
 
 
@@ -429,7 +401,7 @@ def test_validation_goes_through_a_criterions_own_forward_and_hooks():
     assert validate(identity(hooked), x, x + 1)["val/loss"] == pytest.approx(3)
 
 
-def test_a_criterions_forward_that_calls_twice_or_needs_more_leaves_the_metrics_right():
+def test_a_criterions_forward_that_calls_twice_leaves_the_metrics_right_and_one_that_needs_more_fails():
     class Twice(DeepSupervisionLoss):
         def forward(self, outputs, targets):
             return super().forward(outputs, targets) + super().forward(outputs, targets + 1)
@@ -441,8 +413,17 @@ def test_a_criterions_forward_that_calls_twice_or_needs_more_leaves_the_metrics_
     x = torch.rand(4, 3)
     scores = validate(identity(Twice(nn.L1Loss()), e=MeanAbsoluteError()), x, x + 1)
     assert (scores["val/loss"], scores["val/e"]) == pytest.approx((3, 1))
-    with pytest.warns(SupervisionWarning, match="leaves out Scaled.forward"):
-        assert validate(identity(Scaled(nn.L1Loss())), x, x + 1)["val/loss"] == pytest.approx(1)
+    with pytest.raises(TypeError, match="scale"):
+        validate(identity(Scaled(nn.L1Loss())), x, x + 1)
+
+
+def test_an_error_in_a_criterions_forward_ends_the_validation():
+    class Failing(DeepSupervisionLoss):
+        def forward(self, outputs, targets):
+            raise RuntimeError("out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        validate(identity(Failing(nn.L1Loss())), *torch.rand(2, 4, 3))
 
 
 def test_a_last_batch_of_one_counts_once_where_heads_are_flattened():

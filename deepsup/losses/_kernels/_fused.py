@@ -10,8 +10,9 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from ...supervision._nested import has_own_memory
 from ...supervision._rescale import Size, can_hold
-from .._targets import flat, has_own_memory
+from .._targets import flat
 from . import _passes
 from ._pixels import PixelLoss
 

@@ -57,7 +57,7 @@ def _replayed(request: Request, layout: Layout, scoring: bool) -> Plan:
     whole = select(replay.nodes, request.specs, strict=False, cut=lambda node, _: replay.stacks.get(node))
     came = whole.without_absent()
     lone = _lone_head(request, came)
-    if replay.is_rearranged and request.main is None and _are_other_heads(came, layout, request):
+    if replay.is_rearranged and not (lone and request.main) and _are_other_heads(came, layout, request):
         replay.ambiguous.append(replay.nodes[0])
     main = lone or (_main_of(request, whole) if replay.is_main_known else _ambiguity(replay.ambiguous[0]))
     plan = Plan([], whole, False, None, main)
@@ -107,7 +107,7 @@ def _weigh_for_eval(plan: Plan, request: Request, weights_of: _WeightsOf) -> Non
 
 
 def _are_other_heads(came: Selection, layout: Layout, request: Request) -> bool:
-    """Whether the shapes show that the finest head, which nobody stated to be the main one, did not come."""
+    """Whether the shapes show that other heads came than those that they are taken for."""
     shapes = {tuple(head.shape[1:]) for head in layout.heads}
     return layout.target_shape == request.targets.shape() and any(
         node.trained_shape is not None and node.value.shape[1:] in shapes - {tuple(node.trained_shape[1:])}

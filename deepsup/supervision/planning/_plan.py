@@ -56,7 +56,7 @@ class Plan:
         if (main := self.main) is None:
             raise SupervisionError(
                 f"Several of the heads {listing(head_names(self.selection.heads()))} are equally fine, so none is the "
-                "main one. Name it: DeepSupervisionLoss(..., main='<name>'), or main='0' or '-1' for an end of a list."
+                "main one. Name it: DeepSupervisionLoss(..., main='<name>'), or for a list, main='0' or main='-1'."
             )
         return main
 

@@ -22,7 +22,7 @@ def main_heads_of_tasks(entries: list[Entry], main: list[Entry]) -> set[Entry]:
         if len(spared) > 1:
             raise SupervisionError(
                 f"side_weight spares the finest head of each task, but {listing(sorted(spared))} tie for that. Name "
-                "one with main=, or leave side_weight at 1 and give their term weights=."
+                "one, as with main='-1', or leave side_weight at 1 and give their term weights=."
             )
         names |= spared
     return {*main, *(entry for task in tasks for entry in task if entry.node.name in names)}

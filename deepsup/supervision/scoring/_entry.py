@@ -16,7 +16,7 @@ from .._errors import SupervisionError, describe
 from .._nested import is_listed, items_of, map_tensors, split_head, split_target, tensors_in, widen
 from .._ranks import this_rank_only, world_size
 from .._rescale import resize
-from .._sample_scores import SampleScores, sums_over_ranks
+from .._sample_scores import SampleScores, losses_over_ranks
 from .._term import Term, TermSpec
 from .._traits import Stages, loss_name
 from .._tree import Node
@@ -94,7 +94,7 @@ class Entry:
         if not (traits.scores_samples and isinstance(value, Tensor)):
             return self._call_foreign(value, prepared)
         by_sample = partial(self._sample_scores, value, prepared)
-        if not (traits.is_torchs and self.targets.training) or world_size() > 1:
+        if not self.targets.training or world_size() > 1:
             return HeadLoss.of(by_sample())
         # Torch's own mean is faster than its losses by element.
         counts = None if prepared.divisor is None else prepared.divisor > 0  # where nothing does, it is 0/0
@@ -133,7 +133,7 @@ class Entry:
 
     def _sample_scores(self, value: Tensor, prepared: PreparedTarget) -> SampleScores:
         with self._explained(value, prepared):
-            return prepared.traits.sample_scores(as_scored(value, prepared), prepared.target, prepared.mask)
+            return prepared.traits.sample_scores(as_scored(value, prepared), prepared.target)
 
     def _call_foreign(self, value: Any, prepared: PreparedTarget) -> HeadLoss:
         if not isinstance(target := prepared.target, Tensor) or target.is_inference():
@@ -233,13 +233,10 @@ def scores_of(entries: Sequence[Entry]) -> dict[str, HeadLoss]:
 
 
 def _over_ranks(scores: dict[str, HeadLoss]) -> dict[str, HeadLoss]:
-    """Each rank's share of the joint batch's loss, times the number of ranks, since DDP averages the gradients."""
+    """The losses that are normalised over this rank alone, now over all, in one exchange."""
     local = {name: score.by_sample() for name, score in scores.items() if score.needs_other_ranks and score.by_sample}
-    sums = sums_over_ranks(list(local.values()))
-    return {
-        name: scores[name]._replace(loss=samples.shares(whole).sum() * world_size(), needs_other_ranks=False)
-        for (name, samples), whole in zip(local.items(), sums, strict=True)
-    }
+    losses = zip(local, losses_over_ranks(list(local.values())), strict=True)
+    return {name: scores[name]._replace(loss=loss, needs_other_ranks=False) for name, loss in losses}
 
 
 def _staged_loss(prepared: PreparedTarget, loss: Tensor, by_sample: Callable[[], SampleScores]) -> HeadLoss:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...supervision._engine import Breakdown
 from ...supervision._errors import listing
 from ...supervision._nested import widen
-from ...supervision._ranks import from_every_rank, mean_over_ranks
+from ...supervision._ranks import from_every_rank, mean_over_ranks, world_size
 from .._logging import log_scalars
 from .._packages import Trainer
 from .._setups import logs_after, loss_scale, scaler_of
@@ -20,25 +20,8 @@ _TOTAL, _LOSS = "train/loss", "head_loss/train/"
 _MOST_UNREAD = 400  # two for each of the 200 batches whose losses may wait on a GPU, however rarely the Trainer logs
 
 
-class _StepMean:
-    """The loss over all ranks and an optimizer step's batches so far, without the host looking at it.
-
-    A scheduler may monitor it at any step, and ranks that saw different values would drift apart.
-    """
-
-    def __init__(self) -> None:
-        self._step, self._batches = -1, 0
-        self._sum: Tensor | float = 0.0
-
-    def add(self, step: int, loss: Tensor) -> Tensor:
-        if step != self._step:
-            self._step, self._batches, self._sum = step, 0, 0.0
-        self._sum, self._batches = mean_over_ranks(loss) + self._sum, self._batches + 1
-        return self._sum / self._batches
-
-
 class Curves:
-    """``train/loss`` is what a batch sent backward. The heads' losses are means over its calls of the criterion."""
+    """``train/loss`` is what an optimizer step sent backward. The heads' losses are means over the calls."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -48,7 +31,7 @@ class Curves:
         self._sent: Tensor | None = None
         self._step = -1
         self._values: dict[str, list[float]] = defaultdict(list)
-        self._on_device = _StepMean()
+        self._on_device: tuple[int, int, Tensor | float] = (-1, 0, 0.0)  # a step, its batches so far, and their sum
 
     def add_call(self, step: int, breakdown: Breakdown) -> None:
         named = {**breakdown.losses, **breakdown.parts}
@@ -76,11 +59,12 @@ class Curves:
         if totals:
             loss = torch.stack(totals).mean() if sent is None else sent
             if not _reads_for_free(loss):
-                self._trainer.callback_metrics[_TOTAL] = self._on_device.add(step, loss)
+                self._show_unread(step, loss)
             self._add(step, [_TOTAL], loss.expand(2))
         if logs_after(self._trainer, step):
             self.read()
-            losses = {tag: sum(values) / len(values) for tag, values in self._values.items()}
+            losses = {tag: fmean(values) for tag, values in self._values.items()}
+            losses |= {_TOTAL: self._read_loss()} if _TOTAL in losses else {}
             weights = {f"head_weight/{name}": float(weight) for name, weight in self._weights.items()}
             log_scalars(self._trainer, losses | weights, step)
 
@@ -100,8 +84,23 @@ class Curves:
                 for tag, value in zip(tags, values, strict=True):
                     self._values[tag].append(value)
         if _TOTAL in self._values:  # set directly: self.log takes longer than the criterion's whole bookkeeping
-            loss = self._trainer.progress_bar_metrics[_TOTAL] = fmean(self._values[_TOTAL])
+            loss = self._trainer.progress_bar_metrics[_TOTAL] = self._read_loss()
             self._trainer.callback_metrics[_TOTAL] = torch.tensor(loss)
+
+    def _read_loss(self) -> float:
+        values, ranks = self._values[_TOTAL], world_size()
+        return sum(values) / ranks / self._divisor(len(values) // ranks)
+
+    def _show_unread(self, step: int, loss: Tensor) -> None:
+        """A scheduler may monitor the loss at any step, and ranks that saw different values would drift apart."""
+        _, batches, total = self._on_device if step == self._on_device[0] else (step, 0, 0.0)
+        total = mean_over_ranks(loss) + total
+        self._on_device = step, batches + 1, total
+        self._trainer.callback_metrics[_TOTAL] = total / self._divisor(batches + 1)
+
+    def _divisor(self, batches: int) -> int:
+        """Whoever accumulates by hand divides the losses."""
+        return max(batches, 1) if self._trainer.lightning_module.automatic_optimization else 1
 
     def _add(self, step: int, tags: list[str], values: Tensor) -> None:
         self._unread.append((step, tags, values))

@@ -11,19 +11,19 @@ _OVERFLOWS_IN_A_ROW = 20  # a GradScaler overflows now and then, and at the star
 class GradientAlerts:
     def __init__(self) -> None:
         self._streaks: Counter[tuple[str, str]] = Counter()
-        self._said: set[tuple[str, str]] = set()
+        self._given: set[tuple[str, str]] = set()
 
-    def news(self, norms: dict[str, float], *, scaled: bool) -> Iterator[str]:
-        """What has now lasted long enough to be said, given the norm at each place on a logged step."""
+    def new(self, norms: dict[str, float], *, scaled: bool) -> Iterator[str]:
+        """What has now lasted long enough for a warning, given the norm at each place on a logged step."""
         zero = [place for place, norm in norms.items() if norm == 0]
         broken = [place for place, norm in norms.items() if not math.isfinite(norm)]
         before, self._streaks = self._streaks, Counter()
-        for trouble, places, patience in (
+        for symptom, places, patience in (
             ("has stayed zero", zero, _ZEROS_IN_A_ROW),
             ("is not finite", broken, _OVERFLOWS_IN_A_ROW if scaled else 1),
         ):
-            self._streaks.update({(trouble, place): before[trouble, place] + 1 for place in places})
-            lasting = {(trouble, place) for place in places if self._streaks[trouble, place] >= patience}
-            if new := ", ".join(place for place in places if (trouble, place) in lasting - self._said):
-                self._said |= lasting
-                yield f"The gradient of {new} {trouble}"
+            self._streaks.update({(symptom, place): before[symptom, place] + 1 for place in places})
+            lasting = {(symptom, place) for place in places if self._streaks[symptom, place] >= patience}
+            if new := ", ".join(place for place in places if (symptom, place) in lasting - self._given):
+                self._given |= lasting
+                yield f"The gradient of {new} {symptom}"

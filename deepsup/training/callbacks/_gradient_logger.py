@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
@@ -57,7 +56,6 @@ class GradientLoggerMixin(CriterionCallback):
         self._totals: dict[int, Any] = {}
         self._edges: list[Any] = []
         self._in_backward = False
-        self._alerts: dict[int, GradientAlerts] = defaultdict(GradientAlerts)
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -80,6 +78,7 @@ class GradientLoggerMixin(CriterionCallback):
         self._checked(getattr(pl_module, "criterion", None))
         self._is_manual, optimizers = not pl_module.automatic_optimization, trainer.optimizers
         self._followed = [Followed(optimizer, trainer.global_step // len(optimizers)) for optimizer in optimizers]
+        self._alerts = [GradientAlerts() for _ in optimizers]
         if self._at is not None:
             self._layer = find_submodule(
                 self._at, pl_module, getattr(pl_module, "model", None), argument=f"at={self._at!r}"
@@ -166,9 +165,9 @@ class GradientLoggerMixin(CriterionCallback):
         is_whole = self._at is None and len(self._followed) == 1
         places = {f"head {name!r}": norm for name, norm in heads.items() if norm or is_whole}
         places |= {f"module {name!r}": norm for name, norm in modules.items()}
-        for news in self._alerts[index].news(places, scaled=bool(scaler)):
+        for alert in self._alerts[index].new(places, scaled=bool(scaler)):
             if trainer.is_global_zero:
-                warnings.warn(f"{news} (step {trainer.global_step}). Try deepsup.check.", stacklevel=1)
+                warnings.warn(f"{alert} (step {trainer.global_step}). Try deepsup.check.", stacklevel=1)
 
     def _due(self) -> list[Followed]:
         return [each for each in self._followed if (each.steps + 1) % self._every_n_steps == 0 and not each.is_logged]

@@ -18,11 +18,11 @@ def updates_for(metric: Metric, inputs: MetricInputs) -> Iterator[tuple[Any, ...
     receivers = _receivers(metric)
     _refuse_hidden_void(receivers, inputs)
     if isinstance(metric, MonaiMetric) and metric.takes_masks:
-        yield from _for_monai(metric, inputs)
+        yield from _for_monai(metric, inputs.plain())
     elif receivers and all(_owner(each, "segmentation") for each in receivers) and not inputs.is_changed:
         for each in receivers:
             each.input_format = "one-hot"
-        yield tuple(mask.long() for mask in _as_masks(inputs)[:2])
+        yield tuple(mask.long() for mask in _as_masks(inputs.plain())[:2])
     elif (counted := _without_void(receivers, inputs).counted_pixels(flat=_want_one_column(receivers))) is not None:
         yield _as_classified(metric, receivers, counted)
 
@@ -78,7 +78,7 @@ def _as_classified(metric: Metric, receivers: list[Metric], inputs: MetricInputs
     """Classification metrics take logits for probabilities in a batch that lies in 0..1, so they get the latter."""
     head, labels = inputs.head, inputs.target
     if isinstance(metric, MonaiMetric) and metric.takes_probabilities and head.ndim > 1:
-        labels, is_exclusive = _by_channel(inputs)
+        labels, is_exclusive = _by_channel(inputs.plain())
         is_logits = is_exclusive and inputs.form in (None, "softmax") and not inputs.is_changed
         return head.softmax(1) if is_logits else _probabilities(inputs), labels.float()
     owners = [_owner(each, "classification") for each in receivers]

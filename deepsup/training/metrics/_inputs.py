@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...supervision._errors import SupervisionError
+from ...supervision._nested import bare, map_tensors
 from ...supervision._rescale import can_hold
 from ...supervision._traits import TORCH_IGNORE_INDEX, Form, Traits
 from ...supervision._tree import Node
@@ -43,11 +44,16 @@ class MetricInputs(NamedTuple):
         is_kept = before is not None and now is not None and torch.equal(before.flatten().to(now.device), now.flatten())
         return stated._replace(ignore_index=self.ignore_index) if is_kept else stated
 
+    def plain(self) -> "MetricInputs":
+        """Without MONAI's notes on each sample, which can't follow a mask."""
+        head, target, mask = map_tensors(bare, self[:3])
+        return self._replace(head=head, target=target, mask=mask)
+
     def labelled(self, void: int | None) -> Tensor | None:
         """Where the labels are not ``void``; ``None`` if that is everywhere."""
         if void is None or not isinstance(self.target, Tensor) or not can_hold(self.target.dtype, void):
             return None
-        return None if (labelled := self.target != void).all() else labelled
+        return None if (labelled := bare(self.target) != void).all() else labelled
 
     def masked(self, counted: Tensor) -> "MetricInputs":
         """With these pixels alone, of those that count."""
@@ -55,7 +61,7 @@ class MetricInputs(NamedTuple):
 
     def counted(self) -> Tensor:
         """The mask as booleans of the head's size, with all its channels or with one."""
-        head, mask = self.head, self.mask
+        head, _, mask, *_ = self.plain()
         if not isinstance(mask, Tensor):
             mask = head.new_ones([1] * head.ndim)
         counted: Tensor = (mask if mask.ndim == head.ndim else mask.unsqueeze(1)) != 0
@@ -65,7 +71,7 @@ class MetricInputs(NamedTuple):
         """Rows ``(N, C)`` of the pixels that count; or ``(N,)`` if ``flat``, for labels, and for a mask by channel."""
         if not isinstance(self.mask, Tensor):
             return self
-        head, target, counted = self.head, self.target, self.counted()
+        head, target, counted = bare(self.head), bare(self.target), self.counted()
         axes = [i for i in (1, -1)[: 1 + (head.ndim == 3)] if head.ndim > 1 and counted.shape[i] == 1 < head.shape[i]]
         if head.numel() != target.numel():
             head = head.movedim(1, -1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...supervision._engine import Step
+from ...supervision._nested import bare
 from ...supervision._sample_scores import loss_of
 
 _MOST_UNREAD = 200  # batches whose losses may wait on a GPU
@@ -38,15 +39,20 @@ class LossMeans:
         breakdown, device = step.breakdown, step.breakdown.total.device
         named = {**breakdown.losses, **breakdown.parts}
         keys = [(self._total, 0.0), *((self._prefix + name, float(breakdown.weights.get(name, 0))) for name in named)]
-        values = torch.stack([each.detach().to(device, torch.float32) for each in (breakdown.total, *named.values())])
+        values = torch.stack(
+            [bare(each).detach().to(device, torch.float32) for each in (breakdown.total, *named.values())]
+        )
         zeros = torch.zeros_like(values)
         rows = torch.stack([values * samples, zeros + samples, zeros, zeros, values], 1)
         for entry in step.plan.entries:
             score = step.scores.get(entry.name)
             if score is not None and score.by_sample is not None and score.loss is named.get(entry.name):
-                traits = entry.prepared().traits
+                row, traits = rows[1 + list(named).index(entry.name)], entry.prepared().traits
                 if entry.spec.per_sample or not (traits.sums or traits.spans_batch):
-                    rows[1 + list(named).index(entry.name), :4] = score.by_sample().sums()
+                    row[:4] = score.by_sample().sums()
+                elif traits.spans_batch:  # only its pixel term can be taken apart
+                    row[2:4] = score.by_sample().sums()[2:]
+                    row[0] -= samples * row[2] / (row[3] + (row[3] == 0))
         self._unread.append((keys, samples, rows))
         if len(self._unread) >= _MOST_UNREAD:
             self.read()

@@ -1,7 +1,7 @@
-"""Which training head an eval-mode head stands for."""
+"""Eval mode replays the last training step, or refuses."""
 
-import warnings
 from functools import reduce
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from deepsup import Anneal, DeepSupervisionLoss, SupervisionError, SupervisionWarning, Term, gather
+from deepsup import Anneal, DeepSupervisionLoss, DeepSupervisionModule, SupervisionError, Term, gather
 from deepsup.losses import DiceCE, HeatmapMSE
 
 
@@ -85,7 +85,7 @@ def thinned(tree, main, draw):
 
 @settings(max_examples=1500)
 @given(networks, st.sampled_from(["list", "dict"]), st.booleans(), st.booleans(), st.booleans(), st.data())
-def test_a_head_gets_the_weight_and_target_of_training_or_it_is_said(tree, form, stated, is_given, masked, data):
+def test_a_head_gets_the_weight_and_target_of_training_or_is_refused(tree, form, stated, is_given, masked, data):
     """Each head, and its target and mask, hold its number, so that the loss shows what it was paired with."""
     order, draw = paths(tree), data.draw
     outputs = build(tree, lambda path, side: head(side, order.index(path)))
@@ -109,16 +109,11 @@ def test_a_head_gets_the_weight_and_target_of_training_or_it_is_said(tree, form,
     )
     assert list(criterion.breakdown(outputs, {"targets": targets}).weights.values()) == weights
     returned = thinned(outputs, main, draw)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        try:
-            result = in_eval(criterion, returned, {"targets": targets})
-        except SupervisionError:
-            result = None
-    if stated and isinstance(returned, torch.Tensor):
-        assert result is not None
-        assert not said
-    if result is not None and not said:
+    try:
+        result = in_eval(criterion, returned, {"targets": targets})
+    except SupervisionError:
+        assert not (stated and isinstance(returned, torch.Tensor))
+    else:
         assert len(result.losses) == len(gather(returned))
         for name, number in result.losses.items():
             assert result.weights[name] == weights[int(number)]
@@ -134,6 +129,7 @@ def test_the_main_heads_end_of_a_list_needs_no_word(count, came, main, trained, 
     targets = [each.detach() for each in heads] if is_given else None
     if trained:
         criterion(heads, targets)
+    came = came if trained else 1
     part = slice(0, came) if main == "0" else slice(-came, None)
     result = in_eval(criterion, heads[part], targets)
     assert list(result.weights.values()) == weights[part]
@@ -170,29 +166,27 @@ def test_a_bare_tensor_takes_the_term_of_the_default_main_head():
 
 
 @pytest.mark.parametrize(
-    ("options", "trained_on", "returned", "expected"),
+    ("options", "trained_on", "returned"),
     [
-        ({"weights": [1, 2, 3], "main": "1"}, [head()] * 3, [head()] * 2, [1, 2]),
-        ({"weights": [1, 2, 3]}, [head()] * 3, head(), [1]),
-        ({"weights": [1, 2, 3]}, None, head(), [1]),
-        ({"weights": {"out": 2}}, None, head(), [1]),
-        ({"weights": {"0": 2, "3": 5}, "main": "-1"}, None, [head()] * 2, [2, 1]),
-        ({"weights": [1, 0.4]}, [head(2), head(4)], head(2), [1]),
-        ({"weights": [1, 2]}, {"a": head(), "b": head()}, {"c": head(), "d": head()}, [1, 2]),
+        ({"weights": [1, 2, 3], "main": "1"}, [head()] * 3, [head()] * 2),
+        ({"weights": [1, 2, 3]}, [head()] * 3, head()),
+        ({"weights": [1, 2, 3]}, None, head()),
+        ({"weights": {"out": 2}}, None, head()),
+        ({"weights": {"0": 2, "3": 5}, "main": "-1"}, None, [head()] * 2),
+        ({"weights": [1, 0.4]}, [head(2), head(4)], head(2)),
+        ({"weights": [1, 2]}, {"a": head(), "b": head()}, {"c": head(), "d": head()}),
     ],
     ids=["main in the middle", "a tie", "a list untrained", "a dict untrained", "past the end", "coarse", "renamed"],
 )
-def test_a_guess_that_matters_keeps_its_result_and_gets_one_warning(options, trained_on, returned, expected):
+def test_what_would_be_a_guess_that_matters_is_refused(options, trained_on, returned):
     criterion = DeepSupervisionLoss(mean, **options)
     if trained_on is not None:
         criterion(trained_on)
-    with pytest.warns(SupervisionWarning, match=r"main=|weights=|heads=") as said:
-        results = [in_eval(criterion, returned) for _ in range(2)]
-    assert [list(result.weights.values()) for result in results] == [expected] * 2
-    assert len(said) == 1
+    with pytest.raises(SupervisionError, match=r"main=|weights=|heads="):
+        in_eval(criterion, returned)
 
 
-def test_a_guess_that_changes_nothing_gets_none():
+def test_a_guess_that_changes_nothing_is_not_refused():
     for weights in ("halving", [2, 2, 2]):
         criterion = DeepSupervisionLoss(mean, weights=weights)
         criterion([head()] * 3)
@@ -214,8 +208,8 @@ def test_before_training_a_stack_is_what_the_loss_accepts():
         assert list(in_eval(criterion, stack[:, 1], target).losses) == ["-1"]
     volume = torch.randint(2, (2, 3, 16, 16))
     assert list(in_eval(DeepSupervisionLoss(nn.CrossEntropyLoss(), stack_dim=1), stack, volume).losses) == ["main"]
-    with pytest.warns(SupervisionWarning, match="one head or a stack"):
-        assert list(in_eval(DeepSupervisionLoss(DiceCE(), stack_dim=1), stack, volume).losses) == ["main"]
+    with pytest.raises(SupervisionError, match="one head or a stack"):
+        in_eval(DeepSupervisionLoss(DiceCE(), stack_dim=1), stack, volume)
 
 
 def test_a_stack_inside_a_container_may_come_as_one_head():
@@ -230,12 +224,10 @@ def test_a_weight_that_starts_at_0_leaves_no_constant_loss():
     rising = DeepSupervisionLoss(mean, weights={"main": Anneal(0, 2)})
     rising(outputs)
     assert in_eval(rising, outputs["main"]).total == 6
-    with pytest.warns(SupervisionWarning, match="leaves it out"):
-        assert in_eval(rising, outputs).total == 1
+    assert in_eval(rising, outputs).total == 7
     never = DeepSupervisionLoss(mean, weights={"main": 0, "tap": Anneal(1, 2)})
     never(outputs)
-    with pytest.warns(SupervisionWarning, match="always 0"):
-        in_eval(never, outputs["main"])
+    assert DeepSupervisionModule(never, nn.Identity()).validation_step((outputs["main"].detach(), None), 0) is None
 
 
 def test_a_smaller_validation_image_leaves_the_main_head_what_it_is():
@@ -260,14 +252,14 @@ LOGITS, FEATURES = torch.zeros(2, 3, requires_grad=True), torch.zeros(2, 9)
         ([LOGITS, LOGITS], [LOGITS, FEATURES]),
     ],
 )
-def test_what_only_eval_mode_returns_is_not_scored_in_silence(trained_on, returned):
+def test_what_only_eval_mode_returns_is_refused(trained_on, returned):
     criterion, labels = DeepSupervisionLoss(nn.CrossEntropyLoss()), torch.tensor([0, 1])
     criterion(trained_on, labels)
-    with pytest.warns(SupervisionWarning, match="which training did not"):
+    with pytest.raises(SupervisionError, match="which training did not"):
         in_eval(criterion, returned, labels)
 
 
-def test_a_teacher_that_reads_fewer_outputs_is_said():
+def test_a_teacher_that_reads_fewer_outputs_is_refused():
     def taught(teacher, **options):
         terms = [
             Term(mean),
@@ -277,9 +269,85 @@ def test_a_teacher_that_reads_fewer_outputs_is_said():
         criterion({"a": head(), "b": head()} if options.get("heads") else [head(), head()])
         return in_eval(criterion, head())
 
-    with pytest.warns(SupervisionWarning, match="a sample of a bare tensor"):
+    with pytest.raises(SupervisionError, match="a sample of a bare tensor"):
         taught(lambda out, _: out[-1])
     assert list(taught(lambda out, _: out[-1], exclude="-1").losses) == ["1"]
-    with pytest.raises(SupervisionError, match="failed in eval mode"), warnings.catch_warnings():  # noqa: PT012
-        warnings.simplefilter("ignore")
+    with pytest.raises(SupervisionError, match="teacher="):
         taught(lambda out, _: out["b"], heads="*")
+
+
+def test_decoded_boxes_beside_the_heads_are_refused_until_infer_drops_them():
+    levels, decoded = [torch.ones(1, 3, side, side, 6, requires_grad=True) for side in (8, 4, 2)], torch.ones(1, 252, 6)
+    criterion = DeepSupervisionLoss(mean)
+    criterion(levels)
+    with pytest.raises(SupervisionError, match=r"\(1, 252, 6\) as '0'.*heads=.*main=.*infer"):
+        in_eval(criterion, (decoded, levels))
+    assert in_eval(criterion, levels).total == 3
+
+
+def test_an_extra_output_that_the_terms_leave_out_is_passed_over():
+    criterion, labels = DeepSupervisionLoss(nn.CrossEntropyLoss(), heads=["out", "aux"]), torch.tensor([0, 1])
+    criterion({"out": LOGITS, "aux": LOGITS}, labels)
+    assert list(in_eval(criterion, {"features": FEATURES, "out": LOGITS}, labels).losses) == ["out"]
+
+
+def by_count(heads):
+    return [len(heads) + i for i in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("weights", "finest_first"), [("nnunet", True), *product(["monai", "halving", by_count], [True, False])]
+)
+def test_fewer_heads_keep_the_weights_that_a_preset_or_a_callable_gave_them(weights, finest_first):
+    heads, part = [head(side) for side in (8, 4, 2, 1)], slice(0, 2) if finest_first else slice(2, 4)
+    heads, criterion = heads if finest_first else heads[::-1], DeepSupervisionLoss(mean, weights=weights)
+    trained = list(criterion.breakdown(heads).weights.values())
+    assert list(in_eval(criterion, heads[part]).weights.values()) == trained[part]
+    alone = in_eval(criterion, heads[0 if finest_first else -1]).weights
+    assert alone == {"main": trained[0 if finest_first else -1] if callable(weights) else 1}
+
+
+def test_after_a_plain_reload_a_lone_head_needs_its_position():
+    criterion, heads = DeepSupervisionLoss(mean, weights=[0.2, 0.5, 1]), [head(1), head(2), head(4)]
+    criterion(heads)
+    assert in_eval(criterion, heads[-1]).weights == {"main": 1}
+    (reloaded := DeepSupervisionLoss(mean, weights=[0.2, 0.5, 1])).load_state_dict(criterion.state_dict())
+    with pytest.raises(SupervisionError, match="give main= as its position"):
+        in_eval(reloaded, heads[-1])
+    assert in_eval(DeepSupervisionLoss(mean, weights=[0.2, 0.5, 1], main="-1"), heads[-1]).weights == {"-1": 1}
+
+
+def test_a_longer_list_is_refused_a_list_of_weights():
+    criterion = DeepSupervisionLoss(mean, weights=[1, 2], main="-1")
+    criterion([head(), head()])
+    with pytest.raises(SupervisionError, match="2 weights for 3 heads"):
+        in_eval(criterion, [head()] * 3)
+
+
+def test_a_head_that_only_an_earlier_step_had_is_no_extra():
+    criterion = DeepSupervisionLoss(mean)
+    criterion({"main": head(), "a": head()})
+    criterion({"main": head(), "b": head()})
+    assert set(in_eval(criterion, {"main": head(), "a": head(), "b": head()}).losses) == {"main", "a", "b"}
+
+
+def test_a_loss_of_the_whole_output_gets_the_tensor_that_replaces_it():
+    criterion = DeepSupervisionLoss(
+        lambda output, _: sum(map(torch.mean, gather(output).values())), heads=".", weights=2
+    )
+    criterion([head(), head()])
+    assert (in_eval(criterion, head()).total, in_eval(criterion, [head()]).total) == (2, 2)
+
+
+def test_a_lone_main_head_that_no_term_scores_is_refused():
+    criterion = DeepSupervisionLoss(mean, exclude="main")
+    criterion({"main": head(), "tap": head()})
+    with pytest.raises(SupervisionError, match="eval_heads=True"):
+        in_eval(criterion, head())
+
+
+def test_given_targets_go_by_size_before_training():
+    criterion, targets = DeepSupervisionLoss(nn.L1Loss(), rescale="given"), [head(2, 5), head(4, 7)]
+    assert in_eval(criterion, head(4, 7), targets).total == 0
+    with pytest.raises(SupervisionError, match="main="):
+        in_eval(criterion, head(4), [head(4), head(4)])
