@@ -59,7 +59,7 @@ nav:
       - Write a loss in NumPy: external.md
       - Train on many GPUs: distributed.md
       - Evaluate, predict, export: deploy.md
-      - Mend a broken backward: troubleshooting.md
+      - Fix a broken backward: troubleshooting.md
   - Recipes:
       - Your files: files.md
       - Segmentation: segmentation.md
@@ -74,7 +74,6 @@ nav:
       - The losses' formulas: losses.md
       - Devices: devices.md
       - Limits: limits.md
-      - Upgrading: upgrading.md
       - Architecture: architecture.md
   - Results:
       - Accuracy: results.md

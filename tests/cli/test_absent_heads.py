@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import deepsup
-from tests.cli.commands import command, succeed
+from tests.cli.commands import command, load, succeed
 
 STACKED = f"""
 data: {{_target_: tests.cli.project.Splitting, batch_size: 4, count: 16}}
@@ -62,12 +62,24 @@ class Reader(nn.Module):
         return [early, self.head(early)]
 
 
-def trained(folder, config):
+class Decoding(Stacked):
+    """It returns more in eval mode than in training."""
+
+    def forward(self, x):
+        heads = [self.main(x), self.side(x)]
+        return heads if self.training else [*heads, self.side(x).flatten(2)]
+
+
+def configured(folder, config):
     groups = OmegaConf.create(config)
     for group, node in groups.items():
         (folder / "conf" / group).mkdir(parents=True)
         OmegaConf.save(node, folder / "conf" / group / "own.yaml")
-    succeed(folder, "train", "--config-dir=conf", *(f"{group}=own" for group in groups), "debug=quick", "run_dir=run")
+    return "--config-dir=conf", *(f"{group}=own" for group in groups)
+
+
+def trained(folder, config):
+    succeed(folder, "train", *configured(folder, config), "debug=quick", "run_dir=run")
     return "ckpt_path=run/checkpoints/last.ckpt", deepsup.load(folder / "run/checkpoints/last.ckpt").model
 
 
@@ -87,6 +99,20 @@ def test_eval_heads_can_be_given_for_a_checkpoint_that_was_trained_without(tmp_p
     assert_close(torch.from_numpy(np.load(tmp_path / "predictions/x.npy")), side[0])
     succeed(tmp_path, "export", checkpoint, "module.eval_heads=true", "head=1", "output=side.pt2")
     assert_close(torch.export.load(tmp_path / "side.pt2").module()(x), side)
+
+
+def test_a_refusal_at_the_first_validation_costs_no_training(tmp_path):
+    config = STACKED.replace("  stack_dim: 1\n", "")
+    options = *configured(tmp_path, config.replace(".Stacked", ".Decoding")), "trainer.max_epochs=2", "scheduler=none"
+    refused = command(tmp_path, "train", *options, "trainer.num_sanity_val_steps=0", "run_dir=run")
+    assert "which training did not" in refused.err
+    assert load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] > 0
+
+    for run in ("run", "unbroken"):
+        succeed(tmp_path, "train", *options, "+criterion.heads=[0,1]", f"run_dir={run}", "ckpt_path=last")
+    resumed, unbroken = (load(tmp_path / run / "checkpoints/last.ckpt") for run in ("run", "unbroken"))
+    assert resumed["global_step"] == unbroken["global_step"]
+    assert_close(resumed["state_dict"], unbroken["state_dict"])
 
 
 def test_the_export_of_dynunets_side_head_is_checked_at_other_sizes(tmp_path):
