@@ -21,9 +21,9 @@ PLAIN = "plain step"
 MAX_NORM = 1.0
 MODES: dict[str, Callable[[], list[pl.Callback]]] = {
     PLAIN: list,
-    "per-sample backward": lambda: [PerSampleBackward(mean_over="sample")],
-    "norms": lambda: [PerSampleBackward(norms=True, mean_over="sample")],
-    "clipping": lambda: [PerSampleBackward(max_norm=MAX_NORM, mean_over="sample")],
+    "per-sample backward": lambda: [PerSampleBackward()],
+    "norms": lambda: [PerSampleBackward(norms=True)],
+    "clipping": lambda: [PerSampleBackward(max_norm=MAX_NORM)],
 }
 
 
@@ -84,7 +84,8 @@ def _heavy_loss(bench: Bench) -> str:
     images = _batch(bench, 32)[0]
     batch = images, torch.randn(len(images), 10, *images.shape[2:], device=bench.device)
     module = DeepSupervisionModule(DeepSupervisionLoss(_affinity), Exits(dense=True), optimizer=SGD)
-    fits = {mode: partial(fit, bench, module, batch, MODES[mode](), steps=1) for mode in list(MODES)[:2]}
+    modes: dict[str, list[pl.Callback]] = {PLAIN: [], "per-sample backward": [PerSampleBackward(mean_over="sample")]}
+    fits = {mode: partial(fit, bench, module, batch, callbacks, steps=1) for mode, callbacks in modes.items()}
     measured = {mode: (bench.peak(run), gradient(module)) for mode, run in fits.items()}
     check_equal({mode: [found] for mode, (_, found) in measured.items()}, 1e-3)
     rows = [[mode, ms(time), mib(measured[mode][0])] for mode, time in bench.in_turns(fits, rounds=3).items()]

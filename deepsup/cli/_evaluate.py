@@ -100,7 +100,10 @@ def _report_heads(trainer: Any, costs: HeadCosts, heads: Any) -> list[Table]:
     tables = next(c for c in trainer.callbacks if isinstance(c, BookkeepingMixin)).evaluation.by_head
     for table in tables:
         if not table:
-            raise ValueError(f"heads={heads} matches no head that the network returns in eval mode.")
+            raise ValueError(
+                f"heads={heads} matches no head that the network returns in eval mode. For those that it returns in "
+                "training only, add module.eval_heads=true."
+            )
         for head in table.keys() & costs.costs.keys():
             table[head] |= costs.costs[head]._asdict()
         _show("head", table)

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from ..losses import DiceBCE, DiceCE, Distill
-from ..supervision._criterion import DeepSupervisionLoss, specs_of, tied_parameters
+from ..supervision._criterion import DeepSupervisionLoss, engine_of, specs_of, tied_parameters
 from ..supervision._term import TermSpec
 from ..supervision._traits import TORCH_IGNORE_INDEX, Traits
 from ..supervision._tree import name_of
+from ..supervision.planning._select import names_a_side_head
 from ._layouts import layout_of_format_1
 
 
@@ -32,7 +33,8 @@ def has_new_meaning(record: dict[str, Any], criterion: DeepSupervisionLoss, sett
     layout = layout_of_format_1(record, criterion)
     heads = [head for head in layout.heads if head.path == layout.main or tag.endswith(f"/{name_of(head.path)}")]
     is_coarse = any(len(shape) > 2 and layout.target_shape[2 - len(shape) :] != shape[2:] for _, shape, _ in heads)
-    return (has_void and counted_void) or (is_coarse and settings.metrics_at != "head")
+    has_new_main = engine_of(criterion).main is None and names_a_side_head(name_of(layout.main or ()))
+    return has_new_main or (has_void and counted_void) or (is_coarse and settings.metrics_at != "head")
 
 
 def _is_averaged_anew(traits: Traits, spec: TermSpec) -> bool:
@@ -43,7 +45,7 @@ def _is_averaged_anew(traits: Traits, spec: TermSpec) -> bool:
 
 
 def drop_best_scores(trainer: Any, is_outdated: Callable[[str], bool]) -> None:
-    """Whatever monitors such a tag starts afresh. The best checkpoints so far are kept under other names."""
+    """Whatever monitors such a tag starts afresh. The best checkpoints so far are copied to other names."""
     for callback in trainer.callbacks:
         if not is_outdated(getattr(callback, "monitor", None) or ""):
             continue
@@ -63,8 +65,8 @@ def drop_best_scores(trainer: Any, is_outdated: Callable[[str], bool]) -> None:
 def _keep_apart(path: str, tag: str) -> None:
     files, inside = fsspec.url_to_fs(path)
     kept = PurePosixPath(inside).with_stem(f"{PurePosixPath(inside).stem}-before-upgrade")
-    if files.exists(inside):
-        files.mv(inside, str(kept))
+    if files.exists(inside) and not files.exists(str(kept)):
+        files.copy(inside, str(kept))  # the run may have been resumed from it, and may yet be again
         warnings.warn(f"{tag} is computed differently now, so its best starts afresh. Kept: {kept}", stacklevel=1)
 
 

@@ -125,6 +125,8 @@ class Traits:
                 return "softmax"
             if getattr(part, "sigmoid", None) is True:
                 return "sigmoid"
+            if isinstance(is_softmax := getattr(part, "use_softmax", None), bool):  # MONAI's focal loss
+                return "softmax" if is_softmax else "sigmoid"
             if getattr(part, "from_logits", None) is True:
                 return "softmax" if getattr(part, "mode", None) == "multiclass" else "sigmoid"
         return declared

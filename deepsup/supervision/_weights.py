@@ -130,6 +130,10 @@ class Weights:
     def patterns(self) -> list[str]:
         return list(self._by_pattern)
 
+    def is_one(self, pattern: str) -> bool:
+        """Whether the pattern's heads weigh what those without a pattern do."""
+        return self._by_pattern[pattern] == 1
+
     def listed(self, progress: float) -> list[float] | None:
         """The flattened list, if the weights were given as one."""
         return None if self._listed is None else [weight_at(weight, progress) for weight in self._listed.values()]

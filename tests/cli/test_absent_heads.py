@@ -88,7 +88,7 @@ def test_eval_heads_can_be_given_for_a_checkpoint_that_was_trained_without(tmp_p
     x = torch.rand(1, 1, 8, 8)
     np.save(tmp_path / "x.npy", x[0].numpy())
     side = network.side(x).detach()
-    for name, *arguments in [("evaluate",), ("export", "head=-1")]:
+    for name, *arguments in [("evaluate", "heads=1"), ("export", "head=-1")]:
         refused = command(tmp_path, name, checkpoint, *arguments)
         assert refused.code
         assert "module.eval_heads=true" in refused.err

@@ -132,7 +132,8 @@ def test_every_recipe_checks_trains_evaluates_and_predicts(tmp_path, experiment)
     assert "No problems found." in succeed(tmp_path, "check", *small)
     checkpoint = trained(tmp_path, *small)
     table = succeed(tmp_path, "evaluate", checkpoint, "trainer.limit_test_batches=1")
-    for head in load(tmp_path / "my model.ckpt")["deepsup"]["layout"]["names"][0]:
+    for path, *_ in load(tmp_path / "my model.ckpt")["deepsup"]["layout"]["heads"]:
+        head = "/".join(key for key, *_ in path)
         assert re.search(rf"\n +{head} +[\d.e-]+ +[\d.e-]+", table)
     if experiment == "unet3d":
         nibabel = pytest.importorskip("nibabel")

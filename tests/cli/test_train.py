@@ -165,7 +165,7 @@ def bad_files(tmp_path_factory):
         ("evaluate ckpt_path=good.ckpt data.num_classes=9", "trained with num_classes=5"),
         ("evaluate ckpt_path=good.ckpt criterion.main=9", "'9' in main"),
         ("export ckpt_path=good.ckpt modle.widths=1", "no key 'modle.widths'"),
-        ("evaluate ckpt_path=good.ckpt heads=9", "matches no head"),
+        ("evaluate ckpt_path=good.ckpt heads=9", "is none of the heads"),
         ("train data.root=nowhere", "nowhere"),
         ("train model._target_=missing.Net", "No module named 'missing'"),
         ("train criterion.main=fused", "'fused'"),

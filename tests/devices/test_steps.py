@@ -28,7 +28,7 @@ from tests.devices.pretend import DEVICE, PretendDevice, StepSyncs, strategy
 from tests.devices.test_recipes import VALUE_CHECKS
 from tests.toys import Pyramid, regressor, trainer, weights_of
 
-MIXING, HOOKS = "gradients/_mixing.py", "gradients/_norms.py"
+MIXING, HOOKS = "gradients/per_sample/_mixing.py", "gradients/per_sample/_norms.py"
 
 
 def batches(steps):
@@ -168,9 +168,9 @@ def test_only_a_logged_step_waits_for_what_it_logs(at):
     assert [bool(step) for step in steps] == [True, False, False, False, False, True, False, False]
 
 
-def test_without_mean_over_ever_fewer_steps_look_at_the_labels():
-    steps = syncs_of(lambda: [module(nn.CrossEntropyLoss(), "labels"), PerSampleBackward()], steps=17)
-    assert [number for number, step in enumerate(steps, 1) if step] == [*range(1, 9), 16]
+def test_per_sample_backward_never_waits():
+    steps = syncs_of(lambda: [module(nn.CrossEntropyLoss(), "labels"), PerSampleBackward()], steps=3)
+    assert steps == [{}, {}, {}]
 
 
 def test_an_idle_head_under_combine_is_tried_once():

@@ -298,6 +298,10 @@ def test_the_comparison_sees_the_whole_first_batch_once_and_leaves_the_losss_sta
     weighted.weight = torch.tensor([1.0, 20])
     with pytest.raises(SupervisionError, match="mean_over='sample'"):
         step(criterion)
+    for parameter in model.parameters():  # as a ViT's head starts: every sample costs log 2, whatever its weight
+        nn.init.zeros_(parameter)
+    with pytest.raises(SupervisionError, match="mean_over='sample'"):
+        step(criterion)
 
 
 def test_a_target_that_learns_gets_its_gradient(problem):

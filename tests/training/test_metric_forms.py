@@ -1,7 +1,7 @@
 import monai.metrics as M
 import pytest
 import torch
-from monai.losses import DiceCELoss
+from monai.losses import DiceCELoss, FocalLoss
 from sklearn.metrics import f1_score, jaccard_score, roc_auc_score
 from torch import nn
 from torch.nn import functional as F
@@ -91,3 +91,44 @@ def test_a_batch_may_carry_names_and_numbers(as_dict):
         return fitter.callback_metrics
 
     assert fitted(list("abcde"), range(5)) == fitted()
+
+
+def stated(metric, loss, change, *columns):
+    class Own(DeepSupervisionModule):
+        def metric_inputs(self, head, target, batch):
+            return change(head), target
+
+    module = Own(DeepSupervisionLoss(loss), nn.Identity(), metrics={"m": metric})
+    return trainer().validate(module, DataLoader(list(zip(*columns, strict=True)), 2), verbose=False)[0]["val/m"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "change"),
+    [
+        (M.DiceMetric, lambda head: head.softmax(1)),
+        (M.DiceMetric, lambda head: one_hot(head.argmax(1, keepdim=True))),
+        (lambda: M.DiceMetric(num_classes=3), lambda head: head.argmax(1, keepdim=True)),
+        (lambda: DiceScore(3, average="macro", input_format="index"), lambda head: head.argmax(1)),
+        (lambda: DiceScore(3, average="macro"), lambda head: head.softmax(1)),
+    ],
+)
+def test_a_head_that_metric_inputs_has_changed_leaves_void_pixels_out_too(metric, change):
+    void = LABELS.clone()
+    void[:2, :, :3] = 255
+    pairs = zip(void.flatten(1), LOGITS.argmax(1).flatten(1), strict=True)
+    expected = sum(f1_score(a[a != 255], b[a != 255], average="macro") for a, b in pairs) / 5
+    assert stated(metric(), DiceCE(ignore_index=255), change, LOGITS, void) == pytest.approx(expected)
+
+
+def test_one_channel_is_thresholded_and_is_the_second_of_two_classes():
+    logits, masks = LOGITS[:, :1], (LABELS == 0).float()
+    pairs = list(zip(masks.flatten(1), logits.flatten(1) > 0, strict=True))
+    found = stated(DiceScore(1, average="macro"), lambda head, _: head.mean(), torch.sigmoid, logits, masks)
+    assert found == pytest.approx(sum(f1_score(*pair) for pair in pairs) / 5)
+    found = score({"m": DiceScore(2, average="macro", input_format="index")}, DiceBCE(), logits, masks)["val/m"]
+    assert found == pytest.approx(sum(f1_score(*pair, average="macro") for pair in pairs) / 5)
+
+
+def test_monais_focal_loss_shows_its_softmax():
+    found = score(monais(), FocalLoss(use_softmax=True), LOGITS, one_hot(LABELS))
+    assert found["val/dice"] == pytest.approx(with_monais(LABELS)["val/dice"])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._preserve import preserved
 from ...supervision._criterion import DeepSupervisionLoss
 from ...supervision._errors import SupervisionError
-from ...supervision._nested import sample_count, tensors_in, widen
+from ...supervision._nested import map_tensors, sample_count, tensors_in, widen
 from ...supervision._ranks import from_every_rank, sum_over_ranks, this_rank_only, world_size
 from ...supervision._sample_scores import sums_over_ranks
 from ...supervision._traits import Traits, loss_name
@@ -108,19 +108,33 @@ def _refuse_other_means(entries: list[Entry]) -> None:
     for rank in from_every_rank([(entry.name, loss_name(entry.term.loss)) for entry in new if _differs(entry)]):
         for head, loss in rank:
             raise SupervisionError(
-                f"Head {head!r}: {loss} on each sample alone does not average to its value on the batch, as with class "
-                "weights, ignored pixels or random numbers inside it, so per-sample backward would change the step. "
-                "Give the term a loss of torch's or of deepsup.losses as it is, or state mean_over='sample'."
+                f"Head {head!r}: {loss} on each sample alone does not average to what it is on the batch, as with "
+                "class weights, ignored pixels or random numbers inside it, so per-sample backward would change the "
+                "step. Give the term a loss of torch's or of deepsup.losses as it is, or state mean_over='sample'."
             )
     _compared.update({entry.term: id(entry.term.loss) for entry in new})
 
 
 def _differs(entry: Entry) -> bool:
-    with preserved(entry.term, weights=False), torch.no_grad(), this_rank_only():
+    """By value and by the head's gradient: on a head of zeros, all weightings of the samples have the same value."""
+    head = map_tensors(lambda each: widen(each.detach()).requires_grad_(each.is_floating_point()), entry.node.value)
+    leaves = [each for each in tensors_in(head) if each.requires_grad]
+    entry = replace(entry, node=replace(entry.node, value=head))
+
+    def gradient(loss: Tensor) -> Tensor:
+        if not (leaves and loss.requires_grad):
+            return loss.new_zeros(1)
+        found = torch.autograd.grad(loss, leaves, materialize_grads=True, retain_graph=True)
+        return torch.cat([each.flatten() for each in found])
+
+    with preserved(entry.term, weights=False), this_rank_only():
         apart = torch.stack([entry.score_on(*sample).loss for sample in entry.samples()])
+        ours, apart = gradient(apart.mean()), apart.detach()
         try:
             together = entry.score().loss
         except SupervisionError:
             return False  # it is written for one sample
+        theirs = gradient(together)
     largest = torch.maximum(together.abs(), apart.abs().max())
-    return bool(together.isfinite() and not (together - apart.mean()).abs() <= 1e-4 * largest)
+    has_its_value = (together - apart.mean()).abs() <= 1e-4 * largest
+    return bool(together.isfinite() and (not has_its_value or (ours - theirs).norm() > 1e-2 * theirs.norm()))

@@ -66,9 +66,11 @@ class Untrained:
 
         for spec in self._request.specs:
             chosen = (*spec.heads, *spec.exclude) if lone is None or self._names_count(spec) else ()
-            for patterns in (chosen, spec.weights.patterns):
-                if unsure := [pattern for pattern in patterns if is_unsure(pattern, patterns)]:
-                    raise NotYetKnown(f"It is not known whether {listing(unsure)} means a head that came. {_FIX}")
+            weighed = spec.weights.patterns
+            unsure = [pattern for pattern in chosen if is_unsure(pattern, chosen)]
+            unsure += [each for each in weighed if is_unsure(each, weighed) and not spec.weights.is_one(each)]
+            if unsure:
+                raise NotYetKnown(f"It is not known whether {listing(unsure)} means a head that came. {_FIX}")
 
     def weights(self, spec: TermSpec, heads: list[Node], progress: float) -> list[float]:
         listed = spec.weights.listed(progress)
@@ -81,8 +83,9 @@ class Untrained:
             return [listed[place]]
         raise NotYetKnown(
             f"Got {len(listed)} weights for {len(heads)} heads ({listing(node.label for node in heads)}) in eval mode, "
-            "and no training step has shown their places in the list. Give weights= as a dict by name, or for a lone "
-            "head give main= as its position. Or run one training step first, or load the module's checkpoint."
+            "and no training step has shown their places in the list. Give weights= as a dict by name, or where "
+            "training returns a list, give main= as the lone head's position. Or run one training step first, or "
+            "load the module's checkpoint."
         )
 
     def _nodes(self) -> list[Node]:

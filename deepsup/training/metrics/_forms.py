@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric
 
@@ -19,10 +20,8 @@ def updates_for(metric: Metric, inputs: MetricInputs) -> Iterator[tuple[Any, ...
     _refuse_hidden_void(receivers, inputs)
     if isinstance(metric, MonaiMetric) and metric.takes_masks:
         yield from _for_monai(metric, inputs.plain())
-    elif receivers and all(_owner(each, "segmentation") for each in receivers) and not inputs.is_changed:
-        for each in receivers:
-            each.input_format = "one-hot"
-        yield tuple(mask.long() for mask in _as_masks(inputs.plain())[:2])
+    elif receivers and all(_owner(each, "segmentation") for each in receivers):
+        yield from _for_segmentation(receivers, inputs.plain())
     elif (counted := _without_void(receivers, inputs).counted_pixels(flat=_want_one_column(receivers))) is not None:
         yield _as_classified(metric, receivers, counted)
 
@@ -111,11 +110,29 @@ def _probabilities(inputs: MetricInputs) -> Tensor:
     return head
 
 
+def _for_segmentation(receivers: list[Any], inputs: MetricInputs) -> Iterator[tuple[Tensor, Tensor]]:
+    """Masks by channel, whatever format the metrics were made for: class numbers could not leave a pixel out."""
+    formats, classes = [each.input_format for each in receivers], receivers[0].num_classes
+    is_numbered = formats[0] == "index" or inputs.head.ndim < inputs.target.ndim
+    if inputs.is_changed and is_numbered and not inputs.head.is_floating_point():
+        inputs = _one_hot(inputs, classes)
+    for each in receivers:
+        each.input_format = "one-hot"
+    predicted, truth, _ = _as_masks(inputs, classes)
+    yield predicted.long(), truth.long()
+    for each, own in zip(receivers, formats, strict=True):
+        each.input_format = own
+
+
 def _for_monai(metric: MonaiMetric, inputs: MetricInputs) -> Iterator[tuple[Tensor, Tensor]]:
+    classes = getattr(metric.metric, "num_classes", None)
     if inputs.is_changed and _is_whole(inputs.head):  # metric_inputs has made it discrete
-        yield inputs.head, inputs.target
-        return
-    predicted, truth, counted = _as_masks(inputs)
+        if inputs.labelled(inputs.ignore_index) is None:
+            yield inputs.head, inputs.target
+            return
+        if classes is not None and inputs.head.shape[1] == 1:
+            inputs = _one_hot(inputs, classes)
+    predicted, truth, counted = _as_masks(inputs, classes)
     if not metric.counts_true_negatives or counted.all():
         yield predicted.float(), truth.float()
         return
@@ -126,16 +143,27 @@ def _for_monai(metric: MonaiMetric, inputs: MetricInputs) -> Iterator[tuple[Tens
             yield ours[None, :, kept], theirs[None, :, kept]
 
 
-def _as_masks(inputs: MetricInputs) -> tuple[Tensor, Tensor, Tensor]:
-    """Predicted and true masks ``(B, C, *S)``, both blank wherever nothing counts, and where something does."""
+def _one_hot(inputs: MetricInputs, classes: int) -> MetricInputs:
+    """With the class numbers that ``metric_inputs`` has predicted as channels."""
+    return inputs._replace(head=F.one_hot(inputs.head.squeeze(1).long(), classes).movedim(-1, 1))
+
+
+def _as_masks(inputs: MetricInputs, classes: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Predicted and true masks ``(B, C, *S)``, both blank wherever nothing counts, and where something does.
+
+    For a metric of two ``classes``, a single channel is the second.
+    """
     head, labelled = inputs.head, inputs.labelled(inputs.ignore_index)
     counted = (inputs if labelled is None else inputs.masked(labelled)).counted()
     labels, is_exclusive = _by_channel(inputs, counted)
-    if is_exclusive:
+    if is_exclusive and not (inputs.is_changed and _is_whole(head)):
         predicted = torch.zeros_like(head, dtype=torch.bool).scatter_(1, head.max(1, keepdim=True).indices, True)
     else:
         predicted = _probabilities(inputs) > 0.5
-    return predicted & counted, (labels > 0.5) & counted, counted
+    truth = labels > 0.5
+    if head.shape[1] == 1 and classes == 2:
+        predicted, truth = (torch.cat([~each, each], 1) for each in (predicted, truth))
+    return predicted & counted, truth & counted, counted
 
 
 def _by_channel(inputs: MetricInputs, counted: Tensor | None = None) -> tuple[Tensor, bool]:
