@@ -312,7 +312,7 @@ def test_after_a_plain_reload_a_lone_head_needs_its_position():
     criterion(heads)
     assert in_eval(criterion, heads[-1]).weights == {"main": 1}
     (reloaded := DeepSupervisionLoss(mean, weights=[0.2, 0.5, 1])).load_state_dict(criterion.state_dict())
-    with pytest.raises(SupervisionError, match="lone head.s position"):
+    with pytest.raises(SupervisionError, match="give main= as the lone head"):
         in_eval(reloaded, heads[-1])
     assert in_eval(DeepSupervisionLoss(mean, weights=[0.2, 0.5, 1], main="-1"), heads[-1]).weights == {"-1": 1}
 
