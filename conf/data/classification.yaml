@@ -1,11 +1,14 @@
 _target_: deepsup.recipes.classification.ClassificationData
 root: null  # class folders, under train/ or not, or pictures with a CSV file; null draws synthetic shapes
 labels: null  # a CSV file or a folder of class folders, from root; null looks for it
-val_labels: null  # null is val/, or else every fifth picture
-test_labels: null  # null is test/, or else the validation split
+val_labels: null  # null is val/, or the data set's own split, or else a fold
+test_labels: null  # null is test/, or the data set's own split, or else none
+fold: null  # from 0, for validation where the data set states none; null is the last
+folds: null  # null is 5
+group: null  # what keeps cases on one side: folder, case, a CSV column or a regular expression; null goes by sub-folders
 size: 32  # the shorter side is brought to this, and the centre cut out
-mean: [0.485, 0.456, 0.406]
-std: [0.229, 0.224, 0.225]
+mean: null  # null is a pretrained timm network's own, or else ImageNet's
+std: null
 shift: 0.125  # training moves a picture by up to this share of its side
 flip: true  # training mirrors half of the pictures
 cache: false  # keep every picture in memory

@@ -1,6 +1,9 @@
 _target_: deepsup.recipes.edges.EdgeData
 root: null  # BSDS500's folder, at any level of the archive; null draws synthetic scenes
 download: false  # fetch the archive into root, unless it is there
+fold: null  # from 0, for validation where the data set states none; null is the last
+folds: null  # null is 5
+group: null  # what keeps cases on one side: folder, case, a CSV column or a regular expression; null goes by sub-folders
 batch_size: 8
 num_workers: 0
 verify: true  # read every picture before training, to name a broken one

@@ -13,9 +13,6 @@ monitor_mode: max
 
 data:
   patch_size: [128, 128]
-  flip_axes: [1]  # left and right
-  mean: [0.485, 0.456, 0.406]  # ImageNet's, which the encoder was trained with
-  std: [0.229, 0.224, 0.225]
 
 criterion:
   main: main

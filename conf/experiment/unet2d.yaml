@@ -11,9 +11,6 @@ name: unet2d
 monitor: val/dice
 monitor_mode: max
 
-data:
-  flip_axes: [1]  # left and right
-
 model:
   widths: [8, 16, 32, 64]
 

@@ -13,7 +13,6 @@ monitor_mode: max
 
 data:
   patch_size: [24, 40, 24]
-  flip_axes: [0]  # left and right
   warp: 0.15
   cache: true
   batch_size: 2

@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from ..recipes._data._base import CaseData
 from ..supervision._inputs import call
 from ..supervision._nested import as_arguments
 from ..training._batches import only_labels
@@ -18,25 +19,31 @@ from ..training._packages import is_a
 from ._checkpoints import load_into
 from ._config import key_of, typed_overrides
 from ._start import Run
+from ._stored_cases import take_up_cases
 from ._weights import init_from
 
 _PARTS = ("criterion", "model", "optimizer", "scheduler")
 
 
-def build(config: DictConfig) -> tuple[Any, Any]:
-    """The seeded data module and LightningModule."""
+def build(config: DictConfig, checkpoint: dict[str, Any] | None = None) -> tuple[Any, Any]:
+    """The seeded data module and LightningModule. A recipe's data takes its cases from the ``checkpoint``."""
     combine = config.criterion.get("combine") if config.get("criterion") else None
     if combine and "shape" in combine and combine.shape is None:
-        combine.shape = _count_heads(config)
+        combine.shape = _count_heads(config, checkpoint)
     if config.seed is not None:
         pl.seed_everything(config.seed, workers=True, verbose=False)
     data = build_data(config)
+    take_up_cases(data, config, checkpoint)
+    if isinstance(data, CaseData) and config.data.get("ignore_index", 0) is None:
+        config.data.ignore_index = getattr(
+            data, "ignore_index", None
+        )  # what the data set implies, for all that read it
     return data, build_module(config)
 
 
 def build_run(run: Run) -> tuple[Any, Any]:
     """With the weights that the run starts from."""
-    data, module = build(run.config)
+    data, module = build(run.config, run.checkpoint)
     check_facts(data, run.record.get("from_data", {}))
     if run.checkpoint is not None and run.resumed is not None:
         load_into(module, run.checkpoint, run.resumed)
@@ -48,11 +55,11 @@ def build_run(run: Run) -> tuple[Any, Any]:
     return data, module
 
 
-def _count_heads(config: DictConfig) -> int:
+def _count_heads(config: DictConfig, checkpoint: dict[str, Any] | None) -> int:
     config = config.copy()
     with open_dict(config):
         config.criterion.combine = None
-    data, module = build(config)
+    data, module = build(config, checkpoint)
     arguments, targets = first_batch(module, data)
     return len(module.criterion.breakdown(call(module, arguments), targets).weights)
 

@@ -8,9 +8,11 @@ from omegaconf import DictConfig
 from ..checking._check import check
 from ..heads.side_heads._list_taps import list_taps
 from ..heads.side_heads._side_heads import WithSideHeads
+from ..recipes._data._base import CaseData, look_at
 from . import _command
 from ._arguments import CommandLine
 from ._build import build_data, build_run, first_batch
+from ._report import say, show_table
 from ._runs import open_run
 
 
@@ -28,6 +30,10 @@ def check_run(composed: DictConfig, line: CommandLine) -> None:
     for remark in run.remarks:
         print(remark)
     inputs, targets = first_batch(module, data)
+    if isinstance(data, CaseData):
+        for header, *rows in look_at(data, picture := run.folder / "samples.png"):
+            show_table(header, rows)
+        say(f"Training samples as the network gets them, with their labels: {picture}\n")
     if run.config.get("list_taps") and not is_wrapped:
         network = module if module.model is None else module.model
         print(list_taps(network.strip() if isinstance(network, WithSideHeads) else network, inputs), end="\n\n")

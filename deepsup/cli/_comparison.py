@@ -1,5 +1,6 @@
 """Runs in groups of one setting, each beside the first group."""
 
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,8 +53,9 @@ class Comparison(NamedTuple):
 
 def compare(runs: Sequence[RunRecord], score: str | None, mode: str | None, *, same_data: bool = False) -> Comparison:
     """With ``same_data``, what differs in the runs' data is a setting like any other."""
-    runs, of_copies = (_data_as_settings(runs), []) if same_data else (runs, _check_data(runs))
     score = score or _default_score(runs)
+    _check_cases(runs, "test" if re.match(r"(head_loss/)?test/", score) else "val")
+    runs, of_copies = (_data_as_settings(runs), []) if same_data else (runs, _check_data(runs))
     mode = mode or _mode_of(score, runs)
     remarks = [f"No finite {score}: {run.folder}" for run in runs if run.scores.get(score) is None]
     if len(remarks) == len(runs):
@@ -127,6 +129,18 @@ def _other_data(runs: Sequence[RunRecord]) -> list[str]:
     known = [run.scored_on for run in runs if "digests" in run.about]
     views = [known] if len(known) == len(runs) else [known, [run.data for run in runs]]
     return list(dict.fromkeys(key for view in views for each in view for key in each if _differ(key, view)))
+
+
+def _check_cases(runs: Sequence[RunRecord], split: str) -> None:
+    """A recipe's run knows the cases that it was scored on, whatever was said of its data."""
+    first: dict[Any, RunRecord] = {}
+    for run in (run for run in runs if split in run.about.get("held_out", {})):
+        other = first.setdefault(run.repeat[1], run)
+        if other.about["held_out"][split] != run.about["held_out"][split]:
+            raise ValueError(
+                f"{other.folder} and {run.folder} were scored on different data: their {split} splits have other "
+                "cases or labels. See their cases.csv. To hold a split fixed, list it in a val.txt or a test.txt."
+            )
 
 
 def _check_data(runs: Sequence[RunRecord]) -> list[str]:

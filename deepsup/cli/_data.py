@@ -36,7 +36,7 @@ def digests_of(config: DictConfig) -> dict[str, str]:
 
 
 def changed_since(digests: dict[str, str], config: DictConfig) -> list[str]:
-    return [key for key, digest in digests_of(config).items() if digests.get(key, digest) != digest]
+    return [key for key, now in (digests_of(config) if digests else {}).items() if digests.get(key, now) != now]
 
 
 def differences(before: DictConfig, digests: dict[str, str], now: DictConfig) -> list[str]:

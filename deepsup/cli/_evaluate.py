@@ -8,6 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from ..recipes._data._base import CaseData
 from ..supervision._errors import first_line, listing
 from ..supervision._patterns import as_patterns
 from ..supervision._ranks import from_every_rank
@@ -88,10 +89,11 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
 
 def _validate_on_training(data: Any) -> None:
     def loader() -> Any:
+        if isinstance(data, CaseData):
+            return data.unaugmented_dataloader()
         data.setup("fit")
-        if (cases := getattr(data, "_training_cases", lambda: None)()) is None:
-            say("The training split is scored as training gets it, with any augmentation.")
-        return data.train_dataloader() if cases is None else cases
+        say("The training split is scored as training gets it, with any augmentation.")
+        return data.train_dataloader()
 
     data.val_dataloader = loader
 

@@ -14,9 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 from rich.progress import track
 from torch import Tensor
 
-from ..recipes._files import IMAGE_SUFFIXES, find_files, of_kind, say_left_out, stem_of
-from ..recipes._pairing import by_case
-from ..recipes._pictures import read_image
+from ..recipes._data._pairing import by_case
+from ..recipes._data.files._folders import IMAGE_SUFFIXES, find_files, of_kind, say_left_out, stem_of
+from ..recipes._data.files._pictures import read_image
 from ..supervision._errors import SupervisionError, listing
 from ..supervision._rescale import resize
 from ..supervision._tree import Node, gather

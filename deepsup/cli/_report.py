@@ -45,12 +45,14 @@ def show_scores(scores: Mapping[str, float]) -> None:
     """By split. Where a tag ends in the name of a head or of a class, a column says which it is."""
     splits = [split for split in ("val", "test") if any(tag.startswith(f"{split}/") for tag in scores)]
     names = dict.fromkeys(tag.partition("/")[2] for tag in scores if tag.partition("/")[0] in splits)
+    heads = {name.partition("/")[2] for name in names if not is_of_a_class(name) and name.partition("/")[0] in names}
 
     def owner(name: str) -> str | None:
         """A head's tag continues the main head's. A side head's scores by class are left to TensorBoard."""
         ends = [name[at + 1 :] for at, character in enumerate(name) if character == "/" and name[:at] in names]
         if is_of_a_class(name):
-            return None if ends else f"class {name.partition('/')[2]}"
+            is_of_a_head = any(name.endswith(f"/{head}") and name.count("/") > head.count("/") + 1 for head in heads)
+            return None if ends or is_of_a_head else f"class {name.partition('/')[2]}"
         return f"head {ends[0]}" if ends else "all heads" if name == "loss" else "the main head"
 
     owners = {name: of for name in names if (of := owner(name)) is not None}

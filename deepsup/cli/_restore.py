@@ -60,7 +60,9 @@ def restore(composed: DictConfig, *, with_data: bool = False) -> Restored:
     if any(key_of(each).startswith("module.") for each in overrides) and "module" in unused_groups(config):
         raise ValueError("This checkpoint's model is a module itself, so module. keys are not read. Use model. keys.")
     anchor_paths(config)
-    data, module = build(config) if with_data else (None, build_module(config))  # seeded, and in training's order
+    data, module = (
+        build(config, checkpoint) if with_data else (None, build_module(config))
+    )  # seeded, and in training's order
     _checkpoints.load_into(module, checkpoint, path)
     for part in module.modules():
         if isinstance(part, WithSideHeads):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from ..recipes._files import read_text
+from ..recipes._data.files._text import read_text
 from ..supervision._errors import first_line, listing
 from ._data import LOADING
 from ._paths import leaves
@@ -24,7 +24,7 @@ _NO_SETTING = re.compile(
 # These choose the samples or the labels that a score is of.
 _SCORED = re.compile(
     r"trainer\.limit_(val|test)_batches"
-    r"|data\.(_target_|images|folds|scenes|consensus|ignore_index|label_values|(val|test)_(?!batch_size|workers)\w*)"
+    r"|data\.(_target_|images|folds|group|scenes|consensus|ignore_index|label_values|(val|test)_(?!batch_size|workers)\w*)"
     r"|data\.(?!train_)(\w*_)?(root|dir|folder|path|file|label|split|subset)s?"
 )
 _SCORES = re.compile(r"(data|model|module|criterion)\.|monitor|trainer\.(limit_(val|test)_batches|precision|max_)")

@@ -18,6 +18,7 @@ from ._paths import leaves
 from ._report import count_parameters
 from ._run_records import ABOUT, ERROR, changes_to_scoring, read_about
 from ._start import Run
+from ._stored_cases import held_out_digests, write_cases
 
 # The default callbacks change no result, and would be TensorBoard's first columns.
 _NO_SETTINGS = ("run_dir", "ckpt_path", "logger.", "callbacks.checkpoint.", "callbacks.last.", "callbacks.images.")
@@ -30,7 +31,7 @@ def set_scores_aside(folder: Path) -> None:
 
 def note_rescoring(run: Run) -> None:
     """A resume that trains no step has its checkpoint's settings, but is scored with those of now."""
-    kept = ("seconds", "digests", "overrides", "config")
+    kept = ("seconds", "digests", "held_out", "overrides", "config")
     about: dict[str, Any] = {key: run.record[key] for key in kept if key in run.record}
     with suppress(ValueError, TypeError):
         about |= read_about(run.folder) if run.is_at_home else {}
@@ -48,6 +49,8 @@ class RecordSettings(pl.Callback):
         if not trainer.is_global_zero:
             return
         self._record["digests"] = digests_of(OmegaConf.create(self._config))  # with what prepare_data has fetched
+        self._record["held_out"] = held_out_digests(trainer.datamodule)
+        write_cases(trainer.datamodule, self._folder)
         write_whole(self._folder / "config.yaml", OmegaConf.to_yaml(self._config))
         settings = self._as_columns()
         loggers: list[Any] = [] if trainer.fast_dev_run else trainer.loggers
@@ -75,7 +78,7 @@ class RecordSettings(pl.Callback):
                 "parameters": count_parameters(pl_module),
             }
             about["losses"] = sorted(tag for tag in trainer.callback_metrics if tag.startswith("head_loss/val/"))
-            about |= {key: self._record[key] for key in ("digests", "overrides", "config")}
+            about |= {key: self._record[key] for key in ("digests", "held_out", "overrides", "config")}
             write_whole(self._folder / ABOUT, json.dumps(about, indent=2) + "\n")
 
     def _as_columns(self) -> dict[str, Any]:

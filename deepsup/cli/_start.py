@@ -12,8 +12,10 @@ from . import _checkpoints, _data
 from ._choices import composed_with, drop_leftovers, is_choice, with_other_choices
 from ._config import as_text, key_of, lay_over, resolved, typed_overrides
 from ._paths import anchor_paths, leaves, local
+from ._pretrained import settle_pretraining
 
-_SETTLED = ("run_dir.", "init_from.", "criterion.combine.shape.")  # the command fills these in
+# The command fills these in.
+_SETTLED = ("run_dir.", "init_from.", "criterion.combine.shape.", "data.mean.", "data.std.", "data.ignore_index.")
 
 
 @dataclass
@@ -46,6 +48,7 @@ def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[st
             _refuse_unknown(unchecked, composed_with([each for each in run.overrides if key_of(each) not in unchecked]))
         if dropped := drop_leftovers(run.config, run.overrides):
             run.remarks.append(f"The experiment's {listing(dropped)} would not fit what you chose, so it goes without.")
+        settle_pretraining(run.config)
     anchor_paths(run.config)
     if run.config.get("init_from") is not None:
         run.config.init_from = as_text(local("init_from", run.config.init_from))

@@ -11,6 +11,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from ..recipes._data._base import CaseData
 from ..supervision._errors import listing
 from ..training._module import CommandOptions, set_command_options
 from . import _cluster, _command, _data
@@ -29,6 +30,7 @@ from ._saving import SaveBeforeValidating, SaveFinalWeights
 from ._settings import RecordSettings
 from ._signals import StopOnSignal, handled, passed_to_spawned_ranks, stop_signals
 from ._start import Run
+from ._stored_cases import shared_with_ranks
 from ._trainer import build_trainer, launches_ranks, saves_checkpoints
 
 _SWEEP = "DEEPSUP_SWEEP"  # its folder, for a job that runs as a command of its own
@@ -55,7 +57,8 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
         trainer.callbacks.append(StopOnSignal(last, numbers, sweep_folder() or os.environ.get(_SWEEP)))
         if not (is_sweep() and launches_ranks(trainer)):
             _prepare(run, data, module, record, leads=leads)
-            with passed_to_spawned_ranks(trainer, numbers):
+            shared = shared_with_ranks(data, launches_ranks=launches_ranks(trainer))
+            with shared, passed_to_spawned_ranks(trainer, numbers):
                 trainer.fit(module, datamodule=data, ckpt_path=run.resumed, weights_only=True)
             # With training over, a warning of the job's end is no reason to stop scoring.
             with handled(set(numbers) - {signal.SIGINT, signal.SIGTERM}, signal.SIG_IGN):
@@ -127,7 +130,7 @@ def _introduce(run: Run, data: Any, module: Any) -> None:
             f"The data is not the checkpoint's ({listing(run.new_data)}), so the run goes on in a folder of its own, "
             "and its best score starts afresh. To fine-tune from step 0, give init_from= in place of ckpt_path=."
         )
-    elif (before := run.record.get("digests")) and (changed := _data.changed_since(before, run.config)):
+    elif not isinstance(data, CaseData) and (changed := _data.changed_since(run.record.get("digests", {}), run.config)):
         say(
             f"Files under {listing(changed)} have changed since the checkpoint. If validation data is among them, "
             "the best score so far no longer compares: choose another run_dir, and name the checkpoint."

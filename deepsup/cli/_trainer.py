@@ -12,6 +12,7 @@ from lightning_utilities.core.overrides import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
 from .._lightning_private import leave_to_the_command, shard_over_all_devices
+from ..recipes._data._base import CaseData
 from ..supervision._errors import listing
 from ..training._packages import is_a, package_of
 from ._paths import refuse_url
@@ -74,7 +75,8 @@ def launches_ranks(trainer: Any) -> bool:
 
 def has_loader(data: Any, split: str) -> bool:
     base = next(cls for cls in type(data).__mro__ if cls.__name__ == "LightningDataModule")
-    return bool(is_overridden(f"{split}_dataloader", data, base))
+    is_absent = isinstance(data, CaseData) and not data.has_split(split)
+    return bool(is_overridden(f"{split}_dataloader", data, base)) and not is_absent
 
 
 def _members(group: str, built: dict[str, Any]) -> list[Any]:

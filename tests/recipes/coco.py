@@ -3,16 +3,17 @@
 import json
 
 import pytorch_lightning as pl
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 
 def write_image(path, size=(40, 20), box=None):
-    """A black picture of ``size`` (width, height), white inside ``box``."""
+    """A black picture of ``size`` (width, height), white inside ``box``. It is no copy of another."""
     path.parent.mkdir(parents=True, exist_ok=True)
     picture = Image.new("L", size)
     if box:
         picture.paste(255, box)
-    picture.save(path)
+    (text := PngImagePlugin.PngInfo()).add_text("Title", str(path))
+    picture.save(path, pnginfo=text)
     return path
 
 

@@ -4,21 +4,21 @@ import math
 import pytest
 from PIL import ExifTags, Image
 
-from deepsup.recipes._coco import read_coco
+from deepsup.recipes._data.files._coco import read_coco
 from tests.recipes.coco import coco_content, write_coco
 
 
 def summary(coco):
-    return repr((coco.categories, [(image.path.name, image.annotations) for image in coco.images]))
+    return repr((coco.categories, sorted(coco.images.items())))
 
 
 def test_reads_boxes_keypoints_and_categories_in_order_of_id(tmp_path):
     coco = read_coco(write_coco(tmp_path, coco_content()), tmp_path)
-    assert [category.name for category in coco.categories] == ["ball", "cat"]
-    image = coco.images[2]
+    assert list(coco.categories) == ["ball", "cat"]
+    image = coco.images[tmp_path / "2.png"]
     (annotation,) = image.annotations
-    assert (image.path, image.height, image.width) == (tmp_path / "2.png", 20, 40)
-    assert (annotation.category, annotation.box, annotation.crowd) == (1, (3, 4, 19, 12), False)
+    assert (image.height, image.width) == (20, 40)
+    assert (annotation.category, annotation.box, annotation.crowd) == ("cat", (3, 4, 19, 12), False)
     assert annotation.keypoints[0] == (7, 6)
     assert all(map(math.isnan, annotation.keypoints[1]))
 
@@ -34,7 +34,7 @@ def test_reads_boxes_keypoints_and_categories_in_order_of_id(tmp_path):
 )
 def test_finds_the_images_of_common_layouts(tmp_path, name, images):
     coco = read_coco(write_coco(tmp_path, coco_content(), name, images), tmp_path)
-    assert coco.images[0].path == tmp_path / images / "0.png"
+    assert tmp_path / images / "0.png" in coco.images
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -54,22 +54,21 @@ def test_a_file_as_tools_save_it_reads_as_a_clean_one(tmp_path, encoding):
 
 def test_sizes_are_those_of_the_upright_image(tmp_path):
     content = coco_content(1)
-    content["images"][0]["file_name"] = "turned.jpg"
+    content["images"][0] = {"id": 0, "file_name": "turned.jpg"}
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     Image.new("RGB", (20, 40)).save(tmp_path / "turned.jpg", exif=exif)
-    (image,) = read_coco(write_coco(tmp_path, content), tmp_path).images
+    (image,) = read_coco(write_coco(tmp_path, content), tmp_path).images.values()
     assert (image.width, image.height) == (40, 20)
 
 
 @pytest.mark.parametrize(
     ("section", "change", "message"),
     [
-        ("images", {"width": 80}, r"image 1: it was labelled at 80×20, but .*1\.png is 40×20"),
         ("images", {"id": 0}, "image 0: an earlier one has the same id"),
         ("images", {"file_name": "./0.PNG"}, r"image 1: image 0 is .*0\.png too"),
         ("images", {"file_name": "gone.png"}, r"names the image gone\.png"),
-        ("images", {"file_name": "labels.json"}, "can't be read as an image"),
+        ("images", {"file_name": "labels.json", "width": None}, "can't be read as an image"),
         ("annotations", {"image_id": 77}, "annotation 101: its image_id 77 is not in the file"),
         ("annotations", {"category_id": 3}, "annotation 101: its category_id 3 is not in the file"),
         ("annotations", {"bbox": [1, 2, 3]}, r"its bbox is \[1, 2, 3\]"),
@@ -110,3 +109,13 @@ def test_all_images_of_a_file_come_from_one_folder(tmp_path):
     (tmp_path / "valid/0.png").unlink()
     with pytest.raises(FileNotFoundError, match=r"0\.png, which is not in \S*valid, where others"):
         read_coco(file, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("degrees", "corners"), [(90, (45, 20, 55, 80)), (180, (20, 45, 80, 55)), (0, (20, 45, 80, 55))]
+)
+def test_a_box_that_cvat_has_turned_is_the_upright_one_around_it(tmp_path, degrees, corners):
+    content = coco_content(1)
+    content["annotations"][0] |= {"bbox": [20, 45, 60, 10], "attributes": {"occluded": False, "rotation": degrees}}
+    (image,) = read_coco(write_coco(tmp_path, content), tmp_path).images.values()
+    assert image.annotations[0].box == corners

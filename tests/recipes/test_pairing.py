@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from deepsup.recipes._files import IMAGE_SUFFIXES, find_files, of_kind
-from deepsup.recipes._pairing import channel_files, pair_files
+from deepsup.recipes._data._pairing import channel_files, pair_files
+from deepsup.recipes._data.files._folders import IMAGE_SUFFIXES, find_files, of_kind
 
 KINDS = (IMAGE_SUFFIXES, (*IMAGE_SUFFIXES, ".gif"))
 

@@ -1,9 +1,12 @@
+import zlib
+
 import numpy as np
 import pytest
+import tifffile
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
-from deepsup.recipes._pictures import image_size, read_image
+from deepsup.recipes._data.files._pictures import image_size, read_image
 
 GREY = (np.arange(24, dtype=np.uint8) * 11).reshape(4, 6)
 COLOUR = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)
@@ -87,3 +90,33 @@ def test_too_large_a_picture_is_refused_from_its_header(tmp_path, height):
     for read in (image_size, read_image):
         with pytest.raises(ValueError, match=r"over\.bmp has more than 100,000,000 pixels"):
             read(tmp_path / "over.bmp")
+
+
+@pytest.mark.parametrize(
+    ("options", "shown", "in_format_1"),
+    [({"bitspersample": 12}, [0, 1], [0, 4095 / 65535]), ({"photometric": "miniswhite"}, [1, 0], [0, 1])],
+)
+def test_a_deep_tiff_is_as_a_viewer_shows_it(tmp_path, options, shown, in_format_1):
+    values = np.array([[0, 2 ** options.get("bitspersample", 16) - 1]] * 2, np.uint16)
+    tifffile.imwrite(path := tmp_path / "a.tif", values, **options)
+    assert read_image(path)[0, 0].tolist() == shown
+    assert read_image(path, as_format_1=True)[0, 0].tolist() == pytest.approx(in_format_1)
+
+
+def test_a_pngs_size_is_read_without_its_pixels(tmp_path, monkeypatch):
+    Image.new("RGB", (6, 4)).save(plain := tmp_path / "a.png")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    tag, data = b"eXIf" + exif.tobytes()[6:], plain.read_bytes()
+    chunk = (len(tag) - 4).to_bytes(4, "big") + tag + zlib.crc32(tag).to_bytes(4, "big")
+    (turned := tmp_path / "b.png").write_bytes(data[:-12] + chunk + data[-12:])  # after the pixels
+    assert image_size(turned) == read_image(turned).shape[1:] == (6, 4)
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", None)
+    assert image_size(plain) == (4, 6)
+
+
+def test_the_limit_counts_the_values_of_all_bands(tmp_path):
+    options = {"shape": (2000, 2000, 100), "dtype": np.uint8, "photometric": "minisblack", "planarconfig": "contig"}
+    tifffile.imwrite(path := tmp_path / "a.tif", **options)  # sparse on disk
+    with pytest.raises(ValueError, match="300,000,000 values"):
+        image_size(path)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from nibabel.orientations import axcodes2ornt, ornt_transform
 
-from deepsup.recipes._volumes import (
+from deepsup.recipes._data.files._volumes import (
     read_label_volume,
     read_volume,
     standardised,

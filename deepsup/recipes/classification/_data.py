@@ -1,36 +1,39 @@
 """Pictures with one class each."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 from torchvision.transforms.v2 import functional as T
 
-from deepsup.recipes._files import warn
-from deepsup.recipes._labels import LabelledData, Labels
-from deepsup.recipes._loading import make_loader
-from deepsup.recipes._pictures import read_image
+from deepsup.recipes._data._case import Case, Listing
+from deepsup.recipes._data._labelled import LabelledData
+from deepsup.recipes._data._look import Marks, Measures
+from deepsup.recipes._data._split import Folding
+from deepsup.recipes._data.files._folders import examples
 from deepsup.recipes._scenes import draw_scene
-from deepsup.recipes.classification._listings import read_classes, split_folder
+from deepsup.recipes.classification._listings import own_labels, read_classes, refuse_near_names
 
-_Item = tuple[Path, int]
 _SCENES = {"train": 2048, "val": 512, "test": 512}
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which most pretrained networks expect
 
 
-class ClassificationData(LabelledData[_Item]):
+class ClassificationData(LabelledData):
     """Batches of standardised ``(B, 3, size, size)`` pictures, and their class numbers.
 
     Args:
         root: The folder of the pictures; ``None`` for the shapes of the synthetic scenes.
         labels: A CSV file or a folder of class folders, from ``root``. The default is ``train/``, else ``root``'s own
             folders, else its only CSV file.
-        val_labels: The default is ``val/``, and without that every fifth picture.
-        test_labels: The default is ``test/``, and without that the validation split.
+        val_labels: The default is ``val/``, or a split that the data set states, and without that a fold.
+        test_labels: Likewise ``test/``, and without that there is no test.
+        fold: Of ``folds``, for validation. By default the last of five: every fifth group.
+        group: What keeps cases on one side: ``"folder"``, ``"case"``, a CSV column, or a regular expression.
         size: A picture's shorter side is brought to this, and its centre cut out.
+        mean: Of each channel, as is ``std``. ``None`` is ImageNet's.
         shift: Training moves a picture by up to this share of its side.
         flip: Whether training mirrors half of the pictures.
         cache: Keep every picture in memory, at 12 bytes a pixel.
@@ -47,9 +50,12 @@ class ClassificationData(LabelledData[_Item]):
         labels: str | None = None,
         val_labels: str | None = None,
         test_labels: str | None = None,
+        fold: int | None = None,
+        folds: int | None = None,
+        group: str | None = None,
         size: int = 32,
-        mean: Sequence[float] = MEAN,
-        std: Sequence[float] = STD,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
         shift: float = 0.125,
         flip: bool = True,
         cache: bool = False,
@@ -57,47 +63,64 @@ class ClassificationData(LabelledData[_Item]):
         num_workers: int = 0,
         verify: bool = True,
     ) -> None:
-        names = {"train": labels, "val": val_labels, "test": test_labels}
-        if root is not None:
-            names = {split: name or split_folder(Path(root).expanduser(), split) for split, name in names.items()}
-        super().__init__(root, names["train"], names["val"], names["test"], verify)
+        files, folding = (labels, val_labels, test_labels), Folding(fold, folds, group)
+        super().__init__(root, files, folding, verify=verify, batch_size=batch_size, num_workers=num_workers)
         if not 0 <= shift < 1:
             raise ValueError(f"data.shift is a share of the side: from 0 to below 1, not {shift}.")
-        self.size, self.mean, self.std, self.shift, self.flip = size, list(mean), list(std), shift, flip
-        self.cache, self.batch_size, self.num_workers = cache, batch_size, num_workers
-        self._names: list[str] = []
+        self.size, self.mean, self.std = size, list(mean or MEAN), list(std or STD)
+        self.shift, self.flip, self.cache = shift, flip, cache
 
     @property
     def class_names(self) -> list[str]:
         """Sorted, by value if all are numbers. A label is an index into this list."""
-        return list(self._splits[0])
+        return self._names
 
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
 
-    def _read(self, root: Path, name: str | None) -> Labels[_Item]:
-        """The training labels are read first, and name the classes."""
-        classes = read_classes(root, name)
-        found = set(classes.values())
-        self._names = self._names or sorted(found, key=int if all(map(str.isdecimal, found)) else str)
-        if unknown := sorted(found.difference(self._names)):
-            raise ValueError(
-                f"{name} has classes that training lacks: {unknown[:5]}. Spell them alike, or remove them."
-            )
-        if len(self._names) < 2:
-            raise ValueError(f"{root / (name or '')} has only the class {self._names[0]!r}. Give it two or more.")
-        if len({label.casefold().removesuffix(".0") for label in found}) < len(found):
-            warn(f"Some classes of {root / (name or '')} differ only in case, or in a '.0'. They stay apart.")
-        numbers = {label: number for number, label in enumerate(self._names)}
-        return Labels(self._names, {path: (path, numbers[label]) for path, label in classes.items()})
+    def _read(self, root: Path, name: str | None) -> Listing:
+        return Listing(read_classes(root, name))
 
-    def _loader(self, split: str, items: list[_Item] | None) -> DataLoader[tuple[Tensor, int]]:
-        return make_loader(self, _Samples(self, split, items), self.batch_size, trains=split == "train")
+    def _own_labels(self, root: Path, split: str) -> str | None:
+        return own_labels(root, split)
+
+    def _find_names(self) -> list[str]:
+        names = {case.labels for case in self._listings["root"].cases if not case.is_held_out}
+        if any(case.row is not None for case in self._listed.values()):
+            refuse_near_names({case.labels for case in self._listed.values()})
+        if len(names) < 2:
+            raise ValueError(f"{self.root} has only the class {names.pop()!r}. Give it two or more.")
+        return sorted(names, key=int if all(map(str.isdecimal, names)) else str)
+
+    def _dataset(self, split: str, cases: list[Case] | None, *, trains: bool) -> Dataset[tuple[Tensor, int]]:
+        numbers = {name: number for number, name in enumerate(self._names)}
+        if unknown := sorted({case.labels for case in cases or ()} - numbers.keys()):
+            raise ValueError(
+                f"The {split} split has classes that training lacks: {examples(map(repr, unknown))}. Spell them "
+                "alike, or remove them."
+            )
+        items = None if cases is None else [(case.images[0], numbers[case.labels]) for case in cases]
+        return _Samples(self, split, items, self._read_image, trains=trains)
+
+    def _measure(self, case: Case) -> Measures:
+        return Measures.of({case.labels: 1}, self._read_image(case.images[0]))
+
+    def _marks(self, sample: tuple[Tensor, int]) -> Marks:
+        return Marks(sample[0], caption=self._names[sample[1]])
 
 
 class _Samples(Dataset[tuple[Tensor, int]]):
-    def __init__(self, data: ClassificationData, split: str, items: list[_Item] | None) -> None:
+    def __init__(
+        self,
+        data: ClassificationData,
+        split: str,
+        items: list[tuple[Path, int]] | None,
+        read: Callable[[Path], Tensor],
+        *,
+        trains: bool,
+    ) -> None:
+        self.read, self.trains = read, trains
         self.split, self.items, self.shift, self.flip = split, items, round(data.shift * data.size), data.flip
         self.view = data.size, data.mean, data.std
         self.cached = [self._load(index) for index in range(len(self))] if data.cache else None
@@ -107,7 +130,7 @@ class _Samples(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image, label = self.cached[index] if self.cached else self._load(index)
-        if self.split != "train":
+        if not self.trains:
             return image, label
         top, left = torch.randint(2 * self.shift + 1, (2,)).tolist()
         image = T.crop(T.pad(image, [self.shift], padding_mode="reflect"), top, left, *image.shape[1:])
@@ -118,7 +141,7 @@ class _Samples(Dataset[tuple[Tensor, int]]):
 
     def _load(self, index: int) -> tuple[Tensor, int]:
         if self.items is not None:
-            return as_input(read_image(self.items[index][0]), *self.view), self.items[index][1]
+            return as_input(self.read(self.items[index][0]), *self.view), self.items[index][1]
         scenes = (draw_scene(index, f"{self.split}{attempt}", 64) for attempt in itertools.count())
         scene = next(scene for scene in scenes if len(scene.classes))
         shape = index % len(scene.classes)

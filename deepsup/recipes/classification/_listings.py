@@ -1,40 +1,55 @@
-"""Which picture has which class: from a folder for each class, or from a CSV file."""
+"""Which picture has which class: from a folder for each class, or from a table."""
 
-import csv
-import io
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from deepsup.recipes._files import (
+from deepsup.recipes._data._case import Case
+from deepsup.recipes._data.files._finding import ImageFinder, choose_file, match_files
+from deepsup.recipes._data.files._folders import (
     IMAGE_SUFFIXES,
     composed,
     entries,
+    examples,
     files_below,
     folders_in,
-    read_text,
+    name_from,
+    plain_name,
     say_left_out,
     split_of,
     warn,
 )
-from deepsup.recipes._labels import ImageFinder, choose_file, match_files
+from deepsup.recipes._data.files._text import read_table
 
-_COLUMNS = (("file", "filename", "file_name", "path", "image"), ("label", "class", "category"))
+_FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "image_id", "image_name", "image_path", "id")
+_CLASS_COLUMNS = ("label", "class", "category")
 
 
-def split_folder(root: Path, split: str) -> str | None:
-    """The name of the split's folder, if there is one with class folders in it."""
-    name = next((each.name for each in folders_in(root) if split_of(each.name) == split and folders_in(each)), None)
-    if name is not None and (root / f"{name}.csv").is_file():
+def own_labels(root: Path, split: str) -> str | None:
+    """The split's folder of class folders, or its table: ``val.csv``, or Tiny-ImageNet's ``val_annotations.txt``."""
+    folder = next((each for each in folders_in(root) if split_of(each.name) == split and folders_in(each)), None)
+    tables = [file for file in match_files(root, "*.csv") if split_of(file.stem) == split and _has_classes(file)]
+    if folder is None:
+        return tables[0].name if tables else None
+    if tables:
         key = "labels" if split == "train" else f"{split}_labels"
-        raise ValueError(f"{root} has both folders in {name} and {name}.csv. Set data.{key} to one of the two.")
-    return name
+        raise ValueError(f"{root} has both folders in {folder.name} and {tables[0].name}. Set data.{key} to one.")
+    only, *others = folders_in(folder)
+    if split == "train" or others or any((each / only.name).is_dir() for each in (root, *_for_training(root))):
+        return folder.name
+    if tables := match_files(folder, "*annotations.txt", "*.csv"):
+        return name_from(root, tables[0])
+    if only.name.lower().endswith(("images", "unknown", "unlabeled", "unlabelled", folder.name.lower())):
+        say_left_out(files_below(only), f"the {split} split has no labels.")
+        return None
+    return folder.name
 
 
-def read_classes(root: Path, name: str | None) -> dict[Path, str]:
-    """From the folder or CSV file ``name``, or else from what ``root`` holds."""
+def read_classes(root: Path, name: str | None) -> list[Case]:
+    """From the folder or table ``name``, or else from what ``root`` holds."""
     if name is not None:
         place = root / Path(name).expanduser()
-        return _from_folders(_classes_in(place)) if place.is_dir() else _from_table(choose_file(root, name), root)
+        return _from_folders(_classes_in(place), root) if place.is_dir() else _from_table(choose_file(root, name), root)
     tables, classes = match_files(root, "*.csv"), _classes_in(root)
     if len(classes) < 2 or all(map(_is_split, classes)):
         if not tables:
@@ -42,7 +57,7 @@ def read_classes(root: Path, name: str | None) -> dict[Path, str]:
                 f"{root} has no class folders and no CSV file. Check data.root, or set data.labels."
             )
         return _from_table(choose_file(root, None, "*.csv"), root)
-    if tables:
+    if tables := [file for file in tables if _has_classes(file)]:
         raise ValueError(f"{root} has both folders and {tables[0].name}. Set data.labels to that file, or to '.'.")
     inner = [[each.name for each in folders_in(folder)] for folder in classes]
     if len(inner[0]) > 1 and inner.count(inner[0]) > 1:
@@ -50,7 +65,23 @@ def read_classes(root: Path, name: str | None) -> dict[Path, str]:
             f"The folders in {root} look like splits, as they hold the same folders. Name them in data.labels and "
             "data.test_labels; if they are classes, set data.labels to '.'."
         )
-    return _from_folders(classes)
+    return _from_folders(classes, root)
+
+
+def refuse_near_names(names: Iterable[str]) -> None:
+    """In a table, ``Cat`` beside ``cat`` and ``1`` beside ``1.0`` may be two classes, or one that was typed twice."""
+    spellings: dict[str, list[str]] = {}
+    for name in sorted(names):
+        spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", name.casefold()), []).append(name)
+    for alike in (each for each in spellings.values() if len(each) > 1):
+        raise ValueError(
+            f"The labels have the classes {examples(map(repr, alike))}. If they are one, spell them alike; if not, "
+            "give them names that differ by more than that."
+        )
+
+
+def _for_training(root: Path) -> list[Path]:
+    return [each for each in folders_in(root) if split_of(each.name) == "train"]
 
 
 def _classes_in(folder: Path) -> list[Path]:
@@ -67,47 +98,58 @@ def _is_split(folder: Path) -> bool:
     return split_of(folder.name) is not None
 
 
-def _from_folders(folders: list[Path]) -> dict[Path, str]:
-    classes: dict[Path, str] = {}
+def _from_folders(folders: list[Path], root: Path) -> list[Case]:
+    cases: list[Case] = []
     others = [entry for folder in folders[:1] for entry in entries(folder.parent) if entry.is_file()]
     for folder in folders:
-        files = sorted(files_below(folder))
-        if not (pictures := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]):
+        label, count = composed(folder.name), len(cases)
+        for file in files_below(folder):
+            if file.name.lower().endswith(IMAGE_SUFFIXES):
+                cases.append(Case(name_from(root, file), (file,), label))
+            else:
+                others.append(file)
+        if len(cases) == count:
             warn(f"Leaving out {folder}, which has no file that ends in {', '.join(IMAGE_SUFFIXES)}.")
-        classes |= dict.fromkeys(pictures, composed(folder.name))
-        homes = {picture.parent for picture in pictures}  # what lies beside a picture is named later
-        others += [file for file in files if file.parent not in homes]
-    if not classes:
+    if not cases:
         raise FileNotFoundError("There is no folder of pictures. Give each class one, or list them in a CSV file.")
     say_left_out(others, "they are no pictures in a class's folder.")
-    return classes
+    return cases
 
 
-def _from_table(file: Path, root: Path) -> dict[Path, str]:
-    text = re.sub(r"^sep=.", "", read_text(file).lstrip())  # Excel's hint
-    delimiter = next((each for each in "\t;" if each in text.lstrip().splitlines()[0]), ",") if text.strip() else ","
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader if "".join(cells).strip()]
-    header = [cell.lower() for cell in rows[0][1]] if rows else []
-    columns = [next((header.index(name) for name in names if name in header), None) for names in _COLUMNS]
-    if len(header) == 2 and header[0].endswith(IMAGE_SUFFIXES):
-        columns, rows = [0, 1], [(0, header), *rows]
-    if columns[0] is None or columns[1] is None or len(rows) < 2:
+def _columns(header: list[str]) -> tuple[list[str], int | None, int | None]:
+    """The columns' names, and the places of the file and the class. Without a header they are the first two."""
+    if len(header) > 1 and header[0].lower().endswith(IMAGE_SUFFIXES):
+        return [], 0, 1
+    names = [cell.lower() for cell in header]
+    keys = [re.sub(r"[ -]", "_", name) for name in names]
+    file, label = (
+        next((keys.index(key) for key in known if key in keys), None) for known in (_FILE_COLUMNS, _CLASS_COLUMNS)
+    )
+    return names, file, label
+
+
+def _has_classes(table: Path) -> bool:
+    return any(_columns(cells)[2] is not None for _, cells in read_table(table)[:1])
+
+
+def _from_table(file: Path, root: Path) -> list[Case]:
+    lines = read_table(file)
+    first = lines[0][1] if lines else []
+    header, of_file, of_class = _columns(first)
+    if of_file is None or of_class is None or not (lines := lines[bool(header) :]):
         raise ValueError(f"{file} needs the columns 'file' and 'label', and a row for each picture, but has {header}.")
-    if "split" in header:
-        warn(f"The column 'split' of {file} is not read. Give each split a file, as in data.test_labels.")
-    pairs = []
-    for line, cells in rows[1:]:
-        cells += [""] * (len(header) - len(cells))
-        if any(cells[len(header) :]) or not all(re.fullmatch(r"[^\r\n]+", cells[i or 0]) for i in columns):
-            raise ValueError(
-                f"{file}, line {line} needs one file and one label. Quote a cell that has a {delimiter!r}."
-            )
-        pairs.append((line, cells[columns[0]], composed(cells[columns[1]])))
-    folders = [root, file.parent, root / "images", root / file.stem]
-    finder = ImageFinder(file, folders, [name for _, name, _ in pairs], by_name=True)
-    classes: dict[Path, str] = {}
-    for line, name, label in pairs:
-        if classes.setdefault(path := finder.find(name), label) != label:
+    for line, cells in lines:
+        wanted = [cells[index] for index in (of_file, of_class) if index < len(cells)]
+        if any(cells[len(first) :]) or len(wanted) < 2 or any(not cell or "\n" in cell for cell in wanted):
+            raise ValueError(f"{file}, line {line} needs one file and one label. Quote a cell that has the separator.")
+    folders = [root, file.parent, root / "images", root / file.stem, file.parent / "images"]
+    if split_of(file.stem):  # its pictures may have the names of another split's
+        folders = [root / file.stem, root / f"{file.stem}_images", *folders]
+    finder = ImageFinder(file, folders, [cells[of_file] for _, cells in lines], by_name=True)
+    cases: dict[str, Case] = {}
+    for line, cells in lines:
+        path, label = finder.find(cells[of_file]), plain_name(cells[of_class])
+        case = Case(name_from(root, path), (path,), label, row=dict(zip(header, cells, strict=False)))
+        if cases.setdefault(case.name, case).labels != label:
             raise ValueError(f"{file}, line {line} gives {path} a second label. Keep one of the two lines.")
-    return dict(sorted(classes.items()))
+    return list(cases.values())

@@ -1,18 +1,24 @@
 """Images with a ragged list of boxes: from COCO JSON, or synthetic."""
 
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2.functional import resize
 
-from deepsup.recipes._coco import CocoImage, read_coco
-from deepsup.recipes._files import examples, warn
-from deepsup.recipes._labels import LabelledData, Labels, choose_file
-from deepsup.recipes._loading import make_loader
-from deepsup.recipes._pictures import read_image
+from deepsup.recipes._data._case import Case, Listing
+from deepsup.recipes._data._labelled import LabelledData, coco_file_of
+from deepsup.recipes._data._look import Marks, Measures
+from deepsup.recipes._data._split import Folding
+from deepsup.recipes._data.files._coco import CocoImage, check_size, read_coco
+from deepsup.recipes._data.files._finding import choose_file
+from deepsup.recipes._data.files._folders import examples, name_from, warn
 from deepsup.recipes._scenes import draw_scene
 from deepsup.recipes.detection._grid import Objects
 
@@ -20,14 +26,17 @@ _Sample = tuple[Tensor, Objects]
 _SCENES = {"train": 2048, "val": 128, "test": 512}
 
 
-class DetectionData(LabelledData[CocoImage]):
+class DetectionData(LabelledData):
     """Batches of ``(B, 3, size, size)`` images, with a list of each image's objects, as ``GridLoss`` takes.
 
     Args:
         root: The folder of the images and labels; ``None`` for the synthetic scenes.
-        labels: The COCO JSON file, from ``root``. The default is the only one in it or in ``annotations/``.
-        val_labels: Without it, every fifth image of ``labels`` is for validation.
-        test_labels: Without it, the test split is the validation split.
+        labels: The COCO JSON file, from ``root``. The default is the only one in it, in ``annotations/`` or in
+            ``train/``.
+        val_labels: The default is the one in ``val/``, or a split that the data set states, and without that a fold.
+        test_labels: Likewise in ``test/``, and without that there is no test.
+        fold: Of ``folds``, for validation. By default the last of five: every fifth group.
+        group: What keeps cases on one side: ``"folder"``, ``"case"``, a CSV column, or a regular expression.
         size: Images are stretched to this height and width.
         crop: Training cuts up to this share off an image's height and width.
         flip: Whether training mirrors half of the images.
@@ -38,6 +47,8 @@ class DetectionData(LabelledData[CocoImage]):
     (torch.Size([2, 3, 112, 112]), 2, ['boxes', 'labels', 'iscrowd'])
     """
 
+    _counted = "boxes"
+
     def __init__(
         self,
         root: str | Path | None = None,
@@ -45,6 +56,9 @@ class DetectionData(LabelledData[CocoImage]):
         labels: str | None = None,
         val_labels: str | None = None,
         test_labels: str | None = None,
+        fold: int | None = None,
+        folds: int | None = None,
+        group: str | None = None,
         size: int = 112,
         crop: float = 0.2,
         flip: bool = True,
@@ -52,80 +66,105 @@ class DetectionData(LabelledData[CocoImage]):
         num_workers: int = 0,
         verify: bool = True,
     ) -> None:
-        super().__init__(root, labels, val_labels, test_labels, verify)
+        files, folding = (labels, val_labels, test_labels), Folding(fold, folds, group)
+        super().__init__(root, files, folding, verify=verify, batch_size=batch_size, num_workers=num_workers)
         if not 0 <= crop < 1:
             raise ValueError(f"data.crop is the share of a side that may be cut off: from 0 to below 1, not {crop}.")
         self.size, self.crop, self.flip = size, crop, flip
-        self.batch_size, self.num_workers = batch_size, num_workers
 
     @property
     def class_names(self) -> list[str]:
         """The categories in the order of their ids: a label is an index into this list."""
-        return list(self._splits[0])
+        return self._names
 
     @property
     def num_classes(self) -> int:
         return len(self.class_names)
 
-    def _read(self, root: Path, name: str | None) -> Labels[CocoImage]:
-        file = choose_file(root, name, "*.json", "annotations/*.json")
-        labels = _read_boxes(file, root)
-        used = {annotation.category for image in labels.items.values() for annotation in image.annotations}
-        if name == self._files[0] and (empty := [each for i, each in enumerate(labels.names) if i not in used]):
-            warn(f"{file} has no box of {examples(map(repr, empty))}. Each stays a class, which nothing can learn.")
-        return labels
+    def _read(self, root: Path, name: str | None) -> Listing:
+        return _read_boxes(choose_file(root, name, "*.json", "annotations/*.json"), root)
 
-    def _loader(self, split: str, items: list[CocoImage] | None) -> DataLoader[_Sample]:
-        samples = _Samples(split, items, self.size, self.crop, self.flip)
-        return make_loader(self, samples, self.batch_size, trains=split == "train", collate_fn=_collate)
+    def _own_labels(self, root: Path, split: str) -> str | None:
+        return coco_file_of(root, split, self._sources["labels"])
+
+    def _verify(self, case: Case) -> None:
+        _image_of(case, self._read_image)
+
+    def _dataset(self, split: str, cases: list[Case] | None, *, trains: bool) -> Dataset[_Sample]:
+        numbers = {name: number for number, name in enumerate(self._names)}
+        if unknown := {each.category for case in cases or () for each in case.labels.annotations} - numbers.keys():
+            warn(f"Leaving out the boxes of {examples(sorted(unknown))}: the checkpoint has no such classes.")
+        augment = partial(_augment, crop=self.crop, flip=self.flip) if trains else None
+        return _Samples(split, cases, numbers, self.size, self._read_image, augment)
+
+    def _loader(self, dataset: Any, *, trains: bool, **options: Any) -> DataLoader[_Sample]:
+        return super()._loader(dataset, trains=trains, collate_fn=_collate)
+
+    def _measure(self, case: Case) -> Measures:
+        return Measures.of(Counter(each.category for each in case.labels.annotations), self._read_image(case.images[0]))
+
+    def _marks(self, sample: _Sample) -> Marks:
+        found = zip(sample[1]["labels"].tolist(), sample[1]["boxes"].tolist(), strict=True)
+        return Marks(sample[0], boxes=[(label, self._names[label], box) for label, box in found])
 
 
+@dataclass
 class _Samples(Dataset[_Sample]):
-    def __init__(self, split: str, images: list[CocoImage] | None, size: int, crop: float, flip: bool) -> None:
-        self.split, self.images, self.size, self.crop, self.flip = split, images, size, crop, flip
+    split: str
+    cases: list[Case] | None
+    numbers: Mapping[str, int]
+    size: int
+    read: Callable[[Path], Tensor]
+    augment: Callable[[Tensor, Objects], _Sample] | None
 
     def __len__(self) -> int:
-        return _SCENES[self.split] if self.images is None else len(self.images)
+        return _SCENES[self.split] if self.cases is None else len(self.cases)
 
     def file_of(self, index: int) -> Path | None:
-        return None if self.images is None else self.images[index].path
+        return None if self.cases is None else self.cases[index].images[0]
 
     def __getitem__(self, index: int) -> _Sample:
-        if self.images is None:
+        if self.cases is None:
             scene = draw_scene(index, self.split, self.size)
             image, crowd = scene.image, torch.zeros_like(scene.classes)
             objects = {"boxes": scene.boxes, "labels": scene.classes, "iscrowd": crowd}
         else:
-            image, objects = read_image(self.images[index].path), _objects(self.images[index])
-        if self.split == "train":
-            image, objects = _augment(image, objects, self.crop, self.flip)
+            image, objects = _image_of(self.cases[index], self.read), _objects(self.cases[index].labels, self.numbers)
+        if self.augment is not None:
+            image, objects = self.augment(image, objects)
         height, width = image.shape[-2:]
         boxes = (objects["boxes"] / torch.tensor([width, height, width, height])).clamp(0, 1)
         return resize(image, [self.size, self.size]), {**objects, "boxes": boxes}
 
 
-def _read_boxes(file: Path, root: Path) -> Labels[CocoImage]:
+def _image_of(case: Case, read: Callable[[Path], Tensor]) -> Tensor:
+    return check_size(case.images[0], read(case.images[0]), case.labels[:2])
+
+
+def _read_boxes(file: Path, root: Path) -> Listing:
     coco = read_coco(file, root)
-    boxes = [(image, annotation.box) for image in coco.images for annotation in image.annotations]
+    boxes = [(path, annotation.box) for path, image in coco.images.items() for annotation in image.annotations]
     if not boxes:
         raise ValueError(f"{file} has no annotations. Label at least one object.")
-    for image, box in boxes:
+    for path, box in boxes:
         if box is None:
-            raise ValueError(f"{file} has an annotation of {image.path} without a bbox. Add it, or remove it.")
+            raise ValueError(f"{file} has an annotation of {path} without a bbox. Add it, or remove it.")
     if all(box is not None and max(box) <= 2 for _, box in boxes):
         raise ValueError(f"The boxes in {file} look like fractions of the image. COCO's are in pixels.")
-    if flat := [image.path for image, box in boxes if box is not None and image.cut(box) is None]:
+    if flat := [path for path, box in boxes if box is not None and coco.images[path].cut(box) is None]:
         if len(flat) == len(boxes):
             raise ValueError(f"No box in {file} has any area inside its image. Write x, y, width and height in pixels.")
         warn(f"Leaving out the boxes without area inside their image in {file}: {len(flat)}, the first in {flat[0]}.")
-    return Labels([category.name for category in coco.categories], {image.path: image for image in coco.images})
+    cases = [Case(name_from(root, path), (path,), image) for path, image in coco.images.items()]
+    return Listing(cases, list(coco.categories))
 
 
-def _objects(image: CocoImage) -> Objects:
-    kept = [replace(each, box=box) for each in image.annotations if each.box and (box := image.cut(each.box))]
+def _objects(image: CocoImage, numbers: Mapping[str, int]) -> Objects:
+    known = (each for each in image.annotations if each.category in numbers)
+    kept = [each._replace(box=box) for each in known if each.box and (box := image.cut(each.box))]
     return {
         "boxes": torch.tensor([each.box for each in kept]).reshape(-1, 4),
-        "labels": torch.tensor([each.category for each in kept], dtype=torch.int64),
+        "labels": torch.tensor([numbers[each.category] for each in kept], dtype=torch.int64),
         "iscrowd": torch.tensor([each.crowd for each in kept], dtype=torch.int64),
     }
 

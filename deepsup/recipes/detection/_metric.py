@@ -55,14 +55,20 @@ class BoxMAP(Metric):
         true = dim_zero_cat(self.true).cpu().view(-1, _ROW).split(true_counts)
         # COCO breaks ties between scores by the order of the images, which depends on the ranks.
         images = sorted(zip(found, true, strict=True), key=lambda pair: [rows.tolist() for rows in pair])
-        metric = MeanAveragePrecision(sync_on_compute=False)
+        # COCO's cap of 100 detections would count the rest of a fuller image as missed.
+        cap = max(100, *true_counts)
+        metric = MeanAveragePrecision(
+            max_detection_thresholds=[1, 10, cap], extended_summary=True, sync_on_compute=False
+        )
+        metric.warn_on_many_detections = False
         metric.update(
             [{**_unpack(rows), "scores": rows[:, 5]} for rows, _ in images],
             [{**_unpack(rows), "iscrowd": rows[:, 5].long()} for _, rows in images],
         )
-        scores = metric.compute()
-        # COCO gives -1 where it has nothing to average.
-        return {name: scores[name].clamp_min(0).to(self.device) for name in ("map", "map_50", "map_75")}
+        # Its own "map" is -1 under another cap. The axes are IoU, recall, class, area (all first) and cap.
+        precision = metric.compute().get("precision", torch.empty(10, 0, 1, 1))[..., 0, -1]
+        parts = {"map": precision, "map_50": precision[0], "map_75": precision[5]}
+        return {name: each[each >= 0].mean().nan_to_num().float().to(self.device) for name, each in parts.items()}
 
 
 def _pack(objects: Objects, last: Tensor) -> Tensor:

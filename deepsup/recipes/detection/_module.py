@@ -1,26 +1,24 @@
 """Scores grids as boxes, and writes those of an image to a file."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import resize
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.recipes._files import IMAGE_SUFFIXES
-from deepsup.recipes._metrics import beside
-from deepsup.recipes._pictures import read_image
+from deepsup import DeepSupervisionLoss
+from deepsup.recipes._module import RecipeModule, write_json
 from deepsup.recipes.detection._grid import Objects, find_objects
 from deepsup.recipes.detection._metric import BoxMAP
 
 _MIN_SCORE_FOR_MAP = 0.01  # mAP ranks detections, so doubtful ones can only add to it
 
 
-class DetectionModule(DeepSupervisionModule):
+class DetectionModule(RecipeModule):
     """Trains a grid network on ``DetectionData``, and scores it by mAP.
 
     Args:
@@ -29,8 +27,6 @@ class DetectionModule(DeepSupervisionModule):
         min_score: Predictions and pictures leave out boxes below this score; mAP does not.
         options: As for ``DeepSupervisionModule``.
     """
-
-    input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES
 
     def __init__(
         self,
@@ -47,18 +43,17 @@ class DetectionModule(DeepSupervisionModule):
         self.size = size
         self.min_score = min_score
 
-    def configure_metrics(self, stage: str) -> Any:
-        given = super().configure_metrics(stage)
-        return beside(given, {"BoxMAP": BoxMAP()}, self, DetectionModule) if given else BoxMAP()
+    def _own_metrics(self, stage: str) -> dict[str, Metric]:
+        return {"BoxMAP": BoxMAP()}
 
     def metric_inputs(self, head: Tensor, target: list[Objects], batch: Any) -> tuple[list[Objects], ...]:
         return [find_objects(grid, len(self.class_names), _MIN_SCORE_FOR_MAP) for grid in head], target
 
     def predict_file(self, source: Path, destination: Path) -> Path:
         """Write a JSON list of each object's ``category``, ``score`` and ``bbox``: x, y, width, height."""
-        image = read_image(source)
-        grids = self.predict_step({"image": resize(image, [self.size, self.size])[None].to(self.device)})
-        found = find_objects(grids[0].cpu(), len(self.class_names), self.min_score)
+        image = self._read_image(source)
+        grid = self._predict_image(resize(image, [self.size, self.size]))
+        found = find_objects(grid.cpu(), len(self.class_names), self.min_score)
         height, width = image.shape[-2:]
         boxes = box_convert(found["boxes"] * torch.tensor([width, height, width, height]), "xyxy", "xywh")
         objects = [
@@ -69,6 +64,4 @@ class DetectionModule(DeepSupervisionModule):
             }
             for label, score, box in zip(found["labels"], found["scores"].tolist(), boxes.tolist(), strict=True)
         ]
-        path = destination.with_name(destination.name + ".json")
-        path.write_text(json.dumps(objects, ensure_ascii=False) + "\n", encoding="utf-8")
-        return path
+        return write_json(objects, destination)

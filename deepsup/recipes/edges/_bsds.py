@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from deepsup._extras import require
-from deepsup.recipes._files import IMAGE_SUFFIXES
-from deepsup.recipes._masks import read_mask
-from deepsup.recipes._pictures import image_size
+from deepsup.recipes._data.files._folders import IMAGE_SUFFIXES
+from deepsup.recipes._data.files._masks import read_mask
+from deepsup.recipes._data.files._pictures import image_size
 
 URL = "https://www2.eecs.berkeley.edu/Research/Projects/CS/vision/grouping/BSR/BSR_bsds500.tgz"
 

@@ -1,23 +1,22 @@
 """Images with boundaries: BSDS500's photographs, or synthetic scenes."""
 
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-import pytorch_lightning as pl
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from deepsup.recipes._layouts import read_layout
-from deepsup.recipes._loading import make_loader
-from deepsup.recipes._pictures import read_image
+from deepsup.recipes._data._base import CaseData
+from deepsup.recipes._data._case import Case, Listing
+from deepsup.recipes._data._layouts import folder_of, read_layout
+from deepsup.recipes._data._look import Marks, Measures
+from deepsup.recipes._data._split import Folding
 from deepsup.recipes._scenes import draw_scene
-from deepsup.recipes._split_names import warn_of_held_out
-from deepsup.recipes._splits import say_what_was_found, split_fold, verify_pictures
 from deepsup.recipes.edges import _bsds
 
 Sample = dict[str, Tensor]
@@ -25,7 +24,7 @@ Sample = dict[str, Tensor]
 UNSURE = 2  # the label of a pixel that too few people marked; 0 is ground and 1 is an edge
 
 
-class EdgeData(pl.LightningDataModule):
+class EdgeData(CaseData):
     """BSDS500 or a folder like it, or synthetic scenes when ``root`` is None.
 
     A batch has ``image``, ``(B, 3, H, W)`` in [0, 1], and ``edges``, ``(B, 1, H, W)``: 1 where enough people
@@ -35,6 +34,8 @@ class EdgeData(pl.LightningDataModule):
     Args:
         root: the folder of the official archive, at any of its levels, or one with images and pictures of their edges.
         download: fetch the archive from ``url`` into ``root``, unless the data is there.
+        fold: of ``folds``, for validation. By default the last of five: every fifth group.
+        group: what keeps cases on one side: ``"folder"``, ``"case"``, a CSV column, or a regular expression.
         batch_size: photographs differ in size, so they are validated and tested one at a time.
         size: the side of a training crop, and of a scene.
         consensus: the share of people who must have marked a pixel for it to be an edge.
@@ -48,12 +49,17 @@ class EdgeData(pl.LightningDataModule):
     torch.Size([2, 1, 32, 32])
     """
 
+    _counted = "pixels"
+
     def __init__(
         self,
         root: str | Path | None = None,
         *,
         download: bool = False,
         url: str = _bsds.URL,
+        fold: int | None = None,
+        folds: int | None = None,
+        group: str | None = None,
         batch_size: int = 8,
         num_workers: int = 0,
         size: int = 64,
@@ -62,7 +68,8 @@ class EdgeData(pl.LightningDataModule):
         scenes: int = 512,
         verify: bool = True,
     ) -> None:
-        super().__init__()
+        folding = Folding(fold, folds, group)
+        super().__init__({"root": root}, folding, verify=verify, batch_size=batch_size, num_workers=num_workers)
         if download and root is None:
             raise ValueError("data.download needs a folder to download into. Set data.root as well.")
         if not 0 < consensus <= 1:
@@ -71,78 +78,43 @@ class EdgeData(pl.LightningDataModule):
             raise ValueError(f"data.zoom is a range of positive factors, such as [0.7, 1.4]; got {zoom}.")
         if "://" in str(root):
             raise ValueError(f"data.root must be a folder on this machine, but is the URL {root}.")
-        self.root = None if root is None else Path(root).expanduser()
-        self.synthetic = root is None
-        self.download, self.url, self._verify = download, url, verify
-        self.batch_size, self.num_workers = batch_size, num_workers
+        self.download, self.url = download, url
         self.size, self.consensus, self.zoom, self.scenes = size, consensus, zoom, scenes
-        self._splits: dict[str, Dataset[Sample]] = {}
 
     def prepare_data(self) -> None:
         if self.download and self.root is not None and _bsds.locate(self.root) is None:
             _bsds.download(self.url, self.root)
 
-    @property
-    def tests_on_val(self) -> bool:
-        """Whether the folder has no test images, so that testing scores the validation split."""
-        return self.root is not None and "test" not in self._files
+    def _folder(self, key: str) -> Path:
+        return _bsds.locate(root := super()._folder(key)) or folder_of(root)
 
-    def setup(self, stage: str) -> None:
-        for split in {"fit": ("train", "val"), "validate": ("val",)}.get(stage, ("test",)):
-            self._dataset(split)
-        if stage == "fit" and self.root is not None and self._verify:
-            self._dataset("test")  # a broken file is better found before training
-            verify_pictures([image for files in self._files.values() for image, _ in files])
-
-    def train_dataloader(self) -> DataLoader[Sample]:
-        return self._loader("train")
-
-    def val_dataloader(self) -> DataLoader[Sample]:
-        return self._loader("val")
-
-    def test_dataloader(self) -> DataLoader[Sample]:
-        return self._loader("test")
-
-    def _training_cases(self) -> DataLoader[Sample] | None:
-        """Whole, and without augmentation."""
-        if self.root is None:
-            return None
-        return make_loader(self, _Photographs(self._files["train"], self.consensus, None), 1, trains=False)
-
-    def _loader(self, split: str) -> DataLoader[Sample]:
-        batch_size = self.batch_size if split == "train" or self.synthetic else 1
-        return make_loader(self, self._dataset(split), batch_size, trains=split == "train")
-
-    def _dataset(self, split: str) -> Dataset[Sample]:
-        if self.root is None:
-            return _Scenes(split, self.scenes if split == "train" else max(1, self.scenes // 8), self.size)
-        if split == "test" and self.tests_on_val:
-            split = "val"
-        if split not in self._splits:
-            if not (files := self._files.get(split)):
-                raise FileNotFoundError(f"{self.root} has no {split} split. Add one, or give it five images or more.")
-            augment = _Augment(self.size, self.zoom) if split == "train" else None
-            self._splits[split] = _Photographs(files, self.consensus, augment)
-        return self._splits[split]
-
-    @cached_property
-    def _files(self) -> dict[str, list[tuple[Path, Path]]]:
-        assert self.root is not None
+    def _list(self, key: str) -> Listing:
         try:
-            folder, pairs = read_layout(_bsds.locate(self.root) or self.root, _bsds.KINDS)
+            return Listing(read_layout(self._folder(key), _bsds.KINDS))
         except (FileNotFoundError, ValueError) as error:
-            if _bsds.locate(self.root) is not None:
+            if _bsds.locate(self._folder(key)) is not None:
                 raise
             raise type(error)(
                 f"{self.root} does not hold BSDS500, which data.download=true fetches, nor images/ with labels/. "
                 + re.sub(r" (Set|Choose) .*data\.images.*", "", str(error))  # segmentation's keys
             ) from None
-        warn_of_held_out(pairs.get("train", ()), folder)
-        if "val" not in pairs and "train" in pairs:
-            pairs["train"], pairs["val"] = split_fold(pairs["train"])
-        files = {split: [(pair.images[0], pair.labels) for pair in each] for split, each in pairs.items()}
-        say_what_was_found(folder, {split: [image for image, _ in each] for split, each in files.items()})
-        return files
+
+    def _dataset(self, split: str, cases: list[Case] | None, *, trains: bool) -> Dataset[Sample]:
+        if cases is None:
+            return _Scenes(split, self.scenes if split == "train" else max(1, self.scenes // 8), self.size)
+        return _Photographs(cases, self.consensus, self._read_image, _Augment(self.size, self.zoom) if trains else None)
+
+    def _loader(self, dataset: Any, *, trains: bool, **options: Any) -> DataLoader[Sample]:
+        return super()._loader(dataset, trains=trains, **({} if trains or self.synthetic else {"batch_size": 1}))
+
+    def _measure(self, case: Case) -> Measures:
+        counts = _vote(_bsds.read_boundaries(case.labels), self.consensus).flatten().bincount(minlength=3).tolist()
+        by_name = dict(zip(("ground", "edge", "ignored"), counts, strict=True))
+        return Measures.of(by_name, self._read_image(case.images[0]))
+
+    def _marks(self, sample: Sample) -> Marks:
+        edges = sample["edges"][0].long()
+        return Marks(sample["image"], edges.masked_fill(edges == UNSURE, -1))
 
 
 class _Augment:
@@ -169,10 +141,12 @@ class _Augment:
 class _Photographs(Dataset[Sample]):
     """Reads all the labels at once, so that a bad file stops a run before it starts."""
 
-    def __init__(self, files: list[tuple[Path, Path]], consensus: float, augment: _Augment | None) -> None:
-        self.files, self.augment = files, augment
+    def __init__(
+        self, cases: list[Case], consensus: float, read: Callable[[Path], Tensor], augment: _Augment | None
+    ) -> None:
+        self.files, self.read, self.augment = [(case.images[0], case.labels) for case in cases], read, augment
         # Arrays, since a spawned worker would need a file descriptor for each tensor.
-        self.edges = [_vote(_bsds.read_labels(image, labels), consensus).numpy() for image, labels in files]
+        self.edges = [_vote(_bsds.read_labels(image, labels), consensus).numpy() for image, labels in self.files]
 
     def __len__(self) -> int:
         return len(self.files)
@@ -182,7 +156,7 @@ class _Photographs(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         image_file, labels_file = self.files[index]
-        image, edges = read_image(image_file), torch.from_numpy(self.edges[index])
+        image, edges = self.read(image_file), torch.from_numpy(self.edges[index])
         if self.augment is None:
             return {"image": image, "edges": edges.float(), "boundaries": _bsds.read_boundaries(labels_file)}
         image, edges = self.augment(image, edges)

@@ -9,15 +9,13 @@ from PIL import Image
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.recipes._files import IMAGE_SUFFIXES
-from deepsup.recipes._metrics import beside
-from deepsup.recipes._pictures import read_image
+from deepsup import DeepSupervisionLoss
+from deepsup.recipes._module import RecipeModule
 from deepsup.recipes.edges._metric import BoundaryF, RelaxedF
 from deepsup.recipes.edges._picture import draw_curve
 
 
-class EdgeModule(DeepSupervisionModule):
+class EdgeModule(RecipeModule):
     """Trains a network of edge logits on the batches of ``EdgeData``.
 
     It takes the arguments of ``DeepSupervisionModule``. ``metrics`` join ``RelaxedF``, and are updated with
@@ -36,8 +34,6 @@ class EdgeModule(DeepSupervisionModule):
     >>> [group["name"] for group in module.parameter_groups()]
     ['backbone', 'heads']
     """
-
-    input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES
 
     def __init__(
         self,
@@ -68,15 +64,12 @@ class EdgeModule(DeepSupervisionModule):
         return [group for group in groups if group["params"]]
 
     def configure_metrics(self, stage: str) -> dict[str, Metric]:
-        given: Any = super().configure_metrics(stage)
-        metrics: dict[str, Metric] = dict(given.items()) if given else {}
-        if stage in self.benchmark:
-            metrics["boundary_f"] = BoundaryF(self.thresholds)
-        if stage == "test" and stage in self.benchmark:
-            return metrics
-        # Validation keeps it beside the benchmark, since a checkpoint may monitor it.
-        own: dict[str, Metric] = {"relaxed_f": RelaxedF(self.thresholds)}
-        return dict(beside(MetricCollection({**metrics}), own, self, EdgeModule).items()) if given else metrics | own
+        benchmark = {"boundary_f": BoundaryF(self.thresholds)} if stage in self.benchmark else {}
+        return dict(super().configure_metrics(stage).items()) | benchmark
+
+    def _own_metrics(self, stage: str) -> dict[str, Metric]:
+        """Validation keeps it beside the benchmark, since a checkpoint may monitor it."""
+        return {} if stage == "test" and stage in self.benchmark else {"relaxed_f": RelaxedF(self.thresholds)}
 
     def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
         return head[:, 0].float().sigmoid(), batch["boundaries"]
@@ -88,8 +81,8 @@ class EdgeModule(DeepSupervisionModule):
 
     def predict_file(self, source: Path, destination: Path) -> Path:
         """Write the probability of an edge at each pixel of ``source`` as a grey PNG, white for 1."""
-        logits: Tensor = self.predict_step({"image": read_image(source)[None].to(self.device)})
-        grey = (logits[0, 0].float().sigmoid() * 255).round().to("cpu", torch.uint8)
+        logits: Tensor = self._predict_image(self._read_image(source))
+        grey = (logits[0].float().sigmoid() * 255).round().to("cpu", torch.uint8)
         path = destination.with_name(destination.name + ".png")
         Image.fromarray(grey.numpy()).save(path)
         return path

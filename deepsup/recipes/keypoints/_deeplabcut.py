@@ -6,33 +6,30 @@ import math
 import re
 from pathlib import Path
 
-from deepsup.recipes._files import read_text
-from deepsup.recipes._labels import ImageFinder, Labels
-from deepsup.recipes._pictures import image_size
+from deepsup.recipes._data._case import Case, Listing
+from deepsup.recipes._data.files._finding import ImageFinder
+from deepsup.recipes._data.files._folders import name_from, plain_name
+from deepsup.recipes._data.files._pictures import image_size
+from deepsup.recipes._data.files._text import Line, read_text
 from deepsup.recipes.keypoints._subject import Point, Subject, checked_point, refuse_fractions
-from deepsup.recipes.keypoints._window import Window
 
 _HEADERS = ("scorer", "individuals", "bodyparts", "coords")
 _UNLABELLED = ("", "nan", "na", "n/a", "#n/a", "none", "null", "-")
 
-_Row = tuple[int, list[str]]  # a line's number, and its cells
 
-
-def read_deeplabcut(files: list[Path], root: Path) -> Labels[list[Subject]]:
-    """The frames of all ``files``, with the keypoints in the first file's order."""
-    names: list[str] = []
-    subjects: dict[Path, Subject] = {}
+def read_deeplabcut(files: list[Path], root: Path) -> Listing:
+    """The frames of all ``files``, each its own group. A body part that a file lacks is unlabelled in its frames."""
+    names: dict[str, None] = {}
+    cases: dict[str, Case] = {}
     for file in files:
         headers, rows = _read_table(file)
         columns = _columns(file, headers)
-        names = names or list(columns)
-        if odd := sorted(set(names) ^ set(columns)):
-            raise ValueError(f"Only one of {files[0]} and {file} has {odd}. Give both the same body parts.")
+        names |= dict.fromkeys(columns)
         name_columns = next(i for i, cell in enumerate(headers["coords"]) if i > 0 and cell)
         images = ["/".join(cells[:name_columns]) for _, cells in rows]
         # A file that lies among its frames may still name them from the project's folder.
         finder = ImageFinder(file, [root, file.parent, file.parent.parent.parent], images)
-        earlier = len(subjects)
+        earlier = len(cases)
         _refuse_thousands(file, rows)
         for (line, cells), image in zip(rows, images, strict=True):
             place = f"{file}, line {line}"
@@ -42,16 +39,19 @@ def read_deeplabcut(files: list[Path], root: Path) -> Labels[list[Subject]]:
             if not any(cells[:name_columns]):
                 raise ValueError(f"{place} names no image. Add the image's path, or remove the line.")
             path = finder.find(image)
-            if path.resolve() in subjects:
+            if (name := name_from(root, path)) in cases:
                 raise ValueError(f"{place} labels {path} a second time. Keep one of the two lines.")
             height, width = image_size(path)
-            points = [_point([cells[i] for i in columns[name]], width, height, f"{place}, {name}") for name in names]
-            subjects[path.resolve()] = Subject(path, Window.around(0, 0, width, height), tuple(points))
-        refuse_fractions(file, list(subjects.values())[earlier:])
-    return Labels(names, {each.path: [each] for each in sorted(subjects.values(), key=lambda each: each.path)})
+            points = {
+                part: _point([cells[i] for i in pair], width, height, f"{place}, {part}")
+                for part, pair in columns.items()
+            }
+            cases[name] = Case(name, (path,), [Subject.whole(height, width, points)], group=name)
+        refuse_fractions(file, (case.labels[0] for case in list(cases.values())[earlier:]))
+    return Listing(list(cases.values()), list(names))
 
 
-def _read_table(file: Path) -> tuple[dict[str, list[str]], list[_Row]]:
+def _read_table(file: Path) -> tuple[dict[str, list[str]], list[Line]]:
     """The header rows by name, and the rows below them."""
     text = re.sub(r"\r\n?", "\n", read_text(file))
     coords = re.search(r"""^[ \t"',;]*coords[ "']*([,;\t|])""", text, re.IGNORECASE | re.MULTILINE)
@@ -62,7 +62,7 @@ def _read_table(file: Path) -> tuple[dict[str, list[str]], list[_Row]]:
         )
     reader = csv.reader(io.StringIO(text), delimiter=coords[1], skipinitialspace=True)
     headers: dict[str, list[str]] = {}
-    rows: list[_Row] = []
+    rows: list[Line] = []
     margin = 0  # empty columns to the left of the table
     for raw in reader:
         cells = [cell.strip() for cell in raw]
@@ -88,7 +88,7 @@ def _columns(file: Path, headers: dict[str, list[str]]) -> dict[str, tuple[int, 
         if axis in ("x", "y"):
             # Merged cells in a spreadsheet leave a name over its first column only.
             parts = [level.get(column) or part for level, part in zip(levels, parts, strict=True)]
-            axes.setdefault("/".join(parts), []).append((axis, column))
+            axes.setdefault(plain_name("/".join(parts)), []).append((axis, column))
     if not axes:
         raise ValueError(f"{file} has no x and y in its 'coords' row. Add both for each body part.")
     for name, found in axes.items():
@@ -100,7 +100,7 @@ def _columns(file: Path, headers: dict[str, list[str]]) -> dict[str, tuple[int, 
     return {name: (dict(found)["x"], dict(found)["y"]) for name, found in axes.items()}
 
 
-def _refuse_thousands(file: Path, rows: list[_Row]) -> None:
+def _refuse_thousands(file: Path, rows: list[Line]) -> None:
     """1,234 is a little over 1 only if another number in the file shows that its mark is decimal."""
     for mark in ".,":
         marked = [(line, cell) for line, row in rows for cell in row if re.fullmatch(rf"\d+[{mark}]\d+", cell)]

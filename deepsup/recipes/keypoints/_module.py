@@ -6,17 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torchmetrics import Metric
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.recipes._files import IMAGE_SUFFIXES
-from deepsup.recipes._metrics import beside
-from deepsup.recipes._pictures import read_image
+from deepsup import DeepSupervisionLoss
+from deepsup.recipes._module import RecipeModule
 from deepsup.recipes.keypoints._heatmaps import find_peaks
 from deepsup.recipes.keypoints._metric import KeypointError
 from deepsup.recipes.keypoints._window import Window
 
 
-class KeypointModule(DeepSupervisionModule):
+class KeypointModule(RecipeModule):
     """Trains a heatmap network on ``KeypointData``, and scores it in the original images' pixels.
 
     Args:
@@ -25,8 +24,6 @@ class KeypointModule(DeepSupervisionModule):
         pck_threshold: PCK's radius, as a share of the window's side.
         options: As for ``DeepSupervisionModule``.
     """
-
-    input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES
 
     def __init__(
         self,
@@ -44,9 +41,8 @@ class KeypointModule(DeepSupervisionModule):
         self.size = size
         self.pck_threshold = pck_threshold
 
-    def configure_metrics(self, stage: str) -> Any:
-        given, own = super().configure_metrics(stage), KeypointError(self.pck_threshold)
-        return beside(given, {"KeypointError": own}, self, KeypointModule) if given else own
+    def _own_metrics(self, stage: str) -> dict[str, Metric]:
+        return {"KeypointError": KeypointError(self.pck_threshold)}
 
     def metric_inputs(self, head: Tensor, target: Any, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         side = batch["side"][:, None, None]
@@ -54,10 +50,9 @@ class KeypointModule(DeepSupervisionModule):
 
     def predict_file(self, source: Path, destination: Path) -> Path:
         """Write a CSV file with each keypoint's name, x and y in the image's pixels, and peak height."""
-        image = read_image(source)
+        image = self._read_image(source)
         window = Window.around(0, 0, image.shape[2], image.shape[1])
-        heatmaps = self.predict_step({"image": window.cut(image, self.size)[None].to(self.device)})
-        fractions, scores = find_peaks(heatmaps[0].cpu())
+        fractions, scores = find_peaks(self._predict_image(window.cut(image, self.size)).cpu())
         points = window.to_image(fractions).tolist()
         path = destination.with_name(destination.name + ".csv")
         with path.open("w", encoding="utf-8", newline="") as file:

@@ -1,9 +1,9 @@
 """What every reader of keypoints gives, and what it checks."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from deepsup.recipes.keypoints._window import Window
 
@@ -11,17 +11,22 @@ Point = tuple[float, float]
 _OVERHANG = 0.1  # people do click a little outside the frame
 
 
-@dataclass(frozen=True)
-class Subject:
-    """One labelled animal, person or thing: its points in the image's pixels, NaN where unlabelled."""
+class Subject(NamedTuple):
+    """One labelled animal, person or thing.
 
-    path: Path
+    Attributes:
+        size: The height and width at which its image was labelled.
+        points: Those that are labelled, by name, in the image's pixels.
+    """
+
+    size: tuple[int, int]
     window: Window
-    points: tuple[Point, ...]  # a tensor would cost a file descriptor for each subject in spawned workers
+    points: dict[str, Point]  # a tensor would cost a file descriptor for each subject in spawned workers
 
-    @property
-    def labelled(self) -> list[Point]:
-        return [point for point in self.points if not math.isnan(point[0])]
+    @classmethod
+    def whole(cls, height: int, width: int, points: Mapping[str, Point]) -> "Subject":
+        labelled = {name: points[name] for name in sorted(points) if not math.isnan(points[name][0])}
+        return cls((height, width), Window.around(0, 0, width, height), labelled)
 
 
 def checked_point(x: float, y: float, width: int, height: int, place: str) -> Point:
@@ -37,7 +42,7 @@ def checked_point(x: float, y: float, width: int, height: int, place: str) -> Po
 
 
 def refuse_fractions(file: Path, subjects: Iterable[Subject]) -> None:
-    largest = [max(point) for subject in subjects for point in subject.labelled]
+    largest = [max(point) for subject in subjects for point in subject.points.values()]
     if largest and max(largest) <= 1 + _OVERHANG:
         raise ValueError(
             f"{file} has no coordinate above {max(largest):g}: they look like fractions of the image. "

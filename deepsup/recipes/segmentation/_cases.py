@@ -1,6 +1,6 @@
 """Whole cases, as training and validation get them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from deepsup import rescale
 from deepsup._extras import require
-from deepsup.recipes._files import is_volume
-from deepsup.recipes._pairing import Pair
-from deepsup.recipes._splits import read_each
-from deepsup.recipes._volumes import ras_affine
+from deepsup.recipes._data._case import Case
+from deepsup.recipes._data.files._folders import is_volume
+from deepsup.recipes._data.files._volumes import ras_affine
 from deepsup.recipes.segmentation._numbering import Numbering
 from deepsup.recipes.segmentation._reading import Reading
 from deepsup.recipes.segmentation._synthetic import SyntheticCases
@@ -21,8 +21,12 @@ from deepsup.recipes.segmentation._transforms import Transforms
 
 
 class CaseFiles(NamedTuple):
-    cases: Sequence[Pair]
+    """``check`` refuses a case whose files don't fit, unless all have been checked."""
+
+    cases: Sequence[Case]
     numbering: Numbering
+    check: Callable[[Case], None] | None
+    as_format_1: bool
 
 
 class _Case(NamedTuple):
@@ -33,7 +37,7 @@ class _Case(NamedTuple):
 
 
 class Cases(Dataset[tuple[Tensor, Tensor]]):
-    """An image ``(C, *S)`` and its labels. Outside training, the labels keep their own size.
+    """An image ``(C, *S)`` and its labels. Outside training, the labels keep their own grid.
 
     Args:
         augment: For training, and ``None`` for the other splits.
@@ -53,10 +57,6 @@ class Cases(Dataset[tuple[Tensor, Tensor]]):
         """Read all cases at once. On one thread, as the user's transforms may have a state."""
         self._kept = [self._prepared(index) for index in range(len(self))]
 
-    def verify(self) -> None:
-        """Read every file, so that a broken one is named now."""
-        read_each(lambda index: self._read(index) is None, range(len(self)))
-
     def __len__(self) -> int:
         return len(self.source.cases if isinstance(self.source, CaseFiles) else self.source)
 
@@ -72,17 +72,21 @@ class Cases(Dataset[tuple[Tensor, Tensor]]):
     def file_of(self, index: int) -> Path | None:
         return self.source.cases[index].images[0] if isinstance(self.source, CaseFiles) else None
 
-    def _read(self, index: int) -> tuple[Tensor, Tensor, np.ndarray | None]:
-        if not isinstance(self.source, CaseFiles):
-            return *self.source[index], None
-        _, images, labels = self.source.cases[index]
-        affine = ras_affine(labels) if is_volume(labels) else None
-        return self.reading.read(images), self.source.numbering.read(labels), affine
-
     def _prepared(self, index: int) -> _Case:
-        image, labels, affine = self._read(index)
+        own_affine = affine = None
+        if isinstance(self.source, CaseFiles):
+            case = self.source.cases[index]
+            if self.source.check is not None:
+                self.source.check(case)
+            image = self.reading.read(case.images, as_format_1=self.source.as_format_1)
+            image, affine = self.reading.resampled(image, case.images[0])
+            labels = self.source.numbering.read(case.labels)
+            own_affine = ras_affine(case.images[0]) if is_volume(case.labels) else None
+        else:
+            image, labels = self.source[index]
         if self.augment is None:
-            return _Case(self.transform.of_image(image, affine).numpy(), labels.numpy(), affine)
+            return _Case(self.transform.of_image(image, affine).numpy(), labels.numpy(), own_affine)
+        labels = rescale(labels, image.shape[1:], "nearest")
         image, moved = self.transform.of_both(image, labels, affine)
         if affine is not None:
             affine = affine * [*np.divide(labels.shape, moved.shape), 1]

@@ -1,51 +1,70 @@
-"""The names that a data set gives its classes: in nnU-Net's or the Decathlon's dataset.json, or CVAT's labelmap.txt."""
+"""What a data set says of its classes: in ``dataset.json``, in CVAT's ``labelmap.txt``, or by being Cityscapes."""
 
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from deepsup.recipes._files import composed, read_json, read_text, warn
-from deepsup.recipes._masks import packed
+from deepsup.recipes._data.files._folders import plain_name, warn
+from deepsup.recipes._data.files._masks import packed
+from deepsup.recipes._data.files._text import read_json, read_text
 
+# The benchmark's classes, by their values in *_labelIds.png (Cordts et al. 2016).
+_CITYSCAPES = {
+    **{7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole", 19: "traffic light"},
+    **{20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky", 24: "person", 25: "rider", 26: "car"},
+    **{27: "truck", 28: "bus", 31: "train", 32: "motorcycle", 33: "bicycle"},
+}
 # CVAT's lines are "name:red,green,blue:parts:actions".
 _LINE = re.compile(r"(.+?)\s*:\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*(:.*)?")
 
 
-class Legend(NamedTuple):
-    """Names by label value, and by colour as ``0xRRGGBB``, each in the order of the classes."""
+@dataclass(frozen=True)
+class Legend:
+    """Names by label value, and by colour as ``0xRRGGBB``, each in the order of the classes.
 
-    source: str
-    by_value: dict[int, str]
-    by_colour: dict[int, str]
+    Args:
+        ignore_index: The label of pixels that nobody labelled.
+        is_complete: These are the classes, and all other values are void.
+    """
+
+    source: str = ""
+    by_value: dict[int, str] = field(default_factory=dict)
+    by_colour: dict[int, str] = field(default_factory=dict)
+    ignore_index: int | None = None
+    is_complete: bool = False
 
 
-def read_legend(folder: Path) -> Legend | None:
-    """A file that can't be understood costs only the names, so it gets a warning."""
-    for file, read in ((folder / "dataset.json", _from_dataset), (folder / "labelmap.txt", _from_labelmap)):
-        if file.is_file():
-            try:
-                return read(file)
-            except ValueError as error:
-                warn(f"{error} Its class names are not used; data.class_names can state them.")
-    return None
+def read_legend(folder: Path, labels: Path) -> Legend:
+    """Of the data set in ``folder``, of which ``labels`` is a label file. It is empty where there is none."""
+    if labels.name.endswith("_gtFine_labelIds.png"):
+        return Legend("Cityscapes", _CITYSCAPES, ignore_index=255, is_complete=True)
+    if labels.name.endswith("_gtFine_labelTrainIds.png"):
+        return Legend("Cityscapes", dict(enumerate(_CITYSCAPES.values())), ignore_index=255)
+    if (file := folder / "dataset.json").is_file():
+        return _from_dataset(file)
+    try:
+        return _from_labelmap(file) if (file := folder / "labelmap.txt").is_file() else Legend()
+    except ValueError as error:  # other tools write files of that name, and it has only names
+        warn(f"{error} Its class names are not used; data.class_names can state them.")
+        return Legend()
 
 
 def _from_dataset(file: Path) -> Legend:
     content = read_json(file)
     labels = content.get("labels") if isinstance(content, dict) else None
-    if not isinstance(labels, dict) or not labels:
-        raise ValueError(f'{file} has no "labels" that pair names with numbers.')
+    if not isinstance(labels, dict):
+        return Legend()
     # The Decathlon writes "1": "liver", and nnU-Net "liver": 1, or "organs": [1, 2] for a region of several classes.
     if all(key.strip().isdecimal() and isinstance(name, str) for key, name in labels.items()):
         pairs = [(value, name) for value, name in labels.items()]
     else:
         pairs = [(v[0] if isinstance(v, list) and len(v) == 1 else v, name) for name, v in labels.items()]
-    if odd := [name for value, name in pairs if not re.fullmatch(r"\s*\d+(\.0*)?\s*", str(value))]:
-        raise ValueError(f"{file} gives {odd[0]!r} no single number, and regions of several labels are not supported.")
-    names = {int(float(value)): composed(name.strip()) for value, name in pairs}
+    pairs = [(value, name) for value, name in pairs if re.fullmatch(r"\s*\d+(\.0*)?\s*", str(value))]
+    names = {int(float(value)): plain_name(name) for value, name in pairs}
     if len(names) < len(pairs):
-        raise ValueError(f"{file} gives two names the same number.")
-    return Legend(str(file), dict(sorted(names.items())), {})
+        raise ValueError(f"{file} gives two names the same number. Give each its own.")
+    void = next((value for value, name in names.items() if name.lower() == "ignore"), None)
+    return Legend(str(file), dict(sorted(names.items())), ignore_index=void)
 
 
 def _from_labelmap(file: Path) -> Legend:
@@ -58,7 +77,7 @@ def _from_labelmap(file: Path) -> Legend:
             raise ValueError(f"{file}, line {number} is not of the form name:red,green,blue.")
         if packed(colour) in names:
             raise ValueError(f"{file}, line {number} repeats the colour of {names[packed(colour)]!r}.")
-        names[packed(colour)] = composed(found[1])
+        names[packed(colour)] = plain_name(found[1])
     if not names:
         raise ValueError(f"{file} names no class.")
     background = next((colour for colour, name in names.items() if name.lower() == "background"), 0)

@@ -14,10 +14,10 @@ from deepsup._batch_labels import labels_among
 from deepsup._extras import require
 from deepsup._lightning_private import trainer_of
 from deepsup.losses import BalancedBCE, DiceBCE
-from deepsup.recipes._files import IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_volume
-from deepsup.recipes._metrics import beside
-from deepsup.recipes._pairing import channel_files
-from deepsup.recipes._volumes import check_same_grid, ras_affine
+from deepsup.recipes._data._pairing import channel_files
+from deepsup.recipes._data.files._folders import IMAGE_SUFFIXES, VOLUME_SUFFIXES, is_volume
+from deepsup.recipes._data.files._volumes import check_same_grid
+from deepsup.recipes._module import RecipeModule
 from deepsup.recipes.segmentation._class_scores import HD95, ClassScores
 from deepsup.recipes.segmentation._data import SegmentationData
 from deepsup.recipes.segmentation._dice import ForegroundDice
@@ -27,10 +27,8 @@ from deepsup.recipes.segmentation._results import class_logits, top_classes, wri
 from deepsup.recipes.segmentation._transforms import Steps, Transforms
 from deepsup.recipes.segmentation._windows import enlarged, needs_windows, slide
 
-_KEY = "deepsup_segmentation"  # in a checkpoint: what SegmentationData has told of itself
 
-
-class SegmentationModule(DeepSupervisionModule):
+class SegmentationModule(RecipeModule):
     """Trains a network of class logits on ``SegmentationData``, and logs ``dice``, ``miou`` and each class's scores.
 
     It learns from the Trainer's data module what the classes are called and how files are read, and its checkpoints
@@ -76,18 +74,20 @@ class SegmentationModule(DeepSupervisionModule):
         super().__init__(criterion, model, **options)
         self._ignore_index = ignore_index
         self.spatial_dims, self.window, self.hd95 = spatial_dims, window, bool(hd95)
-        self.input_suffixes: tuple[str, ...] = IMAGE_SUFFIXES if spatial_dims == 2 else VOLUME_SUFFIXES
+        self.input_suffixes = IMAGE_SUFFIXES if spatial_dims == 2 else VOLUME_SUFFIXES
         if size_divisor is not None and (size_divisor < 1 or any(side % size_divisor for side in window or ())):
             raise ValueError(f"module.size_divisor must be 1 or more and divide module.window, but is {size_divisor}.")
         self._padding = Padding(size_divisor)
         self._case_transform = Transforms(transform, "data.transform")
-        self._trained_on: dict[str, Any] = {}
 
     def configure_metrics(self, stage: str) -> Any:
-        given, from_logits = super().configure_metrics(stage), _takes_logits(self.criterion)
-        settings = (self._about_data().get("names", ()), self._ignore_index, from_logits)
+        """``metrics=None`` turns the recipe's own off too."""
+        return super().configure_metrics(stage) if DeepSupervisionModule.configure_metrics(self, stage) else None
+
+    def _own_metrics(self, stage: str) -> dict[str, Metric]:
+        settings = (self._about_data().get("names", ()), self._ignore_index, _takes_logits(self.criterion))
         own: dict[str, Metric] = {"dice": ForegroundDice(*settings[1:]), "miou": ClassScores(*settings)}
-        return given and beside(given, own | ({"hd95": HD95(*settings)} if self.hd95 else {}), self, SegmentationModule)
+        return own | ({"hd95": HD95(*settings)} if self.hd95 else {})
 
     def infer(self, *inputs: Any) -> Any:
         """Every output. On an input larger than ``window``, each map is blended from windows at its own size."""
@@ -113,7 +113,8 @@ class SegmentationModule(DeepSupervisionModule):
         images, labels = self.split_batch(batch)
         labels = labels_among(labels)
         size = labels.shape[2 - head.ndim :]
-        is_resized = isinstance(images, Tensor) and bool(self._case_transform)
+        about = self._about_data()
+        is_resized = isinstance(images, Tensor) and (self._case_transform or about.get("reading", {}).get("spacing"))
         return _at_size(head.float(), images.shape[2:] if is_resized else size, size, self.window), labels
 
     @torch.no_grad()
@@ -135,21 +136,11 @@ class SegmentationModule(DeepSupervisionModule):
         del head, logits
         return write_labels(labels, self._about_data().get("label_values", []), source, destination)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if about := self._about_data():
-            checkpoint[_KEY] = about
-        super().on_save_checkpoint(checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._trained_on = checkpoint.get(_KEY, {})
-
     def _about_data(self) -> dict[str, Any]:
-        """What the Trainer's data module tells, or else the checkpoint."""
-        data = getattr(trainer_of(self), "datamodule", None)
+        about, data = super()._about_data(), getattr(trainer_of(self), "datamodule", None)
         if not isinstance(data, SegmentationData):
-            return self._trained_on
-        about, self._case_transform = data._described()  # noqa: SLF001
+            return about
+        self._case_transform = data._transform  # noqa: SLF001
         before, now = self._trained_on.get("label_values", []), about["label_values"]
         if before[: len(now)] != now[: len(before)]:
             raise ValueError(
@@ -167,13 +158,13 @@ class SegmentationModule(DeepSupervisionModule):
         files = channel_files(source, len(reading.channels), reading.is_numbered)
         for file in files[1:] if is_volume(source) else ():
             check_same_grid(source, file)
-        image = reading.read(files)
+        image = reading.read(files, as_format_1=about.get("is_format_1", False))
         if len(image) != (channels := sum(reading.channels) or getattr(self.model, "in_channels", len(image))):
             raise ValueError(
                 f"{source} has {len(image)} channels, but the network takes {channels}. "
                 "Give it the channels that it was trained on."
             )
-        size, affine = image.shape[1:], ras_affine(source) if is_volume(source) else None
+        size, (image, affine) = image.shape[1:], reading.resampled(image, source)
         return reading.normalised(self._case_transform.of_image(image, affine)), size
 
     def _numbers_its_channels(self) -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepsup import SupervisionError
-from deepsup.recipes._files import tell
+from deepsup.recipes._data.files._folders import tell
 from deepsup.recipes.segmentation._outputs import Undefined, map_items
 
 _DIVISORS = (8, 16, 32, 64, 128)

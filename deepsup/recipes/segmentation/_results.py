@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from deepsup import SupervisionError
-from deepsup.recipes._files import is_volume
-from deepsup.recipes._masks import write_mask
-from deepsup.recipes._volumes import write_volume
+from deepsup.recipes._data.files._folders import is_volume
+from deepsup.recipes._data.files._masks import write_mask
+from deepsup.recipes._data.files._volumes import write_volume
 from deepsup.recipes.segmentation._dice import holds_probabilities
 
 Enlarge = Callable[[Tensor], Tensor]  # a map, to the case's size

@@ -52,3 +52,10 @@ def test_a_find_in_an_empty_image_is_false_and_no_finds_score_zero():
     surer = {**one, "scores": torch.tensor([0.9])}
     assert scores_of(BoxMAP(), [one, surer], [one, none])["map"] == pytest.approx(0.5)
     assert scores_of(BoxMAP(), [none, none], [one, none])["map"] == 0
+
+
+def test_more_objects_than_cocos_cap_can_all_be_found():
+    corners = 10.0 * torch.cartesian_prod(torch.arange(12), torch.arange(12))
+    true = {"boxes": torch.cat([corners, corners + 8], 1), "labels": torch.zeros(144, dtype=torch.int64)}
+    scores = BoxMAP()([true | {"scores": torch.linspace(0.5, 1, 144)}], [true])
+    assert scores == {"map": 1, "map_50": 1, "map_75": 1}

@@ -32,7 +32,7 @@ def scores_of(root, weights, devices):
     module.load_state_dict(weights)
     data.batch_size = 2
     trainer = quiet_trainer(devices=devices, strategy="ddp" if devices > 1 else "auto")
-    return trainer.test(module, data, verbose=False)[0]
+    return trainer.validate(module, data, verbose=False)[0]
 
 
 @pytest.fixture(scope="module")

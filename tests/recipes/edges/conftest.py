@@ -30,6 +30,8 @@ def archive(tmp_path):
         for name, size in (("1", (24, 36)), ("2", (36, 24))):
             people = np.zeros((5, *size), bool)
             people[:, :, 10] = people[:2, :, 14] = people[0, :, 18] = True
-            Image.fromarray(people[-1] * np.uint8(255)).convert("RGB").save(images / f"{name}.jpg", quality=100)
+            Image.fromarray(people[-1] * np.uint8(255)).convert("RGB").save(
+                images / f"{name}.jpg", quality=100, comment=split
+            )
             save_boundaries(labels / f"{name}.mat", people)
     return root

@@ -88,12 +88,10 @@ def test_a_bad_file_is_named_before_training(archive, path, spoil, message):
         EdgeData(archive).setup("fit")
 
 
-def test_a_folder_without_test_images_is_tested_on_val(archive):
-    assert not EdgeData(archive).tests_on_val
+def test_a_folder_without_test_images_has_no_test(archive):
+    assert len(EdgeData(archive).test_dataloader()) == 2
     shutil.rmtree(archive / DATA / "images/test")
-    data = EdgeData(archive)
-    assert data.tests_on_val
-    torch.testing.assert_close(list(data.test_dataloader()), validation(archive))
+    assert EdgeData(archive).test_dataloader() == []
 
 
 def test_download_happens_on_request_and_once(archive, tmp_path):

@@ -74,7 +74,7 @@ def test_unusable_coco_keypoints(tmp_path, section, change, crop, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"labels": "a.csv"}, "root is not"),
+        ({"labels": "a.csv"}, "Set data.root"),
         ({"size": 30}, "multiple of 4"),
         ({"sigma": 0}, "sigma above 0"),
         ({"crop_to_box": 0.2}, "true or false, not 0.2"),

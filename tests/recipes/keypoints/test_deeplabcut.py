@@ -27,7 +27,9 @@ def read(tmp_path):
     def read(text, name="CollectedData.csv", encoding="utf-8"):
         (tmp_path / name).write_bytes(text.encode(encoding))
         labels = read_project(tmp_path, None, crop_to_box=False)
-        return labels.names, torch.tensor([subject.points for (subject,) in labels.items.values()])
+        subjects = [case.labels[0] for case in sorted(labels.cases)]
+        points = [[each.points.get(name, (math.nan,) * 2) for name in labels.names] for each in subjects]
+        return labels.names, torch.tensor(points)
 
     return read
 
@@ -83,8 +85,9 @@ def test_the_files_of_all_videos_are_joined_by_body_part(read):
     names, points = read(second, "labeled-data/v 2/CollectedData_lab.csv")
     assert names == ["nez", "côté"]
     torch.testing.assert_close(points, torch.cat([POINTS, POINTS.flip(1)]), equal_nan=True)
-    with pytest.raises(ValueError, match=r"Only one of .*v 1.* and .*v 2.* has \['nez', 'nose'\]"):
-        read(second.replace("nez", "nose"), "labeled-data/v 2/CollectedData_lab.csv")
+    names, points = read(second.replace("nez", "tail"), "labeled-data/v 2/CollectedData_lab.csv")
+    assert (names, points[0, 2].isnan().all(), points[2, 0].isnan().all()) == (["nez", "côté", "tail"], True, True)
+    assert points[2, 1:].tolist() == POINTS[0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +127,7 @@ def test_the_video_for_validation_is_not_trained_on(read, tmp_path, video):
         read(CLEAN.replace("v 1", each), f"labeled-data/{each}/CollectedData.csv")
     data = KeypointData(tmp_path, val_labels=f"labeled-data/{video}/CollectedData.csv")
     train, val = (
-        [subject.path.parent.name for subject in loader.dataset.subjects]
+        [path.parent.name for path, _ in loader.dataset.subjects]
         for loader in (data.train_dataloader(), data.val_dataloader())
     )
-    assert (len(train), video in train, val, data.tests_on_val) == (2, False, [video] * 2, True)
+    assert (len(train), video in train, val, data.test_dataloader()) == (2, False, [video] * 2, [])

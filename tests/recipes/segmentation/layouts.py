@@ -78,9 +78,9 @@ def cityscapes(root):
         save(root / f"gtFine/{name}_gtFine_color.png", COLOURS[labels])
         save(root / f"gtFine/{name}_gtFine_instanceIds.png", labels * np.uint16(1000))
         write(root / f"gtFine/{name}_gtFine_polygons.json", "{}")
-        ids = save(root / f"gtFine/{name}_gtFine_labelIds.png", np.array([0, 7, 26], np.uint8)[labels])
+        ids = save(root / f"gtFine/{name}_gtFine_labelIds.png", np.array([7, 8, 11], np.uint8)[labels])
         results[f"{name}_leftImg8bit.png"] = ids
-    return Made({"train": 3, "val": 1}, ["0", "7", "26"], "leftImg8bit", results)
+    return Made({"train": 3, "val": 1}, ["road", "sidewalk", "building"], "leftImg8bit", results)
 
 
 def voc(root):
@@ -123,10 +123,10 @@ def cvat(root):
 
 def side_by_side(root):
     results = {}
-    for seed, name in enumerate(["p1/p1_1", "p1/p1_10", "p1/p1_2", "p2/p2_1", "p2/p2_2"]):
+    for seed, name in enumerate(["p1/p1_1", "p1/p1_10", "p2/p2_1", "p3/p3_1", "p4/p4_1", "p5/p5_1"]):
         save(root / f"{name}.tif", classes(seed) * 100)
         results[f"{name}.png"] = save(root / f"{name}_mask.png", np.array([0, 128, 255], np.uint8)[classes(seed)])
-    return Made({"train": 4, "val": 1}, ["0", "128", "255"], "**/*.tif", results)
+    return Made({"train": 5, "val": 1}, ["0", "128", "255"], "**/*.tif", results)
 
 
 VOLUMES = (nnunet, decathlon)

@@ -42,7 +42,7 @@ def test_pictures_give_patches_and_the_fifth_whole(pictures):
 def test_volumes_tell_their_channels_and_classes(volumes):
     data = SegmentationData(volumes, patch_size=(8, 8, 8))
     assert (data.synthetic, data.in_channels, data.num_classes) == (False, 1, 3)
-    assert [labels.shape[1] for _, labels in data.test_dataloader()] == [8, 7, 9]
+    assert [labels.shape[1] for _, labels in data.val_dataloader()] == [8, 7, 9]
 
 
 def test_a_folder_as_people_have_it_gives_the_same_batches(pictures):
@@ -59,8 +59,7 @@ def test_a_folder_as_people_have_it_gives_the_same_batches(pictures):
     exif[0x0112] = 6
     Image.open(images / "4.png").rotate(90, expand=True).convert("RGBA").save(images / "4.png", exif=exif)
     images.rename(pictures / "Images")
-    with pytest.warns(UserWarning, match="EXIF"):
-        torch.testing.assert_close(everything(pictures), clean)
+    torch.testing.assert_close(everything(pictures), clean)
 
 
 def test_the_cache_gives_the_same_batches_without_the_files(pictures):
@@ -97,7 +96,7 @@ def test_a_stray_label_names_its_file_and_the_setting(pictures, num_classes):
         (lambda root: (root / "images/3.png").write_text("?"), r"3\.png can't be read"),
         (lambda root: save(root / "images/3.jpg", np.zeros((13, 16))), r"3\.jpg and .*3\.png are both"),
         (lambda root: [path.unlink() for path in root.glob("images/*")], "images has no file"),
-        (lambda root: [path.unlink() for path in root.glob("*/[01].png")], "has 4 cases"),
+        (lambda root: [path.unlink() for path in root.glob("*/[01].png")], "only 4 to split"),
         (lambda root: shutil.rmtree(root / "labels"), "no folder .*labels"),
         (lambda root: shutil.rmtree(root / "images"), "but no folder of images"),
         (shutil.rmtree, "no folder .*données"),
@@ -109,10 +108,10 @@ def test_faults_in_a_folder_show_before_training(pictures, spoil, message):
         SegmentationData(pictures, patch_size=(8, 8), num_classes=3).setup("fit")
 
 
-def test_labels_without_an_image_draw_a_warning(pictures):
+def test_labels_without_an_image_are_named(pictures, caplog):
     (pictures / "images/3.png").unlink()
-    with pytest.warns(UserWarning, match=r"unused: 1, first .*3\.png"):
-        everything(pictures)
+    everything(pictures)
+    assert "labels/3.png): they have no image" in caplog.text
 
 
 def test_volumes_must_agree_on_channels(volumes):
@@ -155,16 +154,6 @@ def test_labels_on_the_same_grid_may_keep_another_order_of_axes(volumes):
     )
 
 
-def test_images_turned_without_their_masks_draw_one_warning(pictures):
-    exif = Image.Exif()
-    exif[0x0112] = 3
-    for name in ("images/1.png", "images/2.png", "images/3.png", "labels/3.png"):
-        Image.open(pictures / name).save(pictures / name, exif=exif)
-    with pytest.warns(UserWarning, match=r"masks have none: 2, first .*1\.png") as caught:
-        everything(pictures)
-    assert len(caught) == 1
-
-
 @pytest.fixture
 def held_out(pictures, tmp_path):
     """Two of the pictures, moved to a folder of their own under names that the training folder has too."""
@@ -178,27 +167,23 @@ def held_out(pictures, tmp_path):
 def test_a_second_folder_is_scored_whole_and_the_first_trained_on_whole(pictures, held_out):
     save(held_out / "labels/0.png", np.full((14, 15), 3))
     data = SegmentationData(pictures, val_root=held_out, patch_size=(8, 8))
-    assert (len(data.train_dataloader().dataset), data.num_classes, data.tests_on_val) == (4, 4, True)
+    assert (len(data.train_dataloader().dataset), data.num_classes, data.test_dataloader()) == (4, 4, [])
     alone = SegmentationData(val_root=held_out, patch_size=(8, 8))
-    for loader in (data.val_dataloader(), data.test_dataloader(), alone.test_dataloader()):
+    for loader in (data.val_dataloader(), alone.val_dataloader()):
         assert [labels.shape[1:] for _, labels in loader] == [(14, 15), (15, 14)]
     with pytest.raises(ValueError, match=r"set data\.root too"):
         alone.setup("fit")
 
 
-def test_a_second_folder_that_overlaps_or_is_missing_is_refused(pictures, held_out):
+def test_a_second_folder_that_overlaps_keeps_its_cases(pictures, held_out, caplog):
     for folder in ("images", "labels"):
         shutil.copy(pictures / folder / "2.png", held_out / folder / "copy.png")
-    with pytest.raises(ValueError, match=r"copy\.png is the same image as .*2\.png"):
-        everything(pictures, val_root=held_out)
-    with pytest.raises(ValueError, match="overlaps"):
+    assert len(SegmentationData(pictures, val_root=held_out, patch_size=(8, 8)).train_dataloader().dataset) == 3
+    assert "out of train (images/2.png): the val split has their image" in caplog.text
+    with pytest.raises(ValueError, match="No case is left for the train split"):
         everything(pictures, val_root=pictures)
     with pytest.raises(FileNotFoundError, match=r"Check data\.val_root"):
         everything(pictures, val_root=held_out / "missing")
-
-
-def test_only_synthetic_cases_have_a_test_split(pictures):
-    assert [SegmentationData(root, patch_size=(8, 8)).tests_on_val for root in (None, pictures)] == [False, True]
 
 
 def test_the_cache_reaches_a_spawned_worker_without_tensors(pictures):

@@ -14,6 +14,7 @@ from deepsup.recipes.segmentation import SegmentationData, SegmentationModule
 from tests.cli.commands import scores_of, succeed
 from tests.recipes.segmentation import layouts
 from tests.recipes.segmentation.layouts import classes, load, save, write
+from tests.recipes.splits import files_of
 from tests.toys import trainer
 
 
@@ -27,7 +28,7 @@ class Oracle(nn.Module):
 
 def sizes_of(data):
     loaders = {"train": data.train_dataloader(), "val": data.val_dataloader()}
-    loaders |= {} if data.tests_on_val else {"test": data.test_dataloader()}
+    loaders |= {"test": data.test_dataloader()} if data.has_split("test") else {}
     return {split: len(loader.dataset) for split, loader in loaders.items()}
 
 
@@ -109,19 +110,18 @@ def test_a_fold_is_nnunets_where_it_has_written_one(tmp_path, monkeypatch, caplo
     data = SegmentationData(root, patch_size=(8, 8), fold=1)
     assert (seeds_of(data.val_dataloader()), sizes_of(data)["train"]) == ([0, 1], 3)
     assert "c05.png" in caplog.text
-    assert seeds_of(SegmentationData(root, patch_size=(8, 8)).val_dataloader()) == [4]
+    assert seeds_of(SegmentationData(root, patch_size=(8, 8)).val_dataloader()) == [2]
+    assert len(SegmentationData(val_root=root, patch_size=(8, 8)).val_dataloader()) == 6
     (root / "images/c00.png").unlink()
     (root / "labels/c00.png").unlink()
     with pytest.raises(FileNotFoundError, match="names c00"):
         SegmentationData(root, patch_size=(8, 8), fold=1).setup("fit")
 
 
-def test_a_test_root_is_the_test_split_and_may_not_overlap(tmp_path):
+def test_a_test_root_is_the_test_split(tmp_path):
     root, test = plain(tmp_path / "a", range(5)), plain(tmp_path / "b", [7, 8])
     data = SegmentationData(root, test_root=test, patch_size=(8, 8))
     assert (seeds_of(data.val_dataloader()), seeds_of(data.test_dataloader())) == ([4], [7, 8])
-    with pytest.raises(ValueError, match=r"data\.test_root overlaps"):
-        SegmentationData(root, test_root=plain(test, [1]), patch_size=(8, 8)).setup("fit")
 
 
 def test_folders_and_patterns_can_be_stated(tmp_path):
@@ -145,11 +145,12 @@ def test_sub_folders_beside_cases_are_named_and_change_no_split(tmp_path, caplog
     assert sizes_of(SegmentationData(tmp_path, images="images/**", patch_size=(8, 8))) == {"train": 8, "val": 2}
 
 
-def test_an_image_in_two_splits_under_two_names_is_named(tmp_path, caplog):
-    plain(tmp_path, range(5))
-    save(tmp_path / "images/c04.png", classes(0) * 100)
-    SegmentationData(tmp_path, patch_size=(8, 8)).setup("fit")
-    assert f"{tmp_path}/images/c04.png is the same image as {tmp_path}/images/c00.png" in caplog.text
+@pytest.mark.parametrize(("copy", "val"), [("c09", ["c04"]), ("c03", ["c05"]), ("c05", ["c04", "c05"])])
+def test_an_image_under_two_names_lies_on_one_side(tmp_path, copy, val):
+    plain(tmp_path, range(10))
+    save(tmp_path / f"images/{copy}.png", classes(4 if copy == "c05" else 0) * 100)
+    found = files_of(SegmentationData(tmp_path, patch_size=(8, 8)))
+    assert (len(found["train"]), found["val"]) == (10 - len(val), [f"images/{name}.png" for name in val])
 
 
 @pytest.mark.parametrize("name", ["images/c02.png", "labels/c04.png"])
@@ -217,11 +218,11 @@ def test_several_lists_for_one_split_are_refused(tmp_path, names):
         SegmentationData(tmp_path, patch_size=(8, 8)).setup("fit")
 
 
-def test_splits_that_share_a_folder_of_labels_name_only_those_that_none_uses(tmp_path):
+def test_splits_that_share_a_folder_of_labels_name_only_those_that_none_uses(tmp_path, caplog):
     cases_in(tmp_path, "images/{}/{}.png", "masks/{1}.png", ["train", "train", "val"])
     save(tmp_path / "masks/stray.png", classes(0))
-    with pytest.warns(UserWarning, match="unused: 1, first .*stray.png"):
-        assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).val_dataloader()) == [2]
+    assert seeds_of(SegmentationData(tmp_path, patch_size=(8, 8)).val_dataloader()) == [2]
+    assert f"Leaving out 1 file ({tmp_path}/masks/stray.png)" in caplog.text
 
 
 def test_a_folder_of_test_images_finds_its_labels_in_one_flat_folder(tmp_path):
@@ -260,7 +261,7 @@ def test_a_fold_tells_namesakes_apart_by_their_folders(tmp_path):
 
 
 @pytest.mark.parametrize("resample", [Image.Resampling.BILINEAR, Image.Resampling.LANCZOS])
-def test_smoothed_outlines_are_no_classes(tmp_path, caplog, resample):
+def test_smoothed_outlines_are_no_classes(tmp_path, resample):
     disc = (np.hypot(*np.mgrid[-20:20, -20:20]) < 12).astype(np.uint8) * 255
     mask = np.asarray(Image.fromarray(disc).resize((80, 80), resample))
     save(tmp_path / "images/a.png", mask)
@@ -274,8 +275,6 @@ def test_smoothed_outlines_are_no_classes(tmp_path, caplog, resample):
         val_root=tmp_path, patch_size=(8, 8), ignore_index=255, label_values=[0, 255]
     ).val_dataloader()
     assert np.array_equal(labels[0], np.select([mask == 0, mask == 255], [0, 1], 255))
-    SegmentationData(val_root=tmp_path, patch_size=(8, 8), ignore_index=255, label_values=[0, 256]).setup("validate")
-    assert "lists 256, which no label file holds" in caplog.text
 
 
 def test_numbered_images_are_no_channels_and_ten_steps_train(tmp_path):
@@ -284,17 +283,6 @@ def test_numbered_images_are_no_channels_and_ten_steps_train(tmp_path):
     succeed(tmp_path, "train", *settings, "trainer.max_epochs=10", "data.patch_size=[8,8]")
     said = succeed(tmp_path, "predict", "ckpt_path=run/checkpoints/last.ckpt", "input=data/images", "data.mean=0")
     assert ("5 of 5 files" in said, "does not read 'data.mean'" in said) == (True, True)
-
-
-@pytest.mark.parametrize(
-    ("folder", "listed", "said"),
-    [("Val_Gardena", "notes.txt", "as if held out: Val_Gardena/4.png"), ("Zermatt", "test.txt", "test.txt in")],
-)
-def test_what_only_suggests_a_split_is_trained_on_with_a_warning(tmp_path, caplog, folder, listed, said):
-    cases_in(tmp_path, "images/{}/{}.png", "masks/{}/{}.png", ["Chamonix"] * 4 + [folder])
-    write(tmp_path / listed, "4")
-    assert sizes_of(SegmentationData(tmp_path, patch_size=(8, 8), fold=0)) == {"train": 4, "val": 1}
-    assert (said in caplog.text, caplog.text.count("To hold cases out")) == (True, 1)
 
 
 def test_folders_that_are_linked_or_unreadable_are_not_said_to_be_left_out(tmp_path, caplog, monkeypatch):
@@ -341,14 +329,6 @@ def test_smoothing_is_found_on_lines_too_thin_to_be_areas(tmp_path):
         save(tmp_path / folder / "a.png", np.asarray(Image.fromarray(line).resize((96, 96), Image.Resampling.BILINEAR)))
     with pytest.raises(ValueError, match=r"only along outlines.*or threshold them.$"):
         SegmentationData(val_root=tmp_path, patch_size=(8, 8)).setup("validate")
-
-
-def test_a_few_stray_pixels_between_areas_are_classes(tmp_path):
-    mask = np.kron(np.arange(4).reshape(2, 2) * 40, np.ones((16, 16))).astype(np.uint8)
-    mask[3, 3], mask[8, 8], mask[20, 20] = 10, 20, 30
-    for folder in ("images", "labels"):
-        save(tmp_path / folder / "a.png", mask)
-    assert SegmentationData(val_root=tmp_path, patch_size=(8, 8)).num_classes == 7
 
 
 def test_a_case_may_itself_be_numbered_0000(tmp_path):

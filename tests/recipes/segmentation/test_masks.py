@@ -3,8 +3,10 @@ import pytest
 import torch
 from PIL import Image
 
-from deepsup.recipes._masks import read_mask, write_mask
+from deepsup.recipes._data.files._masks import read_mask, write_mask
 from deepsup.recipes._scenes import draw_scene
+from deepsup.recipes.segmentation._counting import count_classes
+from deepsup.recipes.segmentation._legend import Legend
 from deepsup.recipes.segmentation._numbering import Numbering
 
 LABELS = draw_scene(1, "train", 48).labels.numpy().astype(np.uint8)
@@ -25,9 +27,9 @@ def read_all(folder, pictures, ignore_index=None, num_classes=None):
     for picture, path in zip(pictures, paths, strict=True):
         picture.save(path)
     numbering = (
-        Numbering.stated(num_classes, ignore_index, None)
+        Numbering.stated(num_classes, ignore_index, Legend())
         if num_classes
-        else Numbering.counted(paths, ignore_index, None)
+        else count_classes(paths, ignore_index, Legend())
     )
     return np.stack([numbering.read(path).numpy() for path in paths])
 
@@ -57,7 +59,7 @@ def test_every_way_to_save_class_numbers_reads_alike(tmp_path, name, picture):
 def test_black_and_white_is_background_and_one_class(tmp_path, name, white):
     Image.fromarray((LABELS > 0) * white).save(tmp_path / name)
     assert torch.equal(
-        Numbering.counted([tmp_path / name], None, None).read(tmp_path / name), torch.tensor(LABELS > 0).long()
+        count_classes([tmp_path / name], None, Legend()).read(tmp_path / name), torch.tensor(LABELS > 0).long()
     )
 
 

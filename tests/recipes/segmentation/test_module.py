@@ -84,10 +84,10 @@ def scores_of(root, devices):
     module = module_of(NearestLevel([-0.5, 0.7, 1.6]), spatial_dims=3, metric_heads="*")
     module.unused = nn.Parameter(torch.zeros(()))
     trainer = pl.Trainer(devices=devices, strategy="ddp" if devices > 1 else "auto", **QUIET)
-    return trainer.test(module, SegmentationData(root, patch_size=(8, 8, 8)), verbose=False)[0]
+    return trainer.validate(module, SegmentationData(root, patch_size=(8, 8, 8)), verbose=False)[0]
 
 
 def test_two_ranks_score_three_cases_as_one_process_does(volumes):
     alone = scores_of(volumes, 1)
-    assert 0 < alone["test/dice/1"] < alone["test/dice"] < 1
+    assert 0 < alone["val/dice/1"] < alone["val/dice"] < 1
     assert on_ranks(2, scores_of, volumes, 2) == [pytest.approx(alone, rel=1e-6)] * 2

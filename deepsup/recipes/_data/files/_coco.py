@@ -1,37 +1,30 @@
 """COCO annotation files."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from deepsup.recipes._files import read_json
-from deepsup.recipes._labels import ImageFinder
-from deepsup.recipes._pictures import image_size
+from torch import Tensor
+
+from deepsup.recipes._data.files._finding import ImageFinder
+from deepsup.recipes._data.files._folders import plain_name
+from deepsup.recipes._data.files._pictures import image_size
+from deepsup.recipes._data.files._text import read_json
 
 _Item = TypeVar("_Item")
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 
-@dataclass(frozen=True)
-class Category:
-    name: str
-    keypoints: list[str]
-
-
-@dataclass(frozen=True)
-class Annotation:
-    category: int  # an index into Coco.categories
+class Annotation(NamedTuple):
+    category: str
     box: Box | None
     keypoints: list[tuple[float, float]]  # NaN where unlabelled
     crowd: bool
 
 
-@dataclass(frozen=True)
-class CocoImage:
-    path: Path
+class CocoImage(NamedTuple):
     height: int
     width: int
     annotations: list[Annotation]
@@ -43,14 +36,25 @@ class CocoImage:
         return (left, top, right, bottom) if right > left and bottom > top else None
 
 
-@dataclass(frozen=True)
-class Coco:
-    categories: list[Category]
-    images: list[CocoImage]
+class Coco(NamedTuple):
+    """The keypoints' names of each category, in the order of their ids, and the images by path."""
+
+    categories: dict[str, list[str]]
+    images: dict[Path, CocoImage]
+
+
+def check_size(path: Path, image: Tensor, size: Sequence[int]) -> Tensor:
+    """The image, if it has the height and width at which it was labelled."""
+    if tuple(image.shape[1:]) != tuple(size):
+        raise ValueError(
+            f"{path} was labelled at {size[1]}×{size[0]}, but is {image.shape[2]}×{image.shape[1]} when upright. "
+            "Use the image as it was labelled, or export the labels again."
+        )
+    return image
 
 
 def read_coco(file: Path, root: Path) -> Coco:
-    """The categories in the order of their ids, and the images in the order of their paths.
+    """Categories of one name are one.
 
     The images are in the first of these that holds any: ``root/val2017`` or ``root/images/val2017`` for a
     file called ``instances_val2017.json``, the file's folder, its ``images/``, ``root``, and its ``images/``.
@@ -61,27 +65,28 @@ def read_coco(file: Path, root: Path) -> Coco:
     named = [entry for entry in content["images"] if isinstance(entry, dict) and "file_name" in entry]
     finder = ImageFinder(file, folders, [str(entry["file_name"]) for entry in named], by_name=True)
 
-    categories: dict[str, Category] = {}
+    categories: dict[str, tuple[str, list[str]]] = {}
     for entry in content["categories"]:
         with _blaming(file, "category", entry):
-            names = [str(name) for name in entry.get("keypoints") or ()]
-            categories[_new_id(entry, categories)] = Category(str(entry["name"]), names)
-    ids = sorted(categories, key=lambda key: (len(key), key))
-    indices = {key: index for index, key in enumerate(ids)}
+            keypoints = [plain_name(name) for name in entry.get("keypoints") or ()]
+            categories[_new_id(entry, categories)] = plain_name(entry["name"]), keypoints
 
     images: dict[str, CocoImage] = {}
     owners: dict[Path, str] = {}
     for entry in content["images"]:
         with _blaming(file, "image", entry):
-            key = _new_id(entry, images)
-            images[key] = image = _image(entry, finder)
-            if (owner := owners.setdefault(image.path.resolve(), key)) != key:
-                raise ValueError(f"image {owner} is {image.path} too. List it once, with all its annotations.")
+            key, path = _new_id(entry, images), finder.find(str(entry["file_name"]))
+            stated = [round(float(entry.get(side) or 0)) for side in ("height", "width")]
+            height, width = stated if all(stated) else image_size(path)
+            images[key] = CocoImage(height, width, [])
+            if (owner := owners.setdefault(path, key)) != key:
+                raise ValueError(f"image {owner} is {path} too. List it once, with all its annotations.")
     for entry in content["annotations"]:
         with _blaming(file, "annotation", entry):
-            image, category = _look_up(entry, "image_id", images), _look_up(entry, "category_id", indices)
-            image.annotations.append(_annotation(entry, category))
-    return Coco([categories[key] for key in ids], sorted(images.values(), key=lambda image: image.path))
+            image, category = _look_up(entry, "image_id", images), _look_up(entry, "category_id", categories)
+            image.annotations.append(_annotation(entry, category[0]))
+    by_id = sorted(categories, key=lambda key: (len(key), key))
+    return Coco(dict(map(categories.__getitem__, by_id)), {path: images[key] for path, key in owners.items()})
 
 
 def _with_images(*folders: Path) -> list[Path]:
@@ -126,18 +131,6 @@ def _look_up(entry: dict[str, Any], field: str, known: dict[str, _Item]) -> _Ite
     return known[key]
 
 
-def _image(entry: dict[str, Any], finder: ImageFinder) -> CocoImage:
-    path = finder.find(str(entry["file_name"]))
-    height, width = image_size(path)
-    stated = float(entry.get("width") or width), float(entry.get("height") or height)
-    if stated != (width, height):
-        raise ValueError(
-            f"it was labelled at {stated[0]:g}×{stated[1]:g}, but {path} is {width}×{height} when upright. "
-            "Use the image as it was labelled, or export the labels again."
-        )
-    return CocoImage(path, height, width, [])
-
-
 def _numbers(entry: dict[str, Any], field: str) -> list[float]:
     values = entry.get(field) or []
     if isinstance(values, list):
@@ -146,13 +139,13 @@ def _numbers(entry: dict[str, Any], field: str) -> list[float]:
     raise ValueError(f"its {field} is {values!r}. Write a flat list of numbers.")
 
 
-def _annotation(entry: dict[str, Any], category: int) -> Annotation:
+def _annotation(entry: dict[str, Any], category: str) -> Annotation:
     box = None
     if numbers := _numbers(entry, "bbox"):
         if len(numbers) != 4 or not math.isfinite(sum(numbers)) or min(numbers[2:]) < 0:
             raise ValueError(f"its bbox is {entry['bbox']}. Write x, y, and a width and height of 0 or more.")
-        x, y, width, height = numbers
-        box = x, y, x + width, y + height
+        attributes = entry.get("attributes")
+        box = _corners(numbers, float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0)
     values = _numbers(entry, "keypoints")
     if len(values) % 3:
         raise ValueError(f"its keypoints are {len(values)} numbers. Write x, y and visibility for each.")
@@ -161,3 +154,11 @@ def _annotation(entry: dict[str, Any], category: int) -> Annotation:
         for x, y, visibility in zip(values[::3], values[1::3], values[2::3], strict=True)
     ]
     return Annotation(category, box, keypoints, bool(int(entry.get("iscrowd") or 0)))
+
+
+def _corners(bbox: list[float], degrees: float) -> Box:
+    """CVAT writes a turned box as it was before turning it about its centre. This is the upright one around it."""
+    x, y, width, height = bbox
+    cos, sin = (round(abs(part(math.radians(degrees))), 12) for part in (math.cos, math.sin))
+    across, down = (width * cos + height * sin - width) / 2, (width * sin + height * cos - height) / 2
+    return x - across, y - down, x + width + across, y + height + down

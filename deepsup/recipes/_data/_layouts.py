@@ -6,41 +6,43 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from deepsup.recipes._files import (
-    composed,
+from deepsup.recipes._data._case import Case
+from deepsup.recipes._data._pairing import Kinds, Pair, can_pair, pair_files
+from deepsup.recipes._data._split_names import by_folder_names, split_in
+from deepsup.recipes._data.files._folders import (
     entries,
     examples,
     files_below,
     find_files,
     folders_in,
+    name_from,
     of_kind,
-    read_text,
     say_left_out,
     split_of,
     stem_of,
     tell,
     warn,
 )
-from deepsup.recipes._pairing import Kinds, Pair, pair_files, say_unused
-from deepsup.recipes._split_names import by_folder_names, list_of_each_split, split_in
 
 _FIRST_CHOICES = (("images", "labels"), ("imagestr", "labelstr"), ("images", "groundtruth"))
 _IMAGES = ("images", "image", "imgs", "img", "imagestr", "jpegimages", "leftimg8bit")
-_LABELS = ("labels", "label", "masks", "mask", "annotations", "ann", "gt", "edges", "segmentationclass", "gtfine")
+_LOOSE = ("label", "mask", "ann", "gt")  # no layout has these, and DRIVE's mask/ is its field of view
+_LABELS = ("labels", "masks", "annotations", "edges", "segmentationclass", "gtfine", *_LOOSE)
 _LOOKED_AT = 1000  # files of a folder that is not read, to see whether it holds any data
 _STATE = "Set data.images and data.labels to the two folders."
-
-
-class Layout(NamedTuple):
-    """The folder that holds the data set, and its cases by split. One without splits has all under "train"."""
-
-    folder: Path
-    splits: dict[str, list[Pair]]
 
 
 class _Places(NamedTuple):
     images: Path
     labels: Path
+
+
+def folder_of(root: Path) -> Path:
+    """An archive often unpacks into a folder of its own, as ``VOCdevkit/VOC2012`` does."""
+    inner = folders_in(root)
+    if len(inner) != 1 or len(entries(root)) > 1 or inner[0].name.lower() in _IMAGES + _LABELS:
+        return root
+    return folder_of(inner[0])
 
 
 def read_layout(
@@ -49,60 +51,90 @@ def read_layout(
     images: str | None = None,
     labels: str | None = None,
     *,
-    for_test: bool = False,
+    with_test: bool = True,
     other_roots: Iterable[Path] = (),
     advice: str = "",
-) -> Layout:
+) -> list[Case]:
     """``images`` and ``labels`` are folders or patterns from ``root``, in place of those that are known by name.
 
     Args:
-        for_test: Take nnU-Net's ``imagesTs`` and ``labelsTs``, if there are both.
+        with_test: Take nnU-Net's ``imagesTs`` and ``labelsTs``, if there are both.
         other_roots: Folders that are read too, and so are not left out.
         advice: What to do about a folder that is.
     """
-    if images is None and labels is None:
-        root = _unwrapped(root)
-    splits, read = _read(root, kinds, images, labels, for_test)
-    if splits.keys() == {"train"}:
-        splits = by_folder_names(splits["train"], root)
-    used = [*other_roots, *(_base(place) for each in read for place in each)]
+    places = _places_by_split(root, kinds, images, labels, with_test)
+    used = [*other_roots, *(_base(place) for each in places.values() for place in each)]
     known = {path for folder in used for path in (folder.absolute(), folder.resolve())}
+    if labels is None and (first := next(iter(places.values()))).labels.name.lower() in _LOOSE:
+        _refuse_other_labels(first, kinds, known)
+    if (test := places.get("test")) is not None and len(places) > 1 and not _has_labels(test):
+        say_left_out(find_files(places.pop("test").images)[1], "the test split has no labels.")
+    cases = [
+        Case(
+            name_from(root, pair.images[0]),
+            pair.images,
+            pair.labels,
+            split if len(places) > 1 else None,
+            alias=pair.name,
+        )
+        for split, pairs in _paired(places, kinds).items()
+        for pair in pairs
+    ]
     if unread := [folder.relative_to(root) for folder in _unread(root, known, kinds)]:
         names = ", ".join(map(str, unread[:12])) + ", …" * (len(unread) > 12)
         warn(f"Leaving out these folders of {root}: {names}. {advice}".strip())
-    return Layout(root, splits)
+    return by_folder_names(cases) if len(places) == 1 else cases
 
 
-def _read(
-    root: Path, kinds: Kinds, images: str | None, labels: str | None, for_test: bool
-) -> tuple[dict[str, list[Pair]], list[_Places]]:
-    inside = {folder.name.lower(): folder for folder in folders_in(root)}
-    if for_test and images is None and labels is None and {"imagests", "labelsts"} <= inside.keys():
-        found = _Places(inside["imagests"], inside["labelsts"])
-        return {"test": _paired(found, kinds)}, [found]
-    by_split = _split_folders(root)
+def _places_by_split(
+    root: Path, kinds: Kinds, images: str | None, labels: str | None, with_test: bool
+) -> dict[str, _Places]:
+    """Training's come first."""
+    inside, by_split = {folder.name.lower(): folder for folder in folders_in(root)}, _split_folders(root)
     is_here = any(name in inside for name in _IMAGES) if images is None else _base(root / images).is_dir()
     if "train" in by_split and not is_here and (labels is None or not _base(root / labels).is_dir()):
-        places = {split: _places(folder, images, labels) for split, folder in by_split.items()}
-    else:
-        found = _places(root, images, labels)
-        if found.labels.name.lower() == "segmentationclass":
-            return _by_lists(root, _paired(found, kinds, is_partial=True)), [found]
-        places = _by_split(found, kinds)
-        if "labelsts" in inside and not for_test:
-            tell(f"{inside['labelsts']} is scored only as data.test_root={root}.")
+        first = _places(by_split["train"], images, labels)
+        name = first.labels.name if labels is None and first.labels.parent == by_split["train"] else None
+        return {"train": first} | {
+            split: _places(folder, images, name if name and (folder / name).is_dir() else labels)
+            for split, folder in by_split.items()
+        }
+    tests = {"test": _Places(inside["imagests"], inside["labelsts"])} if {"imagests", "labelsts"} <= {*inside} else {}
+    if tests and images is None and labels is None and with_test:
+        return ({"train": _places(root, None, None)} if "imagestr" in inside else {}) | tests
+    found = _places(root, images, labels)
+    places = {"train": found} if _is_vocs(found) else _by_split(found, kinds)
+    return dict(sorted(places.items(), key=lambda item: item[0] != "train"))
 
-    read = list(places.values())
-    if (test := places.get("test")) is not None and not _has_labels(test):
-        say_left_out(find_files(places.pop("test").images)[1], "the test split has no labels.")
-    narrowed = {split: _narrowed(each) for split, each in places.items()}
-    shared, *others = (each.labels for each in narrowed.values())
-    is_shared = set(others) == {shared}
-    splits = {split: _paired(each, kinds, is_shared=is_shared) for split, each in narrowed.items()}
+
+def _paired(places: dict[str, _Places], kinds: Kinds) -> dict[str, list[Pair]]:
+    """By one rule, which is found on the first split."""
+    pattern, splits = _cityscapes_pattern(next(iter(places.values())).labels), dict[str, list[Pair]]()
+    shared, *others = (each.labels for each in places.values())
+    is_shared, ending = set(others) == {shared}, None
+    for split, (images, labels) in places.items():
+        options = {"is_partial": _is_vocs(places[split]), "is_shared": is_shared}
+        splits[split] = pairs = pair_files(images, labels / pattern, kinds, ending=ending, **options)
+        ending = pairs[0].ending if ending is None else ending
+        tell(f"Paired {len(pairs):,} cases, such as {' + '.join(map(str, pairs[0].images))} with {pairs[0].labels}.")
     if is_shared:
         used = {pair.labels for pairs in splits.values() for pair in pairs}
-        say_unused(set(of_kind(find_files(shared)[1], kinds[1], shared)) - used)
-    return splits, read
+        say_left_out(set(of_kind(find_files(shared / pattern)[1], kinds[1], shared)) - used, "they have no image.")
+    return splits
+
+
+def _is_vocs(places: _Places) -> bool:
+    """Most of its images have no labels, and its splits are lists."""
+    return places.labels.name.lower() == "segmentationclass"
+
+
+def _refuse_other_labels(places: _Places, kinds: Kinds, known: set[Path]) -> None:
+    siblings = (folder for folder in folders_in(places.labels.parent) if folder.absolute() not in known)
+    if others := [folder.name for folder in siblings if can_pair(places.images, folder, kinds)]:
+        raise ValueError(
+            f"In {places.labels.parent}, both {places.labels.name}/ and {examples(f'{name}/' for name in others)} have "
+            f"a file for each image. Say which holds the labels, as in data.labels={others[0]}."
+        )
 
 
 def _unread(folder: Path, known: set[Path], kinds: Kinds) -> Iterator[Path]:
@@ -114,20 +146,6 @@ def _unread(folder: Path, known: set[Path], kinds: Kinds) -> Iterator[Path]:
             with suppress(OSError):  # such as a volume's lost+found
                 files = islice(files_below(inner), _LOOKED_AT)
                 yield from [inner] * any(file.name.lower().endswith(kinds[0] + kinds[1]) for file in files)
-
-
-def _paired(places: _Places, kinds: Kinds, *, is_partial: bool = False, is_shared: bool = False) -> list[Pair]:
-    pairs = pair_files(*places, kinds, is_partial=is_partial, is_shared=is_shared)
-    tell(f"Paired {len(pairs):,} cases, such as {' + '.join(map(str, pairs[0].images))} with {pairs[0].labels}.")
-    return pairs
-
-
-def _unwrapped(root: Path) -> Path:
-    """An archive often unpacks into a folder of its own, as ``VOCdevkit/VOC2012`` does."""
-    inner = folders_in(root)
-    if len(inner) != 1 or len(entries(root)) > 1 or inner[0].name.lower() in _IMAGES + _LABELS:
-        return root
-    return _unwrapped(inner[0])
 
 
 def _places(root: Path, images: str | None, labels: str | None) -> _Places:
@@ -207,31 +225,10 @@ def _has_labels(test: _Places) -> bool:
     return any(later.startswith(stem) for stem, later in zip(sorted(stems), sorted(stems)[1:], strict=False))
 
 
-def _narrowed(places: _Places) -> _Places:
-    """Cityscapes has several maps of an image. Those of the benchmark's classes come first, if they were made."""
-    for ending in ("_labelTrainIds.png", "_labelIds.png") if places.labels.is_dir() else ():
-        if any(file.name.endswith(f"_gtFine{ending}") for file in files_below(places.labels)):
-            return places._replace(labels=places.labels / f"**/*{ending}")
-    return places
-
-
-def _by_lists(root: Path, pairs: list[Pair]) -> dict[str, list[Pair]]:
-    """VOC's lists of names. Without one for training, that takes all cases which are not held out."""
-    lists = list_of_each_split(sorted(root.glob("ImageSets/Segmentation/*.txt")))
-    folder = Path(*Path(pairs[0].labels).parts[: len(root.parts) + 1])
-    by_name = {composed(pair.labels.with_suffix("").relative_to(folder).as_posix()): pair for pair in pairs}
-    splits: dict[str, list[Pair]] = {}
-    for split, file in lists.items():
-        names = dict.fromkeys(composed(line.strip()) for line in read_text(file).splitlines() if line.strip())
-        missing = [name for name in names if name not in by_name]
-        if split == "test" and len(missing) == len(names):
-            continue
-        if missing or not names:
-            fault = f"names {examples(missing)}, without an image and labels in {root}" if missing else "is empty"
-            raise FileNotFoundError(f"{file} {fault}. Give it one case's name on each line.")
-        splits[split] = [pair for name, pair in by_name.items() if name in names]
-    listed = {pair for each in splits.values() for pair in each}
-    if (unlisted := [pair for pair in pairs if pair not in listed]) and "train" not in splits:
-        return {"train": unlisted} | splits
-    say_left_out((pair.images[0] for pair in unlisted), f"no list in {root / 'ImageSets/Segmentation'} names them.")
-    return splits
+def _cityscapes_pattern(labels: Path) -> str:
+    """It has several maps of an image. Those of the benchmark's classes come first, if they were made."""
+    is_its = labels.is_dir() and any("_gtFine_" in file.name for file in islice(files_below(labels), _LOOKED_AT))
+    for ending in ("_labelTrainIds.png", "_labelIds.png") if is_its else ():
+        if any(file.name.endswith(f"_gtFine{ending}") for file in files_below(labels)):
+            return f"**/*{ending}"
+    return ""

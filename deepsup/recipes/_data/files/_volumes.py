@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.recfunctions import structured_to_unstructured
 from torch import Tensor
 
 from deepsup._extras import require
 
-_MAX_VOXELS = 1_000_000_000
+MAX_VOXELS = 1_000_000_000
+_MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and in a micrometre, by the code in a header
 _SLACK = 0.25  # in voxels: far more than the rounding in headers, and too little to move a label
 
 
@@ -22,24 +24,29 @@ def volume_shape(path: Path) -> tuple[int, ...]:
     """The shape that ``read_volume`` gives, from the file's header."""
     with _opened(path) as volume:
         axes = _orientation(volume)[:, 0].argsort()
-        return (int(np.prod(volume.shape[3:])), *(volume.shape[axis] for axis in axes))
+        channels = int(np.prod(volume.shape[3:])) * len(volume.get_data_dtype().names or [None])
+        return (channels, *(volume.shape[axis] for axis in axes))
 
 
-def ras_affine(path: Path) -> np.ndarray:
-    """From the indices of what ``read_volume`` gives to the scanner's millimetres."""
+def ras_affine(path: Path, *, in_millimetres: bool = True) -> np.ndarray:
+    """From the indices of what ``read_volume`` gives to the scanner's coordinates."""
     with _opened(path) as volume:
         turn = require("nibabel", "recipes").orientations.inv_ornt_aff(_orientation(volume), volume.shape)
-    return np.asarray(volume.affine @ turn)
+    unit = _MILLIMETRES.get(int(volume.header["xyzt_units"]) % 8, 1.0) if in_millimetres else 1.0
+    return np.asarray(np.diag([unit, unit, unit, 1.0]) @ volume.affine @ turn)
 
 
-def spacing_of(path: Path) -> np.ndarray:
-    """A voxel's sides, in RAS order."""
-    return np.asarray(np.linalg.norm(ras_affine(path)[:3, :3], axis=0))
+def spacing_of(affine: np.ndarray) -> np.ndarray:
+    """A voxel's sides."""
+    return np.asarray(np.linalg.norm(affine[:3, :3], axis=0))
 
 
 def check_same_grid(scan: Path, labels: Path) -> None:
     """Refuse two volumes of one size whose voxels, once turned to RAS order, lie at different places."""
-    if not np.linalg.norm(_corners(scan) - _corners(labels), axis=1).max() <= _SLACK * spacing_of(scan).min():
+    # Labels that were saved with the scan's affine alone have lost its unit.
+    ours, theirs = (ras_affine(path, in_millimetres=False) for path in (scan, labels))
+    corners = np.array(list(itertools.product(*[(-0.5, side - 0.5) for side in volume_shape(scan)[1:]], [1])))
+    if not np.linalg.norm(corners @ (ours - theirs)[:3].T, axis=1).max() <= _SLACK * spacing_of(ours).min():
         raise ValueError(
             f"{labels} and {scan} have different affines, so one doesn't lie over the other. If their arrays "
             "match voxel for voxel, save the first with the scan's: nibabel.Nifti1Image(array, scan.affine). "
@@ -50,7 +57,11 @@ def check_same_grid(scan: Path, labels: Path) -> None:
 def read_volume(path: Path) -> Tensor:
     """``(C, X, Y, Z)`` floats, as they are stored."""
     with _opened(path) as volume:
-        voxels = volume.get_fdata(dtype=np.float32).reshape(*volume.shape[:3], -1)
+        if volume.get_data_dtype().names:  # RGB24
+            voxels = structured_to_unstructured(np.asarray(volume.dataobj), np.float32)
+        else:
+            voxels = volume.get_fdata(dtype=np.float32)
+        voxels = voxels.reshape(*volume.shape[:3], -1)
         voxels = require("nibabel", "recipes").apply_orientation(voxels, _orientation(volume))
     return torch.from_numpy(np.moveaxis(voxels, -1, 0).copy())
 
@@ -97,12 +108,6 @@ def write_volume(values: Tensor, path: Path, like: Path) -> None:
     volume.to_filename(path)
 
 
-def _corners(path: Path) -> np.ndarray:
-    """Where the volume's eight corners lie, ``(8, 3)``."""
-    ends = [(-0.5, side - 0.5) for side in volume_shape(path)[1:]]
-    return np.asarray(np.array(list(itertools.product(*ends, [1]))) @ ras_affine(path)[:3].T)
-
-
 def _orientation(volume: Any) -> Any:
     return require("nibabel", "recipes").io_orientation(volume.affine)
 
@@ -113,8 +118,8 @@ def _opened(path: Path) -> Iterator[Any]:
         volume = require("nibabel", "recipes").load(path)
         if volume.ndim < 3:
             raise ValueError(f"its shape is {volume.shape}")
-    if math.prod(map(int, volume.shape)) > _MAX_VOXELS:
-        raise ValueError(f"{path} has more than {_MAX_VOXELS:,} voxels: {volume.shape}. Crop it, or resample it.")
+    if math.prod(map(int, volume.shape)) > MAX_VOXELS:
+        raise ValueError(f"{path} has more than {MAX_VOXELS:,} voxels: {volume.shape}. Crop it, or resample it.")
     with _naming_faults(path):
         yield volume
 

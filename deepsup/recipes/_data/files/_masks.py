@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from deepsup.recipes._files import is_volume
-from deepsup.recipes._pictures import Stored, load
-from deepsup.recipes._volumes import read_label_volume
+from deepsup.recipes._data.files._folders import is_volume
+from deepsup.recipes._data.files._pictures import Stored, load
+from deepsup.recipes._data.files._volumes import read_label_volume
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps any run of classes far apart in colour
 _RINGING = 64  # how far lossy compression may move a pixel from black or white
@@ -69,7 +69,7 @@ def read_mask(path: Path) -> Mask:
         return _palette_mask(picture)
     else:
         is_grey = len(picture.getbands()) == 1 and picture.mode != "P"
-        values = np.array(picture) if is_grey else np.array(picture.convert("RGBA"))[..., :3]
+        values = np.array(picture) if is_grey else _on_black(np.array(picture.convert("RGBA")), path)
         is_one_bit = picture.mode == "1"
     values = np.atleast_3d(values)
     if values.dtype.kind == "f" and (values % 1 != 0).any():
@@ -90,27 +90,43 @@ def write_mask(labels: Tensor, path: Path, colours: Sequence[Sequence[int]] | No
         Image.fromarray(labels.numpy().astype(np.uint16)).save(path)
         return
     picture = Image.fromarray(labels.numpy().astype(np.uint8))
-    colours = colours or [_BLACK, *(_own_colour(label) for label in range(1, 256))]
+    colours = colours or [_BLACK, *(colour_of(label) for label in range(1, 256))]
     picture.putpalette([part for colour in colours[:256] for part in colour])
     picture.save(path)
 
 
-def _own_colour(label: int) -> Colour:
+def colour_of(label: int) -> Colour:
     return tuple(map(round, colorsys.hsv_to_rgb(_GOLDEN_RATIO * label % 1, 0.7, 240)))
 
 
 def _alpha_alone(picture: Image.Image) -> np.ndarray | None:
-    """The alpha channel of a picture in one colour, if it varies or hides everything."""
+    """The alpha channel of a picture in one colour, or of black strokes, if it varies or hides everything."""
     if picture.mode not in ("P", "PA", "LA", "RGBA") or not picture.has_transparency_data:
         return None
     pixels = np.array(picture.convert("RGBA"))
     colours, alpha = pixels[..., :3], pixels[..., 3]
-    return alpha if (colours == colours[0, 0]).all() and not 0 < alpha.min() == alpha.max() else None
+    is_one_colour = (colours == colours[0, 0]).all() or (alpha.min() == 0 and not colours[alpha > 0].any())
+    return alpha if is_one_colour and not 0 < alpha.min() == alpha.max() else None
+
+
+def _on_black(pixels: np.ndarray, path: Path) -> np.ndarray:
+    """What is transparent is background, whatever colour the file keeps there."""
+    colours, alpha = pixels[..., :3], pixels[..., 3]
+    if alpha.min() > 0:
+        return colours
+    if not colours[alpha == 255].any(1).all():
+        raise ValueError(
+            f"{path} has black and other colours on a transparent layer, so black may be a class or the background. "
+            "Save the mask on a background of one colour, without transparency."
+        )
+    return np.where(alpha[..., None] > 0, colours, 0)
 
 
 def _palette_mask(picture: Image.Image) -> Mask:
     indices = np.array(picture.getchannel(0))
     palette = np.reshape([*(picture.getpalette() or ()), *_BLACK * 256], (-1, 3))
+    if picture.has_transparency_data:  # what is transparent is background
+        palette[np.unique(indices[np.array(picture.convert("RGBA"))[..., 3] == 0])] = _BLACK
     colours = {index: tuple(palette[index].tolist()) for index in np.unique(indices).tolist()}
     # With a colour waiting at index 1, this is an empty mask on a white background, and not a full one.
     empty = colours == {0: _WHITE} and len(set(palette[1])) > 1

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import tifffile
@@ -13,7 +13,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-_MAX_PIXELS = 100_000_000
+_MAX_PIXELS = 100_000_000  # of up to three bands
 _SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap height and width
 _MIRRORED = {2: (1,), 3: (0, 1), 4: (0,), 6: (1,), 7: (0, 1), 8: (0,)}  # and the axes that each flips after that
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -44,14 +44,22 @@ class Stored(NamedTuple):
     is_inverted: bool = False  # TIFF's WhiteIsZero
 
 
-def read_image(path: str | Path, channels: int = 3, window: Sequence[float] | None = None) -> Tensor:
+def read_image(
+    path: str | Path, channels: int = 3, window: Sequence[float] | None = None, *, as_format_1: bool = False
+) -> Tensor:
     """The picture as a viewer shows it: ``(channels, H, W)`` floats in [0, 1], upright.
 
-    Integers are divided by 255 or 65535, unless ``window`` gives the stored values that become 0 and 1. Grey is
-    repeated for three channels. Alpha, and bands after red, green and blue, are dropped unless ``channels`` needs them.
+    Integers are divided by the largest of their bits, unless ``window`` gives the stored values that become 0 and 1.
+    Grey is repeated for three channels. Alpha, and bands after red, green and blue, are dropped unless ``channels``
+    needs them.
+
+    Args:
+        as_format_1: As a network in a checkpoint of that format got it: any TIFF of over 8 bits as a plain one of 16.
     """
     header, picture = load(path)
     values, white, is_inverted = picture if isinstance(picture, Stored) else _as_stored(picture, header)
+    if as_format_1 and (white > 255 or values.dtype.kind == "f"):
+        white, is_inverted = 65535 if white > 255 else white, False
     if channels not in (3 * (header.bands != 2), header.bands, header.bands + header.has_alpha):
         raise ValueError(
             f"{path} has {header.bands} channels, but {channels} are wanted. Give every picture the same channels."
@@ -116,8 +124,8 @@ def _decode_tiff(series: Any) -> Stored:
     page, values = series.keyframe, series.asarray().reshape(series.shape)
     values = np.atleast_3d(np.moveaxis(values, [series.axes.index(axis) for axis in "YX"], [0, 1]))
     bits = page.bitspersample
-    white = 1 if values.dtype.kind == "f" else 65535 if bits > 8 else 2**bits - 1
-    return Stored(values, white, page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and bits <= 8)
+    white = 1 if values.dtype.kind == "f" else 2 ** min(bits, 16) - 1
+    return Stored(values, white, page.photometric == tifffile.PHOTOMETRIC.MINISWHITE)
 
 
 def _tiff_header(series: Any) -> Header | None:
@@ -143,7 +151,10 @@ def _pillow_header(picture: Any) -> Header:
     picture.info["is_deep"] = rawmode in ("RGB;16B", "RGBA;16B", "LA;16B")  # the tile is gone once it is decoded
     is_lossy = picture.format in ("JPEG", "MPO", "AVIF") or picture.info.get("compression") in ("jpeg", "tiff_jpeg")
     is_grey = picture.mode[0] in "1LIF" and picture.mode != "LAB"
-    orientation = picture.getexif().get(ExifTags.Base.Orientation) or 1
+    # For a PNG, Pillow decodes all pixels to see whether a tag follows them.
+    has_all_tags = picture.format == "PNG" and not _has_late_tags(picture.fp)
+    exif = Image.Image.getexif(picture) if has_all_tags else picture.getexif()
+    orientation = exif.get(ExifTags.Base.Orientation) or 1
     # Pillow reports a TIFF's size upright already.
     size = picture.size if picture.format != "TIFF" and orientation in _SIDEWAYS else picture.size[::-1]
     bands = 1 if is_grey or rawmode == "LA;16B" else 3
@@ -152,6 +163,20 @@ def _pillow_header(picture: Any) -> Header:
 
 def _is_deep_png(picture: Image.Image) -> bool:
     return bool(picture.info["is_deep"])
+
+
+def _has_late_tags(png: IO[bytes]) -> bool:
+    """Whether a chunk after the pixels may hold an orientation."""
+    start, place, is_late = png.tell(), 8, False
+    try:
+        while png.seek(place) and len(chunk := png.read(12)) == 12:
+            is_late = is_late or chunk[4:8] == b"IDAT"
+            if is_late and (chunk[4:8] == b"eXIf" or chunk[8:] in (b"Raw ", b"XML:", b"exif")):
+                return True
+            place += 12 + int.from_bytes(chunk[:4], "big")
+        return False
+    finally:
+        png.seek(start)
 
 
 def _has_lossy_chunk(webp: Path) -> bool:
@@ -164,8 +189,8 @@ def _has_lossy_chunk(webp: Path) -> bool:
     return bool(chunk)
 
 
-def _limit(height: int, width: int) -> None:
-    if height * width > _MAX_PIXELS:
+def _limit(height: int, width: int, bands: int = 3) -> None:
+    if height * width * max(bands, 3) > 3 * _MAX_PIXELS:
         raise Image.DecompressionBombError
 
 
@@ -179,7 +204,7 @@ def _opened(path: str | Path) -> Iterator[tuple[Header, Any]]:
             if file.read(4) in _TIFF_MAGIC:
                 with tifffile.TiffFile(path) as tiff:
                     if (header := _tiff_header(tiff.series[0])) is not None:
-                        _limit(*header.size)
+                        _limit(*header.size, header.bands)
                         yield header, tiff.series[0]
                         return
             with Image.open(file) as picture:
@@ -187,7 +212,8 @@ def _opened(path: str | Path) -> Iterator[tuple[Header, Any]]:
                 header = _pillow_header(picture)
                 yield header._replace(is_lossy=_has_lossy_chunk(path)) if picture.format == "WEBP" else header, picture
     except Image.DecompressionBombError:
-        raise ValueError(f"{path} has more than {_MAX_PIXELS:,} pixels. Cut it into tiles, or shrink it.") from None
+        limit = f"{_MAX_PIXELS:,} pixels, or {3 * _MAX_PIXELS:,} values"
+        raise ValueError(f"{path} has more than {limit}. Cut it into tiles, or shrink it.") from None
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no image {path}. Check the path.") from None
     except MemoryError:

@@ -1,12 +1,14 @@
 """Users' folders: which files they hold, and a word on each that goes unused."""
 
-import json
 import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from pytorch_lightning.utilities import rank_zero_only
 
@@ -16,6 +18,10 @@ SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"),
 
 # What lies beside the data, and is nobody's sample.
 _SIDECARS = (".csv", ".db", ".h5", ".ini", ".json", ".md", ".pickle", ".tfw", ".txt", ".xml", ".yaml", ".yml")
+_READERS = 4  # threads, each of which may hold a whole volume
+_MANY = 2000  # files, whose reading takes long enough to be announced
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _log = logging.getLogger("deepsup.recipes")
 
 
@@ -51,8 +57,10 @@ def folders_in(folder: Path) -> list[Path]:
 def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """At any depth, in sorted order. Links are followed, except in a circle."""
     if (real := folder.resolve()) not in above:
-        for entry in entries(folder):
-            yield from files_below(entry, (*above, real)) if entry.is_dir() else [entry]
+        with os.scandir(folder) as found:
+            kinds = sorted((entry.name, entry.is_dir()) for entry in found if _is_visible(entry.name))
+        for name, is_folder in kinds:
+            yield from files_below(folder / name, (*above, real)) if is_folder else [folder / name]
 
 
 def find_files(place: Path) -> tuple[Path, list[Path]]:
@@ -66,7 +74,14 @@ def find_files(place: Path) -> tuple[Path, list[Path]]:
     wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*"}
     pieces = re.split(r"(\*\*/|\*\*|\*)", composed(place.relative_to(folder).as_posix()))
     pattern = re.compile("".join(wildcards.get(piece) or re.escape(piece) for piece in pieces), re.IGNORECASE)
-    return folder, [f for f in files_below(folder) if pattern.fullmatch(composed(f.relative_to(folder).as_posix()))]
+    return folder, [file for file in files_below(folder) if pattern.fullmatch(name_from(folder, file))]
+
+
+def name_from(root: Path, file: Path) -> str:
+    """The file's path from ``root``, the same on any system."""
+    path, start = str(file), f"{root}{os.sep}"
+    inside = path[len(start) :] if path.startswith(start) else os.path.relpath(path, root)  # relpath is slow
+    return composed(inside.replace(os.sep, "/"))
 
 
 def of_kind(files: list[Path], suffixes: tuple[str, ...], place: Path, fix: str = "Check the path.") -> list[Path]:
@@ -77,10 +92,12 @@ def of_kind(files: list[Path], suffixes: tuple[str, ...], place: Path, fix: str 
     raise FileNotFoundError(f"{place} has no file that ends in {', '.join(suffixes)}. {held}. {fix}")
 
 
-def stem_of(path: Path, suffixes: Iterable[str] = VOLUME_SUFFIXES) -> str:
+def stem_of(path: Path, suffixes: tuple[str, ...] = VOLUME_SUFFIXES) -> str:
     """The file's name without the longest of ``suffixes`` that it ends in, such as ``.nii.gz``, or else its own."""
-    suffix = max((suffix for suffix in suffixes if path.name.lower().endswith(suffix)), key=len, default=path.suffix)
-    return path.name[: len(path.name) - len(suffix)]
+    name = path.name
+    if not name.lower().endswith(suffixes):
+        return name.rpartition(".")[0] or name
+    return name[: -max(len(suffix) for suffix in suffixes if name.lower().endswith(suffix))]
 
 
 def is_volume(path: Path) -> bool:
@@ -92,25 +109,33 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def plain_name(name: object) -> str:
+    """A class's or a keypoint's, in one Unicode spelling and with single spaces."""
+    return " ".join(composed(str(name)).replace("\u200b", "").split())
+
+
+def folded(name: str) -> str:
+    """Windows ignores case."""
+    return composed(name).casefold()
+
+
+def parts_of(name: str) -> list[str]:
+    """Of a path that any system has written."""
+    return [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".")]
+
+
+def read_each(read: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """On a few threads, as the decoders release the interpreter's lock. The first fault in order is raised."""
+    if len(items) >= _MANY:
+        tell(f"Reading {len(items):,} files before training.")
+    # The readers set filters for warnings, which threads would leave in disorder.
+    with warnings.catch_warnings(), ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(read, items))
+
+
 def split_of(name: str) -> str | None:
     """The split that a folder or file of this name holds."""
     return next((split for split, names in SPLITS.items() if name.lower() in names), None)
-
-
-def read_text(file: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows' Western encoding, with or without a byte-order mark."""
-    data = file.read_bytes()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
-def read_json(file: Path) -> object:
-    try:
-        return json.loads(read_text(file))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{file} is not valid JSON ({error}). Mend it or export it again.") from None
 
 
 def _is_visible(name: str) -> bool:

@@ -1,46 +1,9 @@
 import unicodedata
-from pathlib import Path
 
 import pytest
 
-from deepsup.recipes._labels import ImageFinder, Labels, choose_file, read_splits
+from deepsup.recipes._data.files._finding import ImageFinder, choose_file
 from tests.recipes.coco import write_image
-
-
-def labels(numbers, name="a", folder="."):
-    return Labels([name], {Path(folder, f"{i}.png"): i for i in numbers})
-
-
-FILES = {
-    None: labels(range(10)),
-    "val": labels([20]),
-    "test": labels([30]),
-    "other": labels([40], "b"),
-    "first three": labels([0, 1, 2], folder="elsewhere/.."),
-    "two and three": labels([2, 3]),
-}
-
-
-@pytest.mark.parametrize(
-    ("val", "test", "expected"),
-    [
-        (None, None, {"train": [0, 1, 2, 3, 5, 6, 7, 8], "val": [4, 9], "test": [4, 9]}),
-        (None, "test", {"train": [0, 1, 2, 3, 5, 6, 7, 8], "val": [4, 9], "test": [30]}),
-        ("val", None, {"train": list(range(10)), "val": [20], "test": [20]}),
-        ("first three", None, {"train": [3, 4, 5, 6, 7, 8, 9], "val": [0, 1, 2], "test": [0, 1, 2]}),
-        (None, "first three", {"train": [3, 4, 5, 6, 8, 9], "val": [7], "test": [0, 1, 2]}),
-        ("first three", "two and three", {"train": [4, 5, 6, 7, 8, 9], "val": [0, 1], "test": [2, 3]}),
-        ("val", "val", {"train": list(range(10)), "val": [20], "test": [20]}),
-    ],
-)
-def test_splits(val, test, expected):
-    names, splits = read_splits(FILES.get, None, val, test)
-    assert (names, {split: list(items.values()) for split, items in splits.items()}) == (["a"], expected)
-
-
-def test_splits_must_agree_on_names():
-    with pytest.raises(ValueError, match=r"other names \['b'\]"):
-        read_splits(FILES.get, None, "other", None)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ ending that all images share, and one that all their labels share, are taken off
 
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +13,15 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from deepsup.recipes._files import composed, examples, find_files, of_kind, say_left_out, stem_of
+from deepsup.recipes._data.files._folders import (
+    composed,
+    examples,
+    find_files,
+    name_from,
+    of_kind,
+    say_left_out,
+    stem_of,
+)
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's files, one for each channel
 _NUMBER = re.compile(r"(?<![^\W_])\d+(?![^\W_])")
@@ -24,14 +31,16 @@ _STATE = "Choose the files with patterns, as in data.images='images/*.jpg' data.
 Kinds = tuple[tuple[str, ...], tuple[str, ...]]  # the extensions of images, and of labels
 _Name = tuple[str, str]  # a folder, and a stem
 _Named = dict[_Name, tuple[Path, ...]]
+_Matches = dict[_Name, tuple[str, Path]]  # what is left of each image's name, and its labels
 
 
 class Pair(NamedTuple):
-    """One case. It has several images where each channel is a file."""
+    """Several images where each channel is a file. ``ending`` is what the labels' name has beyond the shared one."""
 
     name: str
     images: tuple[Path, ...]
     labels: Path
+    ending: str = ""
 
 
 class _Side(NamedTuple):
@@ -41,10 +50,11 @@ class _Side(NamedTuple):
     def by_name(self) -> _Named:
         """A last folder that all share, as in ``patient/images``, is no part of a name."""
         named: _Named = {}
-        folders = [file.parent.relative_to(self.folder) for file in self.files]
-        is_shared = len({folder.name for folder in folders}) == 1 and all(len(folder.parts) > 1 for folder in folders)
+        folders = [name_from(self.folder, file).rpartition("/")[0] or "." for file in self.files]
+        lasts = {folder.rpartition("/")[2] if "/" in folder else None for folder in set(folders)}
+        is_shared = len(lasts) == 1 and None not in lasts
         for file, folder in zip(self.files, folders, strict=True):
-            name = composed((folder.parent if is_shared else folder).as_posix()), composed(stem_of(file))
+            name = folder.rpartition("/")[0] if is_shared else folder, composed(stem_of(file))
             if name in named and ".gif" not in (file.suffix.lower(), named[name][0].suffix.lower()):
                 raise ValueError(f"{named[name][0]} and {file} are both the case {name[1]}. Remove or rename one.")
             if name not in named or file.suffix.lower() != ".gif":  # beside another format, a GIF is a preview
@@ -53,11 +63,18 @@ class _Side(NamedTuple):
 
 
 def pair_files(
-    images: Path, labels: Path, kinds: Kinds, *, is_partial: bool = False, is_shared: bool = False
+    images: Path,
+    labels: Path,
+    kinds: Kinds,
+    *,
+    ending: str | None = None,
+    is_partial: bool = False,
+    is_shared: bool = False,
 ) -> list[Pair]:
     """The cases in sorted order. Each place is a folder or a pattern, and the two may be the same.
 
     Args:
+        ending: That of the training split's labels. If any of these have it, they are the ones that count.
         is_partial: An image without labels is left out, and no fault.
         is_shared: The labels serve other images too, so the caller says which are unused.
     """
@@ -65,25 +82,51 @@ def pair_files(
     _check_kind(images, all_images, kinds[0])
     ours, theirs = _apart(of_kind(all_images, kinds[0], images), of_kind(all_labels, kinds[1], labels), image_folder)
     sides = _Side(image_folder, ours), _Side(label_folder, theirs)
-    top = [_Side(folder, [file for file in files if file.parent == folder]) for folder, files in sides]
+    top = [_Side(folder, [file for file in files if "/" not in name_from(folder, file)]) for folder, files in sides]
     # Where the top level pairs by itself, sub-folders are as often backups as further cases.
-    pairs = _at_the_top(top[0], top[1], sides[0]) if images == image_folder and not is_partial else []
-    is_top = bool(pairs)
-    pairs = pairs or _pairs(*sides, is_partial)
+    may_stop = images == image_folder and not is_partial and (top[0].files, top[1].files) != (ours, theirs)
+    pairs = _at_the_top(top[0], top[1], sides[0]) if may_stop else []
+    below = {*ours, *theirs}.difference(top[0].files, top[1].files) if pairs else set()
+    pairs = pairs or _pairs(*sides, is_partial, ending)
 
-    used = {file for pair in pairs for file in (*pair.images, pair.labels)}
-    below = {file for side in sides for file in side.files if is_top and file.parent != side.folder}
     say_left_out(below, f"the top level has cases of its own. To take sub-folders too, set data.images='{images}/**'.")
-    say_left_out(set(ours) - used - below, "they have no labels.")
-    if not is_shared:
-        say_unused(set(theirs) - used - below)
-    say_left_out({*all_images, *all_labels} - {*ours, *theirs}, "they are of another kind.")
+    if sum(len(pair.images) for pair in pairs) < len(ours):
+        say_left_out(set(ours) - {file for pair in pairs for file in pair.images} - below, "they have no labels.")
+    if len(pairs) < len(theirs):
+        unused = set(theirs) - {pair.labels for pair in pairs} - below
+        _refuse_second_masks(pairs, unused)
+        say_left_out(() if is_shared else unused, "they have no image.")
+    if len(ours) < len(all_images) or len(theirs) < len(all_labels):
+        say_left_out({*all_images, *all_labels} - {*ours, *theirs}, "they are of another kind.")
     return pairs
 
 
-def say_unused(labels: set[Path]) -> None:
-    if labels:
-        warnings.warn(f"Label files without an image are unused: {len(labels)}, first {min(labels)}.", stacklevel=2)
+def can_pair(images: Path, labels: Path, kinds: Kinds) -> bool:
+    """Whether the folder ``labels`` has a file for each image."""
+    try:
+        ours, theirs = (find_files(place) for place in (images, labels))
+        sides = (
+            _Side(folder, of_kind(files, kind, folder))
+            for (folder, files), kind in zip((ours, theirs), kinds, strict=True)
+        )
+        return bool(_pairs(next(sides), next(sides), False))
+    except (OSError, ValueError):
+        return False
+
+
+def _refuse_second_masks(pairs: list[Pair], unused: set[Path]) -> None:
+    """``a_mask_1.png`` beside ``a_mask.png`` holds a second lesion, which would be taught as background."""
+    firsts = {(pair.labels.parent, stem_of(pair.labels)): pair.labels for pair in pairs if pair.ending}
+    for file in sorted(unused):
+        if first := firsts.get((file.parent, _unnumbered(file))):
+            raise ValueError(
+                f"{file} is a second mask beside {first.name}, and a case has one. Merge the two into one file. To "
+                f"leave such masks out, choose both images and labels. {_STATE}"
+            )
+
+
+def _unnumbered(file: Path) -> str:
+    return re.sub(r"[-_ ]\d+$", "", stem_of(file))
 
 
 def by_case(files: Iterable[Path]) -> dict[Path, tuple[Path, ...]]:
@@ -133,7 +176,7 @@ def _apart(images: list[Path], labels: list[Path], folder: Path) -> tuple[list[P
     stems = {(file.parent, stem_of(file)) for file in images}
     has_jpegs = any(file.suffix.lower() in (".jpg", ".jpeg") for file in images)
     for is_label in (
-        lambda file: _LABEL_WORD.search(stem_of(file)),
+        lambda file: _LABEL_WORD.search(first if (file.parent, first := _unnumbered(file)) in stems else stem_of(file)),
         lambda file: any((file.parent, start) in stems for start, end in _cuts(stem_of(file)) if end),
         lambda file: has_jpegs and file.suffix.lower() not in (".jpg", ".jpeg"),
     ):
@@ -152,14 +195,15 @@ def _at_the_top(images: _Side, labels: _Side, all_images: _Side) -> list[Pair]:
     return []
 
 
-def _pairs(images: _Side, labels: _Side, is_partial: bool) -> list[Pair]:
+def _pairs(images: _Side, labels: _Side, is_partial: bool, ending: str | None = None) -> list[Pair]:
     theirs = labels.by_name()
     best: list[Pair] = []
     lone = images.files
     for ours, are_channels in _readings(images):
-        for matches in _matches(ours, theirs, keep_numbers=are_channels or len(ours) == 1):
-            names = _case_names(matches)
-            pairs = [Pair(names[name], ours[name], match[1]) for name, match in matches.items()]
+        if not ending and not are_channels and ours.keys() <= theirs.keys():  # the usual case, which needs no search
+            return [Pair(name[1], ours[name], theirs[name][0]) for name in ours]
+        for found, matches in _matches(ours, theirs, ending, keep_numbers=are_channels or len(ours) == 1):
+            pairs = [Pair(_shared_name(name, core), ours[name], file, found) for name, (core, file) in matches.items()]
             if len(pairs) == len(ours):
                 return pairs
             if len(pairs) > len(best):
@@ -181,8 +225,10 @@ def _readings(images: _Side) -> Iterator[tuple[_Named, bool]]:
         yield {(composed(case.parent.as_posix()), composed(case.name)): files for case, files in below.items()}, True
 
 
-def _matches(images: _Named, labels: _Named, *, keep_numbers: bool) -> Iterator[dict[_Name, tuple[str, Path]]]:
-    """For each way to shorten the images' names, the mildest first: what is left of each, and its labels.
+def _matches(
+    images: _Named, labels: _Named, ending: str | None, *, keep_numbers: bool
+) -> Iterator[tuple[str, _Matches]]:
+    """For each way to shorten the images' names, the mildest first: the labels' ending, and what matches.
 
     Args:
         keep_numbers: A number is no part of an ending, where too few names are left to show that all share it.
@@ -200,7 +246,7 @@ def _matches(images: _Named, labels: _Named, *, keep_numbers: bool) -> Iterator[
         for _, cut in cuts(shared):
             cores = {name: (name[0] * in_folders, name[1][ours : len(name[1]) - len(cut)]) for name in images}
             if len(set(cores.values()) - {("", ""), (".", "")}) == len(cores):
-                yield _best_ending(cores, endings, images)
+                yield _best_ending(cores, endings, images, ending)
 
 
 def _by_ending(
@@ -219,18 +265,21 @@ def _by_ending(
 
 
 def _best_ending(
-    cores: dict[_Name, _Name], endings: dict[_Name, dict[str, Path]], images: _Named
-) -> dict[_Name, tuple[str, Path]]:
-    groups: dict[str, dict[_Name, tuple[str, Path]]] = defaultdict(dict)
+    cores: dict[_Name, _Name], endings: dict[_Name, dict[str, Path]], images: _Named, known: str | None
+) -> tuple[str, _Matches]:
+    groups: dict[str, _Matches] = defaultdict(dict)
     for name, core in cores.items():
         for ending, file in endings.get(core, {}).items():
             groups[ending][name] = core[1], file
+    if known in groups:
+        return known, groups[known]
     whole = [ending for ending, group in groups.items() if len(group) == len(cores)]
     if len(whole) > 1 and "" not in whole:
         name = next(iter(cores))
         found = examples(groups[ending][name][1] for ending in whole)
         raise ValueError(f"Several files could be the labels of {images[name][0]}: {found}. {_STATE}")
-    return groups[""] if "" in whole else max(groups.values(), key=len, default={})
+    best = "" if "" in whole else max(groups, key=lambda ending: len(groups[ending]), default="")
+    return best, groups[best]
 
 
 def _cuts(stem: str) -> Iterator[tuple[str, str]]:
@@ -247,7 +296,5 @@ def _shared_start(stems: Sequence[str]) -> int:
     return found.end() if found else 0
 
 
-def _case_names(matches: dict[_Name, tuple[str, Path]]) -> dict[_Name, str]:
-    """With their folders, if two would be alike without."""
-    short = {name: match[0].strip("-_ .") or name[0] for name, match in matches.items()}
-    return short if len(set(short.values())) == len(short) else {name: f"{name[0]}/{short[name]}" for name in short}
+def _shared_name(name: _Name, core: str) -> str:
+    return f"{name[0]}/{core.strip('-_ .')}"

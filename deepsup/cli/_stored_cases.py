@@ -1,0 +1,64 @@
+"""A recipe's table of cases: from a checkpoint, to the ranks that a run launches, and into the run's folder."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+
+from .._spreadsheet import write_csv
+from ..recipes._data import _format_1
+from ..recipes._data._base import CaseData, adopt, present_rows
+from ..training._record import read_record
+from ._data import changed_since
+
+_FOR_RANKS = "DEEPSUP_CASES"  # a file with the data module's state
+
+
+def take_up_cases(data: Any, config: DictConfig, checkpoint: dict[str, Any] | None) -> None:
+    """Before the config asks the data for its classes. Lightning would restore it only after ``setup``."""
+    if not isinstance(data, CaseData):
+        return
+    if _FOR_RANKS in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+        adopt(data, torch.load(os.environ[_FOR_RANKS], weights_only=True))
+    elif checkpoint is not None and _format_1.is_format_1(checkpoint):
+        state = _format_1.state_in(checkpoint)
+        has_changed = bool(state) and "data.root" in changed_since(read_record(checkpoint).get("digests", {}), config)
+        data.load_state_dict(state and state | {"has_changed": has_changed})
+    elif checkpoint is not None:
+        data.load_state_dict(checkpoint.get(type(data).__qualname__, {}))
+
+
+@contextmanager
+def shared_with_ranks(data: Any, *, launches_ranks: bool) -> Iterator[None]:
+    """A rank that Lightning launches runs the command anew, and would count the classes in all files again."""
+    if not (launches_ranks and isinstance(data, CaseData)) or _FOR_RANKS in os.environ:
+        yield
+        return
+    data.prepare_data()
+    with TemporaryDirectory() as folder:
+        torch.save(data.state_dict(), file := Path(folder, "cases.pt"))
+        os.environ[_FOR_RANKS] = str(file)
+        try:
+            yield
+        finally:
+            del os.environ[_FOR_RANKS]
+
+
+def write_cases(data: Any, folder: Path) -> None:
+    if isinstance(data, CaseData) and not data.synthetic:
+        write_csv(folder / "cases.csv", ["name", "split", "group"], (row[:3] for row in present_rows(data)))
+
+
+def held_out_digests(data: Any) -> dict[str, str]:
+    """For each held-out split, of its images and labels. Runs whose scores compare have the same."""
+    contents: dict[str, list[str]] = {}
+    for row in present_rows(data) if isinstance(data, CaseData) else ():
+        contents.setdefault(row.split, []).append(row.image + row.labels)
+    contents.pop("train", None)
+    return {split: hashlib.sha256("".join(sorted(each)).encode()).hexdigest() for split, each in contents.items()}
