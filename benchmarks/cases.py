@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,9 +22,13 @@ def tables(bench: Bench) -> Iterator[str]:
     for count in (small, 10 * small):
         with TemporaryDirectory() as folder:
             for name, make in _layouts(Path(folder), count).items():
-                times.setdefault(name, []).append(bench.time(lambda make=make: make().has_split("val"), calls=1))
+                times.setdefault(name, []).append(bench.time(partial(_split, make), calls=1))
     rows = [[name, f"{few:.2f}", f"{many:.2f}", ratio(many, few)] for name, (few, many) in times.items()]
     yield table("Listing and splitting", ["layout", f"{small:,} cases, s", f"{10 * small:,} cases, s", "growth"], rows)
+
+
+def _split(make: Callable[[], Any]) -> None:
+    assert make().has_split("val")
 
 
 def _layouts(root: Path, count: int) -> dict[str, Callable[[], Any]]:
@@ -33,7 +38,9 @@ def _layouts(root: Path, count: int) -> dict[str, Callable[[], Any]]:
         for path in (f"seg/images/{name}.png", f"seg/masks/{name}_mask.png", f"classes/c{index % 100}/{index}.png"):
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             (root / path).write_text(name)
-    (root / "labels.csv").write_text("file,label\n" + "".join(f"seg/images/{n}.png,{i % 7}\n" for i, n in enumerate(names)))
+    (root / "labels.csv").write_text(
+        "file,label\n" + "".join(f"seg/images/{n}.png,{i % 7}\n" for i, n in enumerate(names))
+    )
     images = [{"id": i, "file_name": f"seg/images/{name}.png", "width": 9, "height": 9} for i, name in enumerate(names)]
     boxes = [{"id": i, "image_id": i, "category_id": 1, "bbox": [1, 1, 5, 5]} for i in range(count)]
     coco = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "box"}]}

@@ -139,7 +139,7 @@ def _check_cases(runs: Sequence[RunRecord], split: str) -> None:
         if other.about["held_out"][split] != run.about["held_out"][split]:
             raise ValueError(
                 f"{other.folder} and {run.folder} were scored on different data: their {split} splits have other "
-                "cases or labels. See their cases.csv. To hold a split fixed, list it in a val.txt or a test.txt."
+                "cases or labels. To hold a split fixed, copy the first run's cases.csv into data.root."
             )
 
 

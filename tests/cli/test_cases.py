@@ -6,11 +6,12 @@ import json
 import pytest
 
 from deepsup.cli._report import show_scores
+from deepsup.recipes._data.files._pictures import image_size
 from tests.cli.commands import ROOT, command, launched, load, scores_of, succeed
 from tests.recipes.segmentation.layouts import classes, nnunet, save
 from tests.recipes.test_splits import coco, numbered, paired
 from tests.stored import folders
-from deepsup.recipes._data.files._pictures import image_size
+import shutil
 
 SMALL = (
     *("experiment=classifier", "data.root=data", "data.size=8", "trainer.max_epochs=1", "logger=none"),
@@ -58,12 +59,12 @@ def test_after_a_deletion_every_command_goes_by_the_runs_own_cases(folder):
     assert "their val splits have other cases" in refused.err
 
 
-def test_runs_with_one_list_compare_although_training_files_differ(tmp_path):
-    (pets(tmp_path) / "data/val.txt").write_text("04\n14\n")
-    succeed(tmp_path, "train", *SMALL, "run_dir=a")
-    (tmp_path / "data/cat/00.png").unlink()
-    succeed(tmp_path, "train", *SMALL, "run_dir=b")
-    assert "one seed can't tell" in succeed(tmp_path, "compare", "a", "b", "--same-data")
+def test_a_runs_table_of_cases_holds_the_split_fixed_for_the_next(folder):
+    shutil.copy(folder / "run/cases.csv", folder / "data")
+    (folder / "data/cat/00.png").unlink()
+    succeed(folder, "train", *SMALL, "run_dir=later")
+    assert rows_of(folder / "later/cases.csv") == rows_of(folder / "run/cases.csv")[1:]
+    assert "one seed can't tell" in succeed(folder, "compare", "run", "later", "--same-data")
 
 
 def test_a_launched_rank_trains_on_the_first_ranks_cases(tmp_path):

@@ -1,5 +1,6 @@
 """The data modules whose labels lie in a few files, each of which names many images."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from deepsup.recipes._data._case import HELD_OUT, Listing
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data._split_names import split_in
 from deepsup.recipes._data.files._finding import match_files
-from deepsup.recipes._data.files._folders import entries, name_from, say_left_out
+from deepsup.recipes._data.files._folders import name_from, names_in, say_left_out
 from deepsup.recipes._scenes import CLASSES
 
 
@@ -60,9 +61,12 @@ class LabelledData(CaseData):
         return Listing(cases, names)
 
     def _say_what_is_unused(self) -> None:
-        named = {case.images[0] for case in self._listed.values()}
-        beside = (entry for folder in {path.parent for path in named} for entry in entries(folder))
-        say_left_out((each for each in beside if each not in named and each.is_file()), "they have no labels.")
+        named: dict[str, set[str]] = {}
+        for case in self._listed.values():
+            folder, _, name = str(case.images[0]).rpartition(os.sep)
+            named.setdefault(folder or ".", set()).add(name)
+        others = (Path(folder, name) for folder, own in named.items() for name in names_in(folder) if name not in own)
+        say_left_out(filter(Path.is_file, others), "they have no labels.")
 
 
 def coco_file_of(root: Path, split: str, labels: str | None) -> str | None:

@@ -108,7 +108,8 @@ class StatedSplits:
         """With their rows of the tables that have a column ``split``, or that of ``data.group``."""
         wanted = {"split", (self._folding.group or "split").lower()}
         rows: dict[str, dict[str, str]] = defaultdict(dict)
-        for file in match_files(self._folder, "*.csv") if any(case.row is None for case in cases) else ():
+        # A table of labels has given its cases their rows. A run's cases.csv, copied here, holds its split fixed.
+        for file in match_files(self._folder, "*.csv" if any(case.row is None for case in cases) else "cases.csv"):
             header, *lines = [cells for _, cells in read_table(file)] or [[]]
             if lines and wanted & set(header := [cell.lower() for cell in header]):
                 index = CaseIndex(cases)
@@ -116,7 +117,7 @@ class StatedSplits:
                 for cells in (cells for cells in lines if len(cells) > column):
                     for name in index.find(cells[column], file):
                         rows[name].update(zip(header, cells, strict=False))
-        return [case._replace(row=case.row or rows.get(case.name)) for case in cases] if rows else cases
+        return [c._replace(row={**(c.row or {}), **rows[c.name]}) if c.name in rows else c for c in cases]
 
 
 def _names_in(file: Path, index: CaseIndex) -> list[str]:

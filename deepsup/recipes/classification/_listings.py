@@ -56,7 +56,8 @@ def read_classes(root: Path, name: str | None) -> list[Case]:
             raise FileNotFoundError(
                 f"{root} has no class folders and no CSV file. Check data.root, or set data.labels."
             )
-        return _from_table(choose_file(root, None, "*.csv"), root)
+        labelled = [file.name for file in tables if _has_classes(file)]
+        return _from_table(choose_file(root, labelled[0] if len(labelled) == 1 else None, "*.csv"), root)
     if tables := [file for file in tables if _has_classes(file)]:
         raise ValueError(f"{root} has both folders and {tables[0].name}. Set data.labels to that file, or to '.'.")
     inner = [[each.name for each in folders_in(folder)] for folder in classes]

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 
 from deepsup.recipes._data.files._folders import IMAGE_SUFFIXES, examples, files_below, folded, parts_of, tell
@@ -50,6 +50,7 @@ class ImageFinder:
         self._file, self._goes_by_name = file, by_name
         self._folders = [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
         self._listings: dict[str, dict[str, list[str]]] = {}
+        self._inner: dict[tuple[object, ...], Path | None] = {}
         groups: dict[tuple[str, ...] | None, list[str]] = {}
         for name in names:
             groups.setdefault(_origin(name), []).append(name)
@@ -101,16 +102,21 @@ class ImageFinder:
 
     def _follow(self, folder: Path, parts: Sequence[str]) -> Path | None:
         """The file, in any letter case, and for an image with or without its extension."""
-        path, found = str(folder), list[str]()
-        for part in parts:
-            matches = [part] if part == ".." else self._listing(path).get(folded(part), [])
-            matches = [part] if part in matches else matches
-            if len(matches) > 1:
-                raise ValueError(f"{self._file} names {part}, which could be {examples(matches)} in {path}. Say which.")
-            if not matches:
-                return None
-            path, found = f"{path}{os.sep}{matches[0]}", [*found, matches[0]]
-        return folder.joinpath(*found) if os.path.isfile(path) else None  # noqa: PTH113  # faster, for many names
+        if not parts:
+            return None
+        if (inner := (folder, *parts[:-1])) not in self._inner:
+            start: Path | None = folder
+            self._inner[inner] = reduce(self._step, parts[:-1], start)
+        path = self._step(self._inner[inner], parts[-1])
+        return path if path is not None and path.is_file() else None
+
+    def _step(self, folder: Path | None, part: str) -> Path | None:
+        if folder is None:
+            return None
+        matches = [part] if part == ".." else self._listing(str(folder)).get(folded(part), [])
+        if len(matches) > 1 and part not in matches:
+            raise ValueError(f"{self._file} names {part}, which could be {examples(matches)} in {folder}. Say which.")
+        return folder / (part if part in matches else matches[0]) if matches else None
 
     def _listing(self, folder: str) -> dict[str, list[str]]:
         if folder not in self._listings:
@@ -128,4 +134,4 @@ def _names_of(entry: str) -> list[str]:
 
 def _origin(name: str) -> tuple[str, ...] | None:
     """The folder of an absolute name; ``None`` for a relative one."""
-    return tuple(parts_of(name)[:-1]) if re.match(r"[\\/]|[A-Za-z]:", name) else None
+    return tuple(parts_of(name)[:-1]) if name[:1] in "\\/" or name[1:2] == ":" else None

@@ -46,8 +46,12 @@ def examples(items: Iterable[object]) -> str:
 
 
 def entries(folder: Path) -> list[Path]:
+    return [folder / name for name in names_in(folder)]
+
+
+def names_in(folder: Path | str) -> list[str]:
     """Sorted by name, without hidden ones, such as the ``._photo.jpg`` that macOS leaves beside ``photo.jpg``."""
-    return [folder / name for name in sorted(os.listdir(folder)) if _is_visible(name)]  # noqa: PTH208
+    return [name for name in sorted(os.listdir(folder)) if _is_visible(name)]  # noqa: PTH208
 
 
 def folders_in(folder: Path) -> list[Path]:
@@ -121,7 +125,7 @@ def folded(name: str) -> str:
 
 def parts_of(name: str) -> list[str]:
     """Of a path that any system has written."""
-    return [part for part in re.split(r"[\\/]", name.strip()) if part not in ("", ".")]
+    return [part for part in name.strip().replace("\\", "/").split("/") if part not in ("", ".")]
 
 
 def read_each(read: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
