@@ -14,18 +14,20 @@ from deepsup.recipes.segmentation import SegmentationModule, UNet
 from .measure import OURS, Bench, check_equal, mib, ms, ratio, table
 
 CLASSES = 14
+# No stride divides the second size, so its coarse heads need further windows.
+WORK = (((384, 384), (64, 64)), ((383, 381), (64, 64)), ((96, 80, 80), (32, 32, 32)))
 COLUMNS = ("work", "by", "ms", "peak, MiB", "peak over the answer's logits")
 
 
 def tables(bench: Bench) -> Iterator[str]:
     with torch.no_grad():
-        rows = [*_rows(bench, (384, 384), (64, 64)), *_rows(bench, (96, 80, 80), (32, 32, 32))]
+        rows = [row for size, window in WORK for row in _rows(bench, size, window)]
     yield table(f"Prediction by windows: a U-Net with four heads, {CLASSES} classes", COLUMNS, rows)
 
 
 def _rows(bench: Bench, size: Sequence[int], window: Sequence[int]) -> Iterator[list[str]]:
     if bench.quick:
-        size, window = (24,) * len(size), bench.size(*window)
+        size, window = [24 - length % 2 for length in size], bench.size(*window)
     network = UNet(len(size), 1, CLASSES, widths=(8, 16, 16, 32, 32), depths=(1,) * 5)
     module = SegmentationModule(DeepSupervisionLoss(DiceCE()), network, spatial_dims=len(size), window=window)
     module.to(bench.device).eval()
@@ -43,7 +45,7 @@ def _rows(bench: Bench, size: Sequence[int], window: Sequence[int]) -> Iterator[
     }
     # On a GPU, another number of windows in a batch may choose another convolution, which rounds to TF32.
     check_equal({name: [run()] for name, run in runs.items()}, 1e-5 if images.is_cpu else 1e-2)
-    times = bench.in_turns({name: partial(bench.time, run, 1) for name, run in runs.items()}, rounds=3)
+    times = bench.in_turns({name: partial(bench.time, run, 1) for name, run in runs.items()}, rounds=7)
     work = f"{'×'.join(map(str, size))} in windows of {'×'.join(map(str, window))}"
     for name, run in runs.items():
         peak = bench.peak(run)

@@ -1,8 +1,8 @@
-"""A network's outputs: their items by path, and a stand-in for one that windows can't give."""
+"""A network's outputs: their items by path, and what sliding windows make of those that can't be blended."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,3 +75,39 @@ class Undefined(Tensor):
             if func.__name__ == "new_zeros":
                 return result.as_subclass(Tensor)
         raise SupervisionError(undefined.message)
+
+
+class Constant:
+    """An output that is no map, such as class logits or ``None``. It is kept if all windows of a sample agree on it.
+
+    Args:
+        first: The output for the first ``count`` windows.
+    """
+
+    def __init__(self, path: Address, first: Any, count: int, samples: int) -> None:
+        self._path, self._first, self._samples = path, first, samples
+        self._by_sample = isinstance(first, Tensor) and first.shape[:1] == (count,)
+        self._values: dict[int, Tensor] = {}
+        self._differs: Tensor | bool = False  # stays on the device until the last window is done
+
+    def add(self, value: Any, windows: Sequence[Sequence[int]]) -> None:
+        """Compare the output for ``windows``, each of which begins with its sample, with the earlier ones."""
+        if not isinstance(self._first, Tensor):
+            is_plain = isinstance(value, str | int | float) and type(value) is type(self._first)
+            self._differs |= not (value is self._first or (is_plain and value == self._first))
+            return
+        shape = (len(windows), *self._first.shape[1:]) if self._by_sample else self._first.shape
+        if not isinstance(value, Tensor) or value.shape != shape:
+            self._differs = True
+            return
+        rows = zip((window[0] for window in windows), value, strict=True) if self._by_sample else [(0, value)]
+        for sample, row in rows:
+            self._differs = (self._values.setdefault(sample, row) != row).any() | self._differs
+
+    def result(self) -> Any:
+        if not isinstance(self._first, Tensor):
+            return None if self._differs else self._first
+        if not self._differs:
+            return torch.stack([self._values[i] for i in range(self._samples)]) if self._by_sample else self._first
+        like = self._first[:1].expand(self._samples, *self._first.shape[1:]) if self._by_sample else self._first
+        return Undefined.like(like, self._path, "it is no map (B, C, *S), and differs from window to window")

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from benchmarks.measure import Bench
-from deepsup import DeepSupervisionLoss, SupervisionError, SupervisionWarning, Term, gather
+from deepsup import DeepSupervisionLoss, SupervisionError, Term, gather
 from deepsup.losses import DiceCE
 from deepsup.recipes.segmentation import SegmentationModule, UNet
 from deepsup.training._module import CommandOptions, set_command_options
@@ -48,6 +49,14 @@ def pool(images, strides=2, ceil=False):
     return (F.avg_pool2d if images.ndim == 4 else F.avg_pool3d)(images, strides, ceil_mode=ceil)
 
 
+def padded(images, strides):
+    """With its edge, to multiples of the strides."""
+    for axis, stride in enumerate(strides, 2):
+        length = images.shape[axis]
+        images = images.index_select(axis, torch.arange(math.ceil(length / stride) * stride).clamp_max(length - 1))
+    return images
+
+
 def fine_and_half(images):
     return {"out": images.sin(), "aux": pool(images.cos())}
 
@@ -73,35 +82,44 @@ def test_the_full_size_head_is_monais_and_all_have_the_networks_shapes(size, win
     assert_close(module.predict_step((images, None)), expected)
 
 
-def test_a_coarse_head_is_blended_as_monai_blends_an_input_of_its_size():
+@pytest.mark.parametrize("size", [(44, 32), (41, 35), (17, 30)])
+def test_coarse_heads_are_monais_on_the_padded_input_cropped_back(size):
     def centred(x):
         return x - x.mean((2, 3), keepdim=True)
 
-    images = torch.randn(1, 2, 44, 32)
-    expected = sliding_window_inference(pool(images), (8, 8), 1, centred, overlap=0.5, mode="gaussian")
-    assert_close(windowed(lambda x: [x, centred(pool(x))], (16, 16)).infer(images)[1], expected)
+    images = torch.randn(1, 2, *size)
+    heads = windowed(lambda x: [x, centred(pool(x)), centred(pool(x, 4))], (16, 16)).infer(images)
+    for head, stride in zip(heads[1:], (2, 4), strict=True):
+        small = pool(padded(images, (4, 4)), stride)
+        expected = sliding_window_inference(small, 16 // stride, 1, centred, overlap=0.5, mode="gaussian")
+        assert_close(head, expected[..., : math.ceil(size[0] / stride), : math.ceil(size[1] / stride)])
 
 
 AXES = st.tuples(st.integers(8, 45), st.sampled_from([8, 12, 16, 24]), st.sampled_from([1, 2, 4]))
 
 
-@given(st.lists(AXES, min_size=2, max_size=3), st.booleans(), st.integers(1, 3))
-def test_a_pointwise_network_gives_what_it_gives_without_windows(axes, ceil, samples):
+@given(st.lists(AXES, min_size=2, max_size=3), st.integers(1, 3))
+def test_a_pointwise_network_gives_what_it_gives_without_windows(axes, samples):
     def network(x):
-        return {**fine_and_half(x), "deep": [pool(x, strides, ceil)], "fine": x.repeat_interleave(2, -1)}
+        deep = x[(..., *(slice(None, None, stride) for stride in strides))]
+        return {"out": x.sin(), "aux": pool(x, ceil=True), "deep": [deep], "fine": x.repeat_interleave(2, -1)}
 
     size, window, strides = zip(*axes, strict=True)
     images = torch.randn(samples, 2, *size)
     assert_close(windowed(network, window).infer(images), network(images))
 
 
-@pytest.mark.parametrize(("window", "strides"), [((13, 21), (2, 4)), ((12, 18), (3, 2)), ((20, 20), (5, 8))])
-def test_strides_need_not_divide_the_window_or_each_other(window, strides):
-    def network(x):
-        return [x, *(pool(x, stride, ceil=True) for stride in strides)]
-
+@pytest.mark.parametrize("ceil", [False, True])
+@pytest.mark.parametrize(("window", "strides"), [((13, 21), (2, 4)), ((12, 18), (3, 2)), ((44, 43), (2, 8))])
+def test_strides_need_not_divide_the_window_or_each_other(window, strides, ceil):
     images = torch.randn(1, 2, 47, 58)
-    assert_close(windowed(network, window).infer(images), network(images))
+    found = windowed(lambda x: [x, *(pool(x, stride, ceil) for stride in strides)], window).infer(images)
+    assert_close(found, [images, *(pool(padded(images, (stride, stride)), stride) for stride in strides)])
+
+
+def test_strides_that_never_line_up_in_a_window_are_refused():
+    with pytest.raises(SupervisionError, match=r"only every \[40, 40\] pixels.*Make the window a multiple"):
+        windowed(lambda x: [pool(x, 5), pool(x, 8, True)], (20, 20)).infer(torch.randn(1, 2, 47, 58))
 
 
 @pytest.mark.parametrize("resizes", [False, True])
@@ -138,7 +156,7 @@ def test_containers_keep_their_kinds():
     def network(x):
         return Record([Pair(x, (pool(x), None)), SemanticSegmenterOutput(logits=pool(x, 4)), x[:, 0]], "text")
 
-    images = torch.randn(1, 2, 20, 18)
+    images = torch.randn(1, 2, 20, 16)
     found = windowed(network, (8, 8)).infer(images)
     assert_close(gather(found), gather(network(images)))
     assert (found.note, found.maps[0].coarse[1]) == ("text", None)
@@ -164,9 +182,13 @@ def test_half_precision_is_summed_in_float32(dtype):
         assert_close(windowed(net, (8, 8)).infer(images), net(images).float())
 
 
-def test_monais_tensors_keep_their_affine():
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_monais_tensors_keep_their_affine_and_maps_their_memory_layout(layout):
     images = MetaTensor(torch.randn(1, 2, 20, 20), affine=torch.diag(torch.tensor([2.0, 3, 4, 1])))
-    assert_close(windowed(fine_and_half, (8, 8)).infer(images)["out"].affine, images.affine)
+    found = windowed(lambda x: x.contiguous(memory_format=layout), (8, 8)).infer(images)
+    assert_close(found.affine, images.affine)
+    assert_close(found.as_tensor(), images.as_tensor())
+    assert found.is_contiguous(memory_format=layout)
 
 
 def test_maps_stay_on_their_device_and_are_never_read():
@@ -193,25 +215,27 @@ def test_validation_beside_unscored_outputs_is_as_without_windows():
 
 
 @pytest.mark.parametrize("ceil", [False, True])
-def test_a_coarse_head_meets_the_labels_at_its_stride(ceil):
+@pytest.mark.parametrize(("stride", "side"), [(8, 16), (8, 44), (6, 30)])
+def test_a_coarse_head_meets_the_labels_at_its_stride(stride, side, ceil):
     ramp = torch.arange(45.0).expand(1, 1, 8, 45)
-    module = windowed(lambda x: pool(x, (1, 8), ceil), (8, 16))
+    module = windowed(lambda x: pool(x, (1, stride), ceil), (8, side))
     head, _ = module.metric_inputs(module.infer(ramp), None, (ramp, ramp[:, 0]))
     assert head.shape == ramp.shape
     assert_close(head[..., 4:36], ramp[..., 4:36])
 
 
-def test_a_stride_that_may_be_either_of_two_is_taken_for_halvings_with_a_warning():
-    images = torch.randn(1, 1, 56, 160)
-    with pytest.warns(SupervisionWarning, match="shows no stride"):
-        assert_close(windowed(lambda x: pool(x, (1, 16), True), (56, 56)).infer(images), pool(images, (1, 16), True))
-
-
-@pytest.mark.filterwarnings("ignore::deepsup.SupervisionWarning")
-def test_no_window_is_larger_than_a_usual_pass():
-    module = windowed(lambda x: [x, x.mean((2, 3, 4), keepdim=True)], (8, 8, 8))
+def test_the_network_sees_only_the_windows_size():
+    module = windowed(lambda x: [x, pool(x, 4), x.mean((2, 3, 4), keepdim=True)], (8, 8, 8))
     module.infer(torch.randn(1, 1, 23, 23, 23))
-    assert max(map(np.prod, module.model.shapes)) <= 4 * 8**3
+    assert {shape[2:] for shape in module.model.shapes} == {(8, 8, 8)}
+    assert max(shape[0] for shape in module.model.shapes) == 4
+
+
+@pytest.mark.parametrize(("classes", "at_once"), [(2, 2), (32, 4)])
+def test_prediction_takes_more_windows_at_once_where_the_logits_are_larger(classes, at_once):
+    module = windowed(torch.sin, (8, 8))
+    module.predict_step((torch.randn(1, classes, 36, 36), None))
+    assert max(shape[0] for shape in module.model.shapes) == at_once
 
 
 def test_class_logits_are_refused_only_where_they_are_read():
@@ -242,10 +266,24 @@ def test_outputs_that_change_between_windows_are_named():
         windowed(lambda x: [x, x[:, : len(x)]], (8, 8)).infer(images)[1].sum()
 
 
-@pytest.mark.parametrize("network", [lambda x: x[..., 1:-1, 1:-1], lambda x: x.mean((2, 3), keepdim=True)])
-def test_a_head_without_a_stride_gets_a_warning(network):
-    with pytest.warns(SupervisionWarning, match="shows no stride"):
-        windowed(network, (16, 16)).infer(torch.randn(1, 2, 32, 32))
+@pytest.mark.parametrize(
+    "strideless",
+    [lambda x: x[..., 1:-1, 1:-1], lambda x: x.mean((2, 3), keepdim=True), lambda x: pool(x, 16, True)],
+    ids=["cropped", "pooled", "stride 14 or 16"],
+)
+def test_a_map_without_one_stride_is_refused_where_it_is_read(strideless):
+    def module(**heads):
+        criterion = DeepSupervisionLoss(DiceCE(), **heads)
+        return windowed(lambda x: {"out": x, "odd": strideless(x)}, (56, 56), criterion)
+
+    images, labels = torch.randn(2, 2, 60, 130), torch.randint(2, (2, 60, 130))
+    whole = validate(windowed(lambda x: {"out": x}, None), images, labels)
+    assert validate(module(heads="out"), images, labels) == pytest.approx(whole)
+    message = r"shows no single stride.*larger multiple.*window=null"
+    with pytest.raises(SupervisionError, match=f"output 'odd' .* {message}"):
+        validate(module(), images, labels)
+    with pytest.raises(SupervisionError, match=message):
+        module(main="odd").predict_step((images, None)).argmax(1)
 
 
 def test_inputs_that_windows_cannot_cover_are_refused():
@@ -288,6 +326,15 @@ def test_a_head_that_is_no_map_gives_no_labels(pictures, tmp_path):
     module = windowed(with_class_logits, (8, 8), DeepSupervisionLoss(DiceCE(), main="kind"))
     with pytest.raises(SupervisionError, match=r"has the shape \(1, 3\). Name a map with head="):
         module.predict_file(pictures / "images/0.png", tmp_path / "out")
+
+
+@pytest.mark.parametrize(("size", "window"), [((384, 384), (64, 64)), ((96, 80, 80), (32, 32, 32))])
+@torch.no_grad()
+def test_the_default_unet_predicts_in_under_twice_the_logits(size, window):
+    module = windowed(UNet(len(size), 1, 14), window)
+    images = torch.randn(1, 1, *size)
+    peak = Bench(torch.device("cpu"), quick=True).peak(lambda: module.predict_step((images, None)))
+    assert peak < 2 * 14 * images.nbytes
 
 
 @pytest.mark.parametrize("classes", [2, 14])
