@@ -1,6 +1,6 @@
 """Runs ``deepsup-check`` from a checkout."""
 
-from deepsup.cli._check import main
+from deepsup.cli.train._check import main
 
 if __name__ == "__main__":
     main()

@@ -1,6 +1,6 @@
 """Runs ``deepsup-compare`` from a checkout."""
 
-from deepsup.cli._compare import main
+from deepsup.cli.compare._compare import main
 
 if __name__ == "__main__":
     main()

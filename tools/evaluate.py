@@ -1,6 +1,6 @@
 """Runs ``deepsup-evaluate`` from a checkout."""
 
-from deepsup.cli._evaluate import main
+from deepsup.cli.evaluate._evaluate import main
 
 if __name__ == "__main__":
     main()

@@ -1,6 +1,6 @@
 """Runs ``deepsup-export`` from a checkout."""
 
-from deepsup.cli._export import main
+from deepsup.cli.export._export import main
 
 if __name__ == "__main__":
     main()

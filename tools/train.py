@@ -1,6 +1,6 @@
 """Runs ``deepsup-train`` from a checkout."""
 
-from deepsup.cli._train import main
+from deepsup.cli.train._train import main
 
 if __name__ == "__main__":
     main()

@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
@@ -16,11 +15,7 @@ from ..supervision._nested import as_arguments
 from ..training._batches import only_labels
 from ..training._module import ModuleMixin
 from ..training._packages import is_a
-from ._checkpoints import load_into
-from ._config import key_of, typed_overrides
-from ._start import Run
 from ._stored_cases import take_up_cases
-from ._weights import init_from
 
 _PARTS = ("criterion", "model", "optimizer", "scheduler")
 
@@ -39,20 +34,6 @@ def build(config: DictConfig, checkpoint: dict[str, Any] | None = None) -> tuple
             data, "ignore_index", None
         )  # what the data set implies, for all that read it
     return data, build_module(config)
-
-
-def build_run(run: Run) -> tuple[Any, Any]:
-    """With the weights that the run starts from."""
-    data, module = build(run.config, run.checkpoint)
-    check_facts(data, run.record.get("from_data", {}))
-    if run.checkpoint is not None and run.resumed is not None:
-        load_into(module, run.checkpoint, run.resumed)
-        run.checkpoint = None  # it may be large
-        if "init_from" in map(key_of, typed_overrides()):
-            run.remarks.append("init_from is for a run's first start, and is not read now.")
-    elif run.config.get("init_from") is not None:
-        run.remarks += init_from(module, Path(run.config.init_from))
-    return data, module
 
 
 def _count_heads(config: DictConfig, checkpoint: dict[str, Any] | None) -> int:

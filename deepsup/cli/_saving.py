@@ -9,6 +9,7 @@ import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from .._lightning_private import last_saved_step
+from ._writing import replacing
 
 
 class WholeCheckpoints(TorchCheckpointIO):
@@ -19,22 +20,16 @@ class WholeCheckpoints(TorchCheckpointIO):
     """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
-        path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
         try:
-            with partial.open("wb") as file:
+            with replacing(Path(path)) as partial, partial.open("wb") as file:
                 torch.save(checkpoint, file)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
         except (OSError, RuntimeError) as error:  # torch's writer reports a failed write as a RuntimeError
             raise OSError(
                 f"Could not write {path}: {error.__context__ or error}. Earlier checkpoints are whole. "
                 "Free some space, and go on with ckpt_path=last."
             ) from error
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 class SaveFinalWeights(pl.Callback):

@@ -73,7 +73,12 @@ def _main(folder, logs, name, arguments, prepare):
     if prepare:
         prepare()
     sys.argv = [f"deepsup-{name}", *map(str, arguments)]
-    importlib.import_module(f"deepsup.cli._{name}").main()
+    importlib.import_module(module_of(name)).main()
+
+
+def module_of(name):
+    folder = {"check": ".train", "predict": ""}.get(name, f".{name}")
+    return f"deepsup.cli{folder}._{name}"
 
 
 @contextlib.contextmanager

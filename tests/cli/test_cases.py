@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import pytest
 
@@ -11,7 +12,6 @@ from tests.cli.commands import ROOT, command, launched, load, scores_of, succeed
 from tests.recipes.segmentation.layouts import classes, nnunet, save
 from tests.recipes.test_splits import coco, numbered, paired
 from tests.stored import folders
-import shutil
 
 SMALL = (
     *("experiment=classifier", "data.root=data", "data.size=8", "trainer.max_epochs=1", "logger=none"),

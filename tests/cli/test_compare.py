@@ -9,11 +9,11 @@ from omegaconf import OmegaConf
 from scipy import stats
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.cli import _compare
-from deepsup.cli._cases import CaseScores
 from deepsup.cli._data import digests_of
-from deepsup.cli._run_records import changes_to_scoring
 from deepsup.cli._scores import paired, unpaired
+from deepsup.cli.compare import _compare
+from deepsup.cli.compare._run_records import changes_to_scoring
+from deepsup.cli.evaluate._cases import CaseScores
 from tests.cli.commands import DISCS, command, scores_of, succeed
 from tests.cli.made_up import write_data
 from tests.toys import trainer

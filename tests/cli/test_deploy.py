@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 from torch.testing import assert_close
 
-from deepsup.cli._export import _paths
+from deepsup.cli.export._export import _paths
 from tests.cli.commands import DISCS, ROOT, command, load, succeed
 
 SIDE_HEADS = """

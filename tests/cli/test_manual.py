@@ -33,7 +33,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.commands import ROOT, command, launched, wait_for
+from tests.cli.commands import ROOT, command, launched, module_of, wait_for
 from tests.cli.made_up import write_data, write_inputs
 from tests.ranks import free_port
 
@@ -161,7 +161,7 @@ def program(words):
             name, script = installed.removeprefix("deepsup-"), SCRIPTS / installed
         case _:
             pytest.fail(f"This test can't run `{' '.join(words)}`. Teach it to.")
-    assert runpy.run_path(str(script))["main"].__module__ == f"deepsup.cli._{name}"
+    assert runpy.run_path(str(script))["main"].__module__ == module_of(name)
     return name, script, arguments + (shorter(arguments) if name == "train" else [])
 
 

@@ -4,7 +4,7 @@ import pytest
 import timm
 from omegaconf import OmegaConf
 
-from deepsup.cli import _pretrained
+from deepsup.cli.train import _pretrained
 
 IMAGENET = [0.485, 0.456, 0.406]
 TIMM, SMP = {"_target_": "timm.create_model"}, {"_target_": "segmentation_models_pytorch.Unet"}

@@ -18,7 +18,7 @@ from torchvision.models import resnet18, squeezenet1_1
 
 import deepsup
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule, WithSideHeads
-from deepsup.cli._weights import init_from
+from deepsup.cli.train._weights import init_from
 from tests.cli.commands import DISCS, ROOT, command, load, succeed
 from tests.cli.test_deploy import SIDE_HEADS
 

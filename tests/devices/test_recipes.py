@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from deepsup import load
-from deepsup.cli import _train
+from deepsup.cli.train import _train
 from deepsup.recipes.detection import GridLoss
 from tests.cli.made_up import write_data, write_inputs
 from tests.devices.pretend import DEVICE, PretendDevice

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.io import loadmat
 from torch import Tensor
 
-from deepsup._extras import require
 from deepsup.recipes._data.files._folders import IMAGE_SUFFIXES
 from deepsup.recipes._data.files._masks import read_mask
 from deepsup.recipes._data.files._pictures import image_size
@@ -59,7 +59,6 @@ def read_boundaries(path: Path) -> Tensor:
                 f"{path} is no map of edges in one colour on black. Save 0 for ground and 255 for an edge."
             )
         return edges[None]
-    loadmat = require("scipy.io", "recipes").loadmat
     try:
         people = loadmat(path)["groundTruth"].flat
         return torch.from_numpy(np.stack([person["Boundaries"].item() != 0 for person in people]))

@@ -8,14 +8,14 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from ..training._packages import is_a
-from . import _checkpoints
-from ._config import is_sweep
-from ._folders import write_whole
-from ._report import RunReport, as_json, say, say_what_was_scored, scores_in, show_scores
+from ...training._packages import is_a
+from .. import _checkpoints
+from .._config import is_sweep
+from .._report import RunReport, as_json, say, say_what_was_scored, scores_in, show_scores
+from .._trainer import has_loader
+from .._writing import write_whole
 from ._settings import note_rescoring, set_scores_aside
 from ._start import Run
-from ._trainer import has_loader
 
 
 def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> float | None:

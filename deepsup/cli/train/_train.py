@@ -11,27 +11,28 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from ..recipes._data._base import CaseData
-from ..supervision._errors import listing
-from ..training._module import CommandOptions, set_command_options
-from . import _cluster, _command, _data
-from ._arguments import CommandLine, quoted
-from ._build import build_run, facts_of, unused_groups
+from ...recipes._data._base import CaseData
+from ...supervision._errors import listing
+from ...training._module import CommandOptions, set_command_options
+from .. import _command, _data
+from .._arguments import CommandLine, quoted
+from .._build import facts_of, unused_groups
+from .._config import as_plain, is_sweep, key_of, sweep_folder, typed_in, typed_overrides
+from .._report import RunReport, count_parameters, say
+from .._same_split import SameSplit
+from .._saving import SaveBeforeValidating, SaveFinalWeights
+from .._stored_cases import shared_with_ranks
+from .._trainer import build_trainer, launches_ranks, saves_checkpoints
+from .._writing import write_whole
+from ..compare._compare import compared_after_a_sweep
+from ..compare._run_records import ERROR
+from . import _cluster
 from ._closing import check_monitor, conclude
-from ._compare import compared_after_a_sweep
-from ._config import as_plain, is_sweep, key_of, sweep_folder, typed_in, typed_overrides
-from ._folders import write_whole
-from ._report import RunReport, count_parameters, say
 from ._resume import ResumeRun
-from ._run_records import ERROR
 from ._runs import open_run
-from ._same_split import SameSplit
-from ._saving import SaveBeforeValidating, SaveFinalWeights
 from ._settings import RecordSettings
 from ._signals import StopOnSignal, handled, passed_to_spawned_ranks, stop_signals
-from ._start import Run
-from ._stored_cases import shared_with_ranks
-from ._trainer import build_trainer, launches_ranks, saves_checkpoints
+from ._start import Run, build_run
 
 _SWEEP = "DEEPSUP_SWEEP"  # its folder, for a job that runs as a command of its own
 
@@ -101,7 +102,7 @@ def _run_apart(run: Run, line: CommandLine, numbers: list[int]) -> float | None:
     replaced = ("run_dir", "ckpt_path", "init_from" if run.resumed else "")
     overrides = [override for override in typed_overrides() if key_of(override) not in replaced]
     overrides += [f"run_dir={quoted(run.folder)}", f"ckpt_path={quoted(run.resumed) if run.resumed else 'null'}"]
-    command = [sys.executable, "-m", "deepsup.cli._train", *line.config_flags, *overrides]
+    command = [sys.executable, "-m", "deepsup.cli.train._train", *line.config_flags, *overrides]
     job = subprocess.Popen(command, cwd=typed_in(), env=os.environ | {_SWEEP: str(sweep_folder())})
     received: list[int] = []
 

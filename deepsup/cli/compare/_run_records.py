@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from ..recipes._data.files._text import read_text
-from ..supervision._errors import first_line, listing
-from ._data import LOADING
-from ._paths import leaves
+from ...recipes._data.files._text import read_text
+from ...supervision._errors import first_line, listing
+from .._data import LOADING
+from .._paths import leaves
 
 ABOUT, ERROR = "about.json", "error.txt"
 

@@ -1,18 +1,17 @@
 """``deepsup-export format=weights``: a state dict for the plain network."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import DictConfig
 from torch import nn
 
-from .._extras import require
-from ..heads.side_heads._side_heads import WithSideHeads
-from ..training._packages import is_a
-from ._paths import local
-from ._report import say
+from ..._extras import require
+from ...heads.side_heads._side_heads import WithSideHeads
+from ...training._packages import is_a
+from .._paths import local
+from .._report import say
+from .._writing import replacing
 
 
 def export_weights(module: Any, composed: DictConfig) -> None:
@@ -32,15 +31,12 @@ def export_weights(module: Any, composed: DictConfig) -> None:
     has_own_tensors = any(not key.startswith("model.") for key in module.state_dict())
     network = _stripped(module if module.model is None or has_own_tensors else module.model)
     weights = network.state_dict()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # only a whole file gets the name
-        partial = Path(folder, path.name)
+    with replacing(path) as partial:
         if path.suffix.lower() == ".safetensors":  # tied weights under each of their names, for a strict load
             copies = {key: value.clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
             require("safetensors.torch", "recipes").save_file(copies, partial)
         else:
             torch.save(weights, partial)
-        partial.replace(path)
     say(f"Wrote {path}: the {len(weights)} tensors of {type(network).__name__}, for its load_state_dict.")
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from .._arguments import CommandLine
+from .._checkpoints import newest_in
+from .._config import as_text, follow_run_dir, is_sweep, key_of, typed_overrides
+from .._paths import local, refuse_url
 from . import _cluster, _folders
-from ._arguments import CommandLine
-from ._checkpoints import newest_in
-from ._config import as_text, follow_run_dir, is_sweep, key_of, typed_overrides
-from ._paths import local, refuse_url
 from ._start import Run, start_from
 
 _FOR_RANKS = "DEEPSUP_RUN"  # a process's decision, for the ranks that it launches

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 
 from hydra.experimental.callback import Callback
 
-from .._spreadsheet import write_csv
+from ..._spreadsheet import write_csv
+from .._report import number, say, show_table
+from .._writing import write_whole
 from ._comparison import Comparison, Group, compare
-from ._folders import write_whole
-from ._report import number, say, show_table
 from ._run_records import read_runs
 
 _LONGEST_LABEL = 120

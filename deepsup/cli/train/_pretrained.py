@@ -5,8 +5,8 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from .._extras import require
-from ._config import key_of, typed_overrides
+from ..._extras import require
+from .._config import key_of, typed_overrides
 
 _SMP = "segmentation_models_pytorch."
 

@@ -13,12 +13,12 @@ import pytorch_lightning as pl
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException
 
-from .._lightning_private import cluster_of
-from ..supervision._ranks import sum_over_ranks
-from ..training._packages import is_a
+from ..._lightning_private import cluster_of
+from ...supervision._ranks import sum_over_ranks
+from ...training._packages import is_a
+from .._saving import has_saved_epoch
 from . import _cluster
 from ._runs import is_launched_rank
-from ._saving import has_saved_epoch
 from ._workers import sheltered_workers
 
 _ECHO = 0.5  # seconds within which a second SIGINT is the first one again, passed on by a parent

@@ -8,24 +8,24 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..recipes._data._base import CaseData
-from ..supervision._errors import first_line, listing
-from ..supervision._patterns import as_patterns
-from ..supervision._ranks import from_every_rank
-from ..training._module import CommandOptions, set_command_options
-from ..training.callbacks._bookkeeping import BookkeepingMixin
-from . import _command
-from ._arguments import CommandLine
-from ._build import check_facts
+from ...recipes._data._base import CaseData
+from ...supervision._errors import first_line, listing
+from ...supervision._patterns import as_patterns
+from ...supervision._ranks import from_every_rank
+from ...training._module import CommandOptions, set_command_options
+from ...training.callbacks._bookkeeping import BookkeepingMixin
+from .. import _command
+from .._arguments import CommandLine
+from .._build import check_facts
+from .._config import key_of, typed_overrides
+from .._data import paths_in
+from .._paths import local
+from .._report import as_json, is_of_a_class, number, say, say_what_was_scored, show_table
+from .._restore import restore
+from .._same_split import SameSplit
+from .._trainer import build_trainer, has_loader
 from ._cases import CaseScores
-from ._config import key_of, typed_overrides
-from ._data import paths_in
 from ._head_costs import Exits, HeadCosts, draw_exits
-from ._paths import local
-from ._report import as_json, is_of_a_class, number, say, say_what_was_scored, show_table
-from ._restore import restore
-from ._same_split import SameSplit
-from ._trainer import build_trainer, has_loader
 
 Table = dict[str, dict[str, float]]  # by head, then by score
 

@@ -7,13 +7,13 @@ from typing import Any
 import pytorch_lightning as pl
 from torch.utils.data import DataLoader, IterableDataset
 
-from .._lightning_private import as_the_loop_would, running_loaders
-from .._spreadsheet import write_csv
-from ..supervision._ranks import from_every_rank
-from ..training.callbacks._bookkeeping import BookkeepingMixin
-from ..training.ranking._sample_names import sample_name
-from ._report import is_of_a_class, number, say, show_table
-from ._scores import direction_of
+from ..._lightning_private import as_the_loop_would, running_loaders
+from ..._spreadsheet import write_csv
+from ...supervision._ranks import from_every_rank
+from ...training.callbacks._bookkeeping import BookkeepingMixin
+from ...training.ranking._sample_names import sample_name
+from .._report import is_of_a_class, number, say, show_table
+from .._scores import direction_of
 
 
 class CaseScores(pl.Callback):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..supervision._errors import listing
+from ...supervision._errors import listing
+from .._scores import Interval, direction_of, paired, unpaired
 from ._run_records import ABOUT, RunRecord
-from ._scores import Interval, direction_of, paired, unpaired
 
 
 @dataclass

@@ -10,18 +10,18 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from .._random_state import random_state_kept
-from ..heads._flops import counting
-from ..heads.exits._costs import Cost, CostTracker
-from ..heads.exits._thresholds import Answers, choose
-from ..supervision._criterion import engine_of
-from ..supervision._engine import Step
-from ..supervision._errors import first_line
-from ..supervision._nested import tensors_in
-from ..supervision._ranks import from_every_rank
-from ..supervision._tree import Node
-from ..supervision.planning._plan import Plan
-from ..training._module import CommandOptions, ModuleMixin, set_command_options
+from ..._random_state import random_state_kept
+from ...heads._flops import counting
+from ...heads.exits._costs import Cost, CostTracker
+from ...heads.exits._thresholds import Answers, choose
+from ...supervision._criterion import engine_of
+from ...supervision._engine import Step
+from ...supervision._errors import first_line
+from ...supervision._nested import tensors_in
+from ...supervision._ranks import from_every_rank
+from ...supervision._tree import Node
+from ...supervision.planning._plan import Plan
+from ...training._module import CommandOptions, ModuleMixin, set_command_options
 
 MAX_DROPS = (0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 

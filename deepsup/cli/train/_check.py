@@ -5,15 +5,16 @@ import sys
 from hydra.utils import instantiate
 from omegaconf import DictConfig
 
-from ..checking._check import check
-from ..heads.side_heads._list_taps import list_taps
-from ..heads.side_heads._side_heads import WithSideHeads
-from ..recipes._data._base import CaseData, look_at
-from . import _command
-from ._arguments import CommandLine
-from ._build import build_data, build_run, first_batch
-from ._report import say, show_table
+from ...checking._check import check
+from ...heads.side_heads._list_taps import list_taps
+from ...heads.side_heads._side_heads import WithSideHeads
+from ...recipes._data._base import CaseData, look_at
+from .. import _command
+from .._arguments import CommandLine
+from .._build import build_data, first_batch
+from .._report import say, show_table
 from ._runs import open_run
+from ._start import build_run
 
 
 def main() -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from ..training._optimizers import fast_forward
-from ..training._packages import is_a
-from ._report import say
+from ...training._optimizers import fast_forward
+from ...training._packages import is_a
+from .._report import say
 from ._start import Run
 
 

@@ -10,15 +10,15 @@ import pytorch_lightning as pl
 from omegaconf import OmegaConf
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-from ..training._packages import is_a
-from ._config import as_plain
-from ._data import digests_of
-from ._folders import write_whole
-from ._paths import leaves
-from ._report import count_parameters
-from ._run_records import ABOUT, ERROR, changes_to_scoring, read_about
+from ...training._packages import is_a
+from .._config import as_plain
+from .._data import digests_of
+from .._paths import leaves
+from .._report import count_parameters
+from .._stored_cases import held_out_digests, write_cases
+from .._writing import write_whole
+from ..compare._run_records import ABOUT, ERROR, changes_to_scoring, read_about
 from ._start import Run
-from ._stored_cases import held_out_digests, write_cases
 
 # The default callbacks change no result, and would be TensorBoard's first columns.
 _NO_SETTINGS = ("run_dir", "ckpt_path", "logger.", "callbacks.checkpoint.", "callbacks.last.", "callbacks.images.")

@@ -10,7 +10,7 @@ from hydra.errors import ConfigCompositionException, MissingConfigException
 from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ._config import key_of
+from .._config import key_of
 
 _ABSENT = object()
 _PLAIN_MODULE = "deepsup.DeepSupervisionModule"

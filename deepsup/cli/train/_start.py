@@ -6,13 +6,15 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..supervision._errors import listing
-from ..training._record import read_record
-from . import _checkpoints, _data
+from ...supervision._errors import listing
+from ...training._record import read_record
+from .. import _checkpoints, _data
+from .._build import build, check_facts
+from .._config import as_text, key_of, lay_over, resolved, typed_overrides
+from .._paths import anchor_paths, leaves, local
 from ._choices import composed_with, drop_leftovers, is_choice, with_other_choices
-from ._config import as_text, key_of, lay_over, resolved, typed_overrides
-from ._paths import anchor_paths, leaves, local
 from ._pretrained import settle_pretraining
+from ._weights import init_from
 
 # The command fills these in.
 _SETTLED = ("run_dir.", "init_from.", "criterion.combine.shape.", "data.mean.", "data.std.", "data.ignore_index.")
@@ -58,6 +60,20 @@ def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[st
         run.new_optimizer = any(resolved(before, g) != resolved(run.config, g) for g in ("optimizer", "scheduler"))
         run.new_data = _data.differences(before, run.record.get("digests", {}), run.config)
     return run
+
+
+def build_run(run: Run) -> tuple[Any, Any]:
+    """With the weights that the run starts from."""
+    data, module = build(run.config, run.checkpoint)
+    check_facts(data, run.record.get("from_data", {}))
+    if run.checkpoint is not None and run.resumed is not None:
+        _checkpoints.load_into(module, run.checkpoint, run.resumed)
+        run.checkpoint = None  # it may be large
+        if "init_from" in map(key_of, typed_overrides()):
+            run.remarks.append("init_from is for a run's first start, and is not read now.")
+    elif run.config.get("init_from") is not None:
+        run.remarks += init_from(module, Path(run.config.init_from))
+    return data, module
 
 
 def _take_stored_config(run: Run, stored: dict[str, Any], unchecked: list[str]) -> bool:

@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import re
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,17 +12,18 @@ import torch
 from omegaconf import DictConfig
 from torch import Tensor
 
-from .._extras import require
-from ..heads._export import Example, OneHead, export_pruned
-from ..supervision._errors import SupervisionError
-from ..supervision._nested import as_arguments, tensors_in
-from ..training._module import heads_of, inferred, trained_inputs
-from . import _command
-from ._arguments import CommandLine
+from ..._extras import require
+from ...heads._export import Example, OneHead, export_pruned
+from ...supervision._errors import SupervisionError
+from ...supervision._nested import as_arguments, tensors_in
+from ...training._module import heads_of, inferred, trained_inputs
+from .. import _command
+from .._arguments import CommandLine
+from .._paths import local
+from .._report import say
+from .._restore import pick_head, restore
+from .._writing import replacing
 from ._export_weights import export_weights
-from ._paths import local
-from ._report import say
-from ._restore import pick_head, restore
 
 Runner = Callable[[Example], list[Tensor]]
 
@@ -63,12 +63,8 @@ def export(composed: DictConfig, line: CommandLine) -> None:
         kept = sum(parameter.numel() for parameter in program.parameters())
         say(f"The head needs {kept:,} of {sum(p.numel() for p in module.parameters()):,} parameters.")
         for path in paths:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # only a checked file gets the name
-                runner = _WRITERS[path.suffix](program, Path(folder, path.name))
-                verdicts = list(_compare(runner, trials))
-                for file in Path(folder).iterdir():
-                    file.replace(path.with_name(file.name))
+            with replacing(path) as partial:  # only a checked file gets the name
+                verdicts = list(_compare(_WRITERS[path.suffix](program, partial), trials))
             say(f"Wrote {path}")
             for verdict in verdicts:
                 say(f"  {verdict}")

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from .._writing import write_whole
+
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
@@ -25,14 +27,6 @@ def locked(folder: Path) -> Iterator[None]:
                 ) from None
             warnings.warn(f"{folder} can't be locked here, so see to it that no other run uses it.", stacklevel=1)
         yield
-
-
-def write_whole(path: Path, text: str) -> None:
-    """No reader sees a part of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
 
 
 def note_start(folder: Path, start: dict[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""``deepsup-evaluate``."""

@@ -1,0 +1,1 @@
+"""``deepsup-train``, and ``deepsup-check``, which sets up the same run."""
