@@ -22,7 +22,7 @@ ckpt_path: null  # a checkpoint to resume, or `last`
 init_from: null  # a file of weights to start a new run from
 test: true  # score the test split after training
 monitor: val/loss  # chooses best.ckpt; null keeps last.ckpt only
-monitor_mode: null  # min or max; a loss needs none
+monitor_mode: null  # min or max; null is min for a loss, and else as the metric has it
 compile: false  # run the network through torch.compile
 surrogate: []  # for deepsup-check: autograd Functions whose gradient differs on purpose
 list_taps: false  # for deepsup-check: also list the submodules that can take a side head

@@ -6,21 +6,15 @@
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 from unittest import mock
 
 
 def trainer_of(module: Any) -> Any:
     """The module's Trainer or ``None``; ``module.trainer`` raises without one."""
     return module._trainer
-
-
-def restart_train_loader(trainer: Any) -> None:
-    """On a resume, Lightning starts the loader before the epoch's number and the random state are back."""
-    loop = trainer.fit_loop
-    if (fetcher := loop._data_fetcher) and (loop.is_resuming or loop.epoch_loop.restarting):
-        iter(fetcher)
 
 
 def running_loaders(trainer: Any) -> list[Any]:
@@ -118,9 +112,121 @@ def cluster_of(trainer: Any) -> Any:
     return trainer._accelerator_connector.cluster_environment
 
 
-def reopen_last_epoch(checkpoint: dict[str, Any]) -> None:
-    """With ``max_steps`` set, a resume runs the end of the checkpoint's epoch again, and would count it twice."""
-    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
-    for counts in progress.values():
-        if counts["ready"] == counts["started"] == counts["processed"] > 0:
-            counts["completed"] = counts["processed"] = counts["processed"] - 1
+def set_average(weight_averaging: Any, average: Callable[..., Any]) -> None:
+    """``EMAWeightAveraging`` takes no ``avg_fn``."""
+    weight_averaging._kwargs["avg_fn"] = average
+
+
+# The fit loop has no hook at these places, and resumes by guessing from its counters where a checkpoint was written.
+
+
+@contextmanager
+def around(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside, the method is ``wrapper``, which gets the original first. Several may end in any order."""
+    original, is_over = getattr(owner, method), False
+
+    def call(*arguments: Any) -> Any:
+        return original(*arguments) if is_over else wrapper(original, *arguments)
+
+    vars(owner)[method] = call
+    try:
+        yield
+    finally:
+        is_over, call.original = True, original  # type: ignore[attr-defined]
+        while hasattr(outermost := vars(owner).get(method), "original"):
+            vars(owner)[method] = outermost.original
+        if getattr(vars(owner).get(method), "__self__", None) is owner:
+            del vars(owner)[method]
+
+
+def around_validation(trainer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """A validation in a fit, from before its loader draws a seed."""
+    return around(trainer.fit_loop.epoch_loop.val_loop, "run", wrapper)
+
+
+def around_first_batch(trainer: Any, wrapper: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
+    """Where an epoch starts its loaders, after ``on_train_epoch_start``."""
+    return around(trainer.fit_loop.epoch_loop, "on_run_start", lambda start, fetcher: wrapper(partial(start, fetcher)))
+
+
+def after_each_batch(trainer: Any, then: Callable[[], None]) -> AbstractContextManager[None]:
+    """Once every callback has had the batch and its values are logged, and before any validation."""
+
+    def advance(original: Callable[[Any], None], fetcher: Any) -> None:
+        original(fetcher)
+        then()
+
+    return around(trainer.fit_loop.epoch_loop, "advance", advance)
+
+
+def train_loaders(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+class Place(NamedTuple):
+    """Where in an epoch a checkpoint was written.
+
+    Attributes:
+        batches: Those of the epoch that are done.
+        is_last: No more are to come.
+        owes_batch_end: What follows a batch, such as a validation, may still be due.
+        was_completed: The last batch's hooks had all run.
+        owes_plateau: It was written by the last epoch's own end, which steps ``ReduceLROnPlateau`` afterwards.
+    """
+
+    batches: int
+    is_last: bool
+    owes_batch_end: bool
+    was_completed: bool
+    owes_plateau: bool
+
+
+def begin_epoch_afresh(checkpoint: dict[str, Any]) -> Place | None:
+    """Set the checkpoint's counters to the start of the epoch that is not over."""
+    if (loop := checkpoint.get("loops", {}).get("fit_loop")) is None:
+        return None
+    epochs, progress = dict(loop["epoch_progress"]["current"]), loop["epoch_loop.batch_progress"]
+    batches, is_last = dict(progress["current"]), progress["is_last_batch"]
+    is_open = epochs["started"] > epochs["processed"]
+    was_cut_short = not is_open and not is_last and batches["processed"] > 0  # by max_steps, say
+    for counts in loop["epoch_progress"].values():
+        counts.update(dict.fromkeys(counts, counts["processed"] - was_cut_short))
+    for counts in (progress["total"], progress["current"]):
+        counts.update(dict.fromkeys(counts, counts["processed"]))
+    if not (is_open or was_cut_short):
+        return Place(0, False, False, True, epochs["completed"] < epochs["processed"])
+    is_between = batches["ready"] == batches["processed"]
+    was_completed = batches["completed"] == batches["processed"]
+    return Place(batches["processed"], is_last and is_between, is_open and is_between, was_completed, False)
+
+
+def forget_restart(trainer: Any) -> None:
+    loop = trainer.fit_loop
+    for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+        each._restarting = False  # under max_steps, the setter would ignore this
+        each.reset_restart_stage()
+
+
+def step_plateau_of_last_epoch(trainer: Any) -> None:
+    counts = trainer.fit_loop.epoch_progress.current
+    counts.completed -= 1
+    trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+    counts.completed += 1
+
+
+def go_to_batch(trainer: Any, done: int, place: Place, *, is_new_pass: bool) -> None:
+    """On a resume, Lightning has started the loaders before the epoch's number and the random state were back."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    for name in ("ready", "started", "processed", "completed"):
+        setattr(progress.current, name, done)
+        setattr(progress.total, name, getattr(progress.total, name) + done - place.batches)
+    progress.is_last_batch = place.is_last
+    if is_new_pass:
+        iter(trainer.fit_loop._data_fetcher)
+
+
+def end_batch(trainer: Any, *, validates: bool) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    loop._skip_next_val = not validates
+    loop.on_advance_end(trainer.fit_loop._data_fetcher)

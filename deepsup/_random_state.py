@@ -26,6 +26,12 @@ def set_random_state(state: RandomState) -> None:
     torch.cuda.set_rng_state_all(state.get("gpus", ()))
 
 
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)
+
+
 @contextmanager
 def random_state_kept() -> Iterator[None]:
     """Whatever is drawn inside is drawn again afterwards."""

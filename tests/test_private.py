@@ -112,7 +112,6 @@ def test_a_running_trainer(tmp_path):
     def look():
         seen["loaders"], seen["step"] = of_lightning.running_loaders(run), of_lightning.logged_step(run)
         seen["batch"] = of_lightning.as_the_loop_would(module, 1, 0)
-        of_lightning.restart_train_loader(run)
 
     module.on_validation_epoch_end, module.on_before_batch_transfer = (
         look,

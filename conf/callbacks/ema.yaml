@@ -4,4 +4,4 @@ defaults:
 
 ema:
   _target_: pytorch_lightning.callbacks.EMAWeightAveraging
-  decay: 0.99  # spans about 1 / (1 - decay) steps, which must be few beside the run's
+  decay: 0.99  # spans about 1 / (1 - decay) steps, and fewer while it warms up

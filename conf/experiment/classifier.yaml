@@ -10,7 +10,6 @@ defaults:
 
 name: classifier
 monitor: val/accuracy
-monitor_mode: max
 
 optimizer:
   lr: 0.005

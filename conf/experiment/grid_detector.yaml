@@ -10,7 +10,6 @@ defaults:
 
 name: grid_detector
 monitor: val/map
-monitor_mode: max
 
 optimizer:
   lr: 0.003

@@ -10,7 +10,6 @@ defaults:
 
 name: hed_bsds500
 monitor: val/relaxed_f
-monitor_mode: max
 
 data:
   batch_size: 8

@@ -11,7 +11,6 @@ defaults:
 name: hourglass
 # A small project has no test split, and the best of many validation scores would flatter it.
 monitor: null
-monitor_mode: min  # for monitor=val/pixel_error
 
 optimizer:
   lr: 0.004

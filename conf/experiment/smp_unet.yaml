@@ -9,7 +9,6 @@ defaults:
 
 name: smp_unet
 monitor: val/miou
-monitor_mode: max
 
 data:
   patch_size: [128, 128]

@@ -9,7 +9,6 @@ defaults:
 
 name: unet2d
 monitor: val/dice
-monitor_mode: max
 
 model:
   widths: [8, 16, 32, 64]

@@ -9,7 +9,6 @@ defaults:
 
 name: unet3d
 monitor: null  # the last checkpoint, so that validation chooses nothing and its score is fair
-monitor_mode: max
 
 data:
   patch_size: [24, 40, 24]

@@ -1,6 +1,8 @@
 """Checkpoint files, read with a clear word on what is wrong."""
 
 import pickle
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,15 @@ def newest_in(*run_dirs: Path) -> Path | None:
 def read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint at {path}. A run keeps them in <run_dir>/checkpoints.")
+    check_sums(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError, KeyError, IndexError) as error:
-        if "Unsupported global" in str(error):
+        if isinstance(error, pickle.UnpicklingError) and (objects := _objects_in(path)):
             raise ValueError(
-                f"{path} holds Python objects, so it can't be loaded weights-only. Keep modules, configs and "
-                "paths out of save_hyperparameters(). To start a run from its weights, give it as init_from=."
+                f"{path} holds Python objects ({listing(objects)}), so it can't be loaded weights-only. Keep modules, "
+                "configs and paths out of save_hyperparameters(). To start a run from its weights, give it as "
+                "init_from=."
             ) from error
         raise ValueError(f"{path} is cut short or is no checkpoint. Copy it again, or use another one.") from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
@@ -38,6 +42,26 @@ def read(path: Path) -> dict[str, Any]:
         )
     read_record(checkpoint)
     return checkpoint
+
+
+def check_sums(path: Path) -> None:
+    """Torch writes a checksum for each tensor, and reads none."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            has_sums = any(each.CRC for each in archive.infolist())  # torch can be told to leave them out
+            damaged = archive.testzip() if has_sums else None
+    except zipfile.BadZipFile:  # another format, or cut short, which loading shows
+        return
+    if damaged is not None:
+        raise ValueError(
+            f"{path} is damaged: its part {damaged} fails its checksum. Copy it again, or use another one."
+        )
+
+
+def _objects_in(path: Path) -> list[str]:
+    with suppress(ValueError, RuntimeError, pickle.UnpicklingError):
+        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return []
 
 
 def load_into(module: Any, checkpoint: dict[str, Any], path: Path) -> None:

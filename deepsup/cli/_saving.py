@@ -1,6 +1,8 @@
 """Checkpoints are written whole or not at all, and the final weights always."""
 
+import math
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from .._lightning_private import last_saved_step
 from ._writing import replacing
+
+_LONG_VALIDATION = 5  # seconds; torchrun kills a rank 30 after its SIGTERM
 
 
 class WholeCheckpoints(TorchCheckpointIO):
@@ -44,15 +48,20 @@ class SaveFinalWeights(pl.Callback):
 
 
 class SaveBeforeValidating(pl.Callback):
-    """Some outputs of eval mode can be refused only at the first validation, which must cost no training."""
+    """Before the first validation, which may refuse the outputs, and before long ones, which a signal can't stop."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._has_validated = path, False
+        self._path, self._seconds = path, math.inf
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.state.fn == "fit" and not (trainer.sanity_checking or self._has_validated):
-            self._has_validated = True
+        is_fits = trainer.state.fn == "fit" and not trainer.sanity_checking
+        if is_fits and trainer.strategy.broadcast(self._seconds > _LONG_VALIDATION):
             trainer.save_checkpoint(self._path, weights_only=False)
+        self._started = time.monotonic()
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._seconds = time.monotonic() - self._started
 
 
 def has_saved_epoch(trainer: pl.Trainer, path: Path) -> bool:

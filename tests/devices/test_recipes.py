@@ -51,7 +51,7 @@ def test_a_recipe_waits_only_to_check_its_targets(recipe, mps):
             assert module.predict_file(next(Path("inputs").iterdir()), Path("predicted")).exists()
     assert len(device.steps) >= 2
     assert [sync for step in device.steps for sync in step if sync.file != VALUE_CHECKS] == []
-    assert "test/loss" in json.loads(Path("run/scores.json").read_text())
+    assert "val/loss" in json.loads(Path("run/scores.json").read_text())
 
 
 def scene(label=1):

@@ -5,12 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
-
 from ...training._packages import is_a
 from .. import _checkpoints
-from .._config import is_sweep
 from .._report import RunReport, as_json, say, say_what_was_scored, scores_in, show_scores
 from .._trainer import has_loader
 from .._writing import write_whole
@@ -66,22 +62,6 @@ def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) 
         say("All heads on one chart, once TensorBoard runs: http://localhost:6006/#custom_scalars")
         say(f"Curves and pictures: tensorboard --logdir {shlex.quote(str(run.folder))}")
     return monitored
-
-
-def check_monitor(config: DictConfig) -> None:
-    if config.monitor_mode is None and config.monitor is not None and "loss" not in config.monitor:
-        raise ValueError(f"Is a higher or a lower {config.monitor} better? Set monitor_mode=max or monitor_mode=min.")
-    direction = HydraConfig.get().sweeper.get("direction") if is_sweep() else None  # Optuna's
-    if direction is None:
-        return
-    if config.monitor is None:
-        raise ValueError("The sweeper gets the monitored score, and monitor is null. Set monitor and monitor_mode.")
-    wanted = "maximize" if config.monitor_mode == "max" else "minimize"
-    if wanted not in str(direction):
-        raise ValueError(
-            f"The sweeper would seek the worst {config.monitor}. Set hydra.sweeper.direction={wanted}, "
-            "or another monitor and monitor_mode."
-        )
 
 
 def _of_split(logged: Mapping[str, float], split: str) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """What a resume needs beyond Lightning's own."""
 
+import csv
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ class ResumeRun(pl.Callback):
 
     def __init__(self, run: Run) -> None:
         self._home = run.last.parent if run.is_at_home else None  # which may have been moved
-        self._new_optimizer, self._new_data = run.new_optimizer, bool(run.new_data)
+        self._new_optimizer = run.new_optimizer
         self._outdated: list[Path] = []  # the best by a monitor that has changed
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -26,8 +27,6 @@ class ResumeRun(pl.Callback):
             checkpoint.update(optimizer_states=[], lr_schedulers=[])
         if "current_model_state" in checkpoint and not any(is_a(c, "WeightAveraging") for c in trainer.callbacks):
             pl_module.load_state_dict(checkpoint["current_model_state"])  # the optimizer's weights, not their average
-        for ranking in (c for c in trainer.callbacks if self._new_data and is_a(c, "SampleRankingMixin")):
-            checkpoint.get("callbacks", {}).pop(ranking.state_key, None)
         self._adapt_savers(trainer, checkpoint.get("callbacks", {}))
         self._adapt_stoppers(trainer, checkpoint.get("callbacks", {}))
 
@@ -35,11 +34,6 @@ class ResumeRun(pl.Callback):
         folders = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
         for key, state in [(key, state) for key, state in states.items() if "best_k_models" in state]:
             stays = state["dirpath"] in folders and any(Path(state["dirpath"]).glob("*.ckpt"))
-            if stays and self._new_data:
-                raise FileExistsError(
-                    f"On other data, this run would overwrite the checkpoints in {state['dirpath']}. "
-                    "Give the callback another dirpath, or one below ${run_dir}."
-                )
             if not stays and self._home is not None and Path(state["dirpath"]).name == "checkpoints":
                 # At another path, ModelCheckpoint would forget its best score, and put a worse one in best.ckpt.
                 state["dirpath"] = str(self._home)
@@ -56,9 +50,7 @@ class ResumeRun(pl.Callback):
     def _adapt_stoppers(self, trainer: Any, states: dict[str, Any]) -> None:
         for stopper in [c for c in trainer.callbacks if is_a(c, "EarlyStopping") and c.state_key in states]:
             states[stopper.state_key]["patience"] = stopper.state_dict()["patience"]  # the config's, not the stored one
-            if self._new_data:
-                del states[stopper.state_key]
-            elif states[stopper.state_key]["wait_count"] >= max(stopper.patience, 1) and not self._new_optimizer:
+            if states[stopper.state_key]["wait_count"] >= max(stopper.patience, 1) and not self._new_optimizer:
                 trainer.should_stop = True  # it had stopped the run
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: Any) -> None:
@@ -67,10 +59,18 @@ class ResumeRun(pl.Callback):
             say(f"The checkpoint callback's settings have changed. Its best so far is kept as {kept}")
         for config in trainer.lr_scheduler_configs:
             scheduler: Any = config.scheduler
-            if config.reduce_on_plateau and self._new_data:
-                scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
-            elif self._new_optimizer and not config.reduce_on_plateau:
+            if self._new_optimizer and not config.reduce_on_plateau:
                 fast_forward(scheduler, trainer.global_step if config.interval == "step" else trainer.current_epoch)
 
     def _moved(self, path: str) -> str:
         return str(self._home / Path(path).name) if path and self._home else path
+
+
+def keep_csv_rows(trainer: Any, step: int) -> None:
+    """Lightning's CSV logger deletes the file that it finds. The rows up to the checkpoint's step are written again."""
+    for logger in (each for each in trainer.loggers if is_a(each, "CSVLogger")):
+        if (path := Path(logger.log_dir, "metrics.csv")).is_file():
+            with path.open(newline="") as file:
+                rows = [row for row in csv.DictReader(file) if row["step"] and int(row["step"]) < step]
+            logger.experiment.metrics.extend(rows)
+            logger.experiment.save()

@@ -126,10 +126,7 @@ def _choose(composed: DictConfig, start: Start, asked: _Asked) -> Run:
                 f"ckpt_path=last found no checkpoint under {asked.folder.parent}. Name the run with run_dir=."
             )
         return start(newest)
-    # One command both starts a job and continues it, also where it has had to branch off.
-    run = start(newest_in(asked.folder))
-    branches = map(start, filter(None, map(newest_in, _folders.branches(asked.folder) if run.new_data else ())))
-    return next((branch for branch in branches if not branch.new_data), run)
+    return start(newest_in(asked.folder))  # one command both starts a job and continues it
 
 
 def _place(run: Run, asked: _Asked, *, may_make: bool) -> None:
@@ -140,8 +137,8 @@ def _place(run: Run, asked: _Asked, *, may_make: bool) -> None:
     else:
         is_own = home is not None and (home / "config.yaml").exists()
         is_free = asked.folder == _hydras_folder() and not _folders.starts_in(asked.folder)  # Hydra has just made it
-    # From an older checkpoint, or on other data, it would overwrite what the run has reached.
-    if home is not None and is_own and not run.new_data and newest_in(home) == run.resumed:
+    # From an older checkpoint, it would overwrite what the run has reached.
+    if home is not None and is_own and newest_in(home) == run.resumed:
         run.folder, run.is_at_home = home, True
     else:
         run.folder = asked.folder if is_free or not may_make else _folders.unused(asked.folder)

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import pytorch_lightning as pl
 import torch
 from torch.multiprocessing.spawn import ProcessExitedException
 
-from ..._lightning_private import cluster_of
+from ..._lightning_private import after_each_batch, cluster_of
 from ...supervision._ranks import sum_over_ranks
 from ...training._packages import is_a
 from .._saving import has_saved_epoch
@@ -72,30 +73,28 @@ class StopOnSignal(pl.Callback):
         self._to_resume = f"ckpt_path={path}" if sweep is None else f"run_dir={sweep} ckpt_path=last"
         self._received: dict[int, float] = {}
         self._listening = ExitStack()
-        self._is_overdue = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if stage == "fit":
             self._pid = os.getpid()
             self._before = self._listening.enter_context(handled(self._numbers, self._note))
             self._listening.enter_context(sheltered_workers(set(self._numbers)))
+            self._listening.enter_context(after_each_batch(trainer, partial(self._after_batch, trainer)))
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._step = trainer.global_step
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+    def _after_batch(self, trainer: pl.Trainer) -> None:
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
-        # After an epoch's last batch come validation and the epoch's checkpoint, from which a resume is exact.
-        if stepped and (self._is_overdue or not trainer.is_last_batch) and (number := self._asked()):
+        # At max_steps a resume would have nothing to enter, and so would miss the last validation.
+        if stepped and trainer.global_step != trainer.max_steps and (number := self._asked()):
             if self._path is not None:
                 trainer.save_checkpoint(self._path, weights_only=False)
             self._stop(trainer, number)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if number := self._asked():
-            if self._path is None or has_saved_epoch(trainer, self._path):
-                self._stop(trainer, number)
-            self._is_overdue = True  # Lightning would skip an epoch when it resumes from here
+        if (number := self._asked()) and (self._path is None or has_saved_epoch(trainer, self._path)):
+            self._stop(trainer, number)
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if number := self._asked():

@@ -1,5 +1,6 @@
 """The config that a run starts with: as composed, or its checkpoint's with the command line laid over it."""
 
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,6 @@ class Run:
     record: dict[str, Any] = field(default_factory=dict)  # of that checkpoint
     resumed_step: int = 0
     new_optimizer: bool = False
-    new_data: list[str] = field(default_factory=list)  # the keys that differ from the checkpoint's
     folder: Path = Path()
     is_at_home: bool = False  # whether it goes on in its checkpoint's folder
     remarks: list[str] = field(default_factory=list)
@@ -58,8 +58,18 @@ def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[st
         before = OmegaConf.create(stored)
         anchor_paths(before)
         run.new_optimizer = any(resolved(before, g) != resolved(run.config, g) for g in ("optimizer", "scheduler"))
-        run.new_data = _data.differences(before, run.record.get("digests", {}), run.config)
+        _refuse_another_run(run, _data.differences(before, run.record.get("digests", {}), run.config))
     return run
+
+
+def _refuse_another_run(run: Run, keys: list[str]) -> None:
+    """With other data, another network or another criterion, the best score so far would stand against other scores."""
+    if keys := [key for key in keys if f"{key}." not in _SETTLED or OmegaConf.select(run.config, key) is not None]:
+        kept = [each for each in run.overrides if key_of(each) not in ("ckpt_path", "run_dir", "init_from")]
+        raise ValueError(
+            f"A resume goes on with the same data, network and criterion, but {listing(keys)} would change. To start "
+            f"another run from these weights:\n  deepsup-train {shlex.join([*kept, f'init_from={run.resumed}'])}"
+        )
 
 
 def build_run(run: Run) -> tuple[Any, Any]:

@@ -7,13 +7,17 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+from torch import Tensor
 
+from ..._lightning_private import set_average
 from ...recipes._data._base import CaseData
 from ...supervision._errors import listing
 from ...training._module import CommandOptions, set_command_options
+from ...training._packages import is_a
 from .. import _command, _data
 from .._arguments import CommandLine, quoted
 from .._build import facts_of, unused_groups
@@ -27,9 +31,11 @@ from .._writing import write_whole
 from ..compare._compare import compared_after_a_sweep
 from ..compare._run_records import ERROR
 from . import _cluster
-from ._closing import check_monitor, conclude
-from ._resume import ResumeRun
+from ._closing import conclude
+from ._monitor import settle_mode
+from ._resume import ResumeRun, keep_csv_rows
 from ._runs import open_run
+from ._seeds import SeedEachRank
 from ._settings import RecordSettings
 from ._signals import StopOnSignal, handled, passed_to_spawned_ranks, stop_signals
 from ._start import Run, build_run
@@ -46,18 +52,18 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
     """The monitored score of the best checkpoint, for Hydra's sweepers."""
     leads = _cluster.leads()
     with open_run(composed, line, leads=leads) as run, _failure_noted(run) if leads else nullcontext():
-        check_monitor(run.config)
         data, module = build_run(run)
+        settle_mode(run, module)
         last = run.last if saves_checkpoints(run.config) else None
         record, report = _record_of(run, data), RunReport()
-        own = [report, ResumeRun(run), RecordSettings(run.folder, record)]
+        own = [report, ResumeRun(run), RecordSettings(run.folder, record), SeedEachRank(run.config.seed)]
         trainer = build_trainer(
             run.config, module, [SaveBeforeValidating(last), SaveFinalWeights(last)] if last else [], own
         )
         numbers = stop_signals(trainer)
         trainer.callbacks.append(StopOnSignal(last, numbers, sweep_folder() or os.environ.get(_SWEEP)))
         if not (is_sweep() and launches_ranks(trainer)):
-            _prepare(run, data, module, record, leads=leads)
+            _prepare(run, trainer, data, module, record, leads=leads)
             shared = shared_with_ranks(data, launches_ranks=launches_ranks(trainer))
             with shared, passed_to_spawned_ranks(trainer, numbers):
                 trainer.fit(module, datamodule=data, ckpt_path=run.resumed, weights_only=True)
@@ -88,13 +94,23 @@ def _record_of(run: Run, data: Any) -> dict[str, Any]:
     }
 
 
-def _prepare(run: Run, data: Any, module: Any, record: dict[str, Any], *, leads: bool) -> None:
+def _prepare(run: Run, trainer: Any, data: Any, module: Any, record: dict[str, Any], *, leads: bool) -> None:
     data.setup = SameSplit(data, record)
     set_command_options(module, CommandOptions(record))
     if leads:
         _introduce(run, data, module)
+        keep_csv_rows(trainer, run.resumed_step)
+    if decay := OmegaConf.select(run.config, "callbacks.ema.decay"):
+        for averaging in (each for each in trainer.callbacks if is_a(each, "EMAWeightAveraging")):
+            set_average(averaging, partial(_warmed_up_average, decay))
     if run.config.get("compile"):
         (module if module.model is None else module.model).compile()
+
+
+def _warmed_up_average(decay: float, average: Tensor, weights: Tensor, count: Tensor) -> Tensor:
+    """As timm's, the decay rises as 1 − (1 + n)^(−2/3), so that a short run's average forgets the first weights."""
+    now = (1 - (1 + count) ** (-2 / 3)).clamp_max(decay)
+    return now * average + (1 - now) * weights
 
 
 def _run_apart(run: Run, line: CommandLine, numbers: list[int]) -> float | None:
@@ -126,12 +142,7 @@ def _introduce(run: Run, data: Any, module: Any) -> None:
     say(f"Training {network} ({size:,} parameters) on {_data.describe(data, run.config)}, in {run.folder}")
     if run.resumed is not None:
         say(f"Resuming {run.resumed}")
-    if run.new_data:
-        say(
-            f"The data is not the checkpoint's ({listing(run.new_data)}), so the run goes on in a folder of its own, "
-            "and its best score starts afresh. To fine-tune from step 0, give init_from= in place of ckpt_path=."
-        )
-    elif not isinstance(data, CaseData) and (changed := _data.changed_since(run.record.get("digests", {}), run.config)):
+    if not isinstance(data, CaseData) and (changed := _data.changed_since(run.record.get("digests", {}), run.config)):
         say(
             f"Files under {listing(changed)} have changed since the checkpoint. If validation data is among them, "
             "the best score so far no longer compares: choose another run_dir, and name the checkpoint."

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..._extras import require
+from .._checkpoints import check_sums
 
 _REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 _MOST_LISTED = 12
@@ -134,6 +135,7 @@ def _tensors(node: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
 def _read(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}. Give init_from a checkpoint or a file of weights.")
+    check_sums(path)
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
     load_safetensors = require("safetensors.torch", "recipes").load_file if is_safetensors else None

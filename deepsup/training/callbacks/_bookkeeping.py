@@ -1,14 +1,13 @@
 """The module's own callback. Its work stays done when a subclass overrides a hook and forgets ``super()``."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._lightning_private import reopen_last_epoch
 from ..._torch_private import local_shard
 from ...migration._resume import drop_best_scores, has_new_meaning, regroup_tied_parameters
 from ...supervision._criterion import DeepSupervisionLoss, engine_of
@@ -25,11 +24,11 @@ from ._criterion_callback import CriterionCallback
 from ._curves import Curves
 from ._dashboard import lay_out_charts
 from ._progress import Progress
-from ._randomness import Randomness
+from ._resuming import Resuming
 
 
 class BookkeepingMixin(CriterionCallback):
-    """Passes Lightning's hooks on to its parts: ``Curves``, ``Evaluation``, ``Progress`` and ``Randomness``.
+    """Passes Lightning's hooks on to its parts: ``Curves``, ``Evaluation``, ``Progress`` and ``Resuming``.
 
     Args:
         scoring: How the module wants a stage scored.
@@ -46,29 +45,28 @@ class BookkeepingMixin(CriterionCallback):
         self.evaluation = Evaluation("val", scoring)
         self._scoring, self._score_batch, self._take_schedule = scoring, score_batch, take_schedule
         self._optimized: DeepSupervisionLoss | None = None
+        self._patches = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._curves, self._randomness = Curves(trainer), Randomness(trainer)
+        self._curves, self._resuming = Curves(trainer), Resuming(trainer)
         self._in_backward = False
         self._outdated: Callable[[str], bool] | None = None  # whether a resumed run's tag has changed its meaning
         if stage == "fit":
             lay_out_charts(trainer)
+            self._resuming.install(self._patches)
 
     # Training
 
     def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._progress = Progress(trainer, self._take_schedule())
-        self._randomness.restore()
+        self._resuming.start_training()
         if self._outdated is not None:
             drop_best_scores(trainer, self._outdated)
             self._outdated = None
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self._randomness.restore_with_loader()
-
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
-        self._randomness.forget()
+        self._resuming.start_batch()
         self._step = trainer.global_step
         self._progress.start_batch(batch_idx)
         self._watch()
@@ -104,6 +102,10 @@ class BookkeepingMixin(CriterionCallback):
             _check_optimized(self._trainer, criterion)
         return super()._join(criterion)
 
+    def _release(self) -> None:
+        super()._release()
+        self._patches.close()
+
     def _on_step(self, step: Step) -> None:
         if step.learns:
             self._curves.add_call(self._step, step.breakdown)
@@ -115,6 +117,7 @@ class BookkeepingMixin(CriterionCallback):
         self.evaluation = Evaluation("val", self._scoring)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
+        self._resuming.end_validation()
         batches = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
         log_results(pl_module, self.evaluation.results(len(batches)))
 
@@ -162,16 +165,15 @@ class BookkeepingMixin(CriterionCallback):
         with this_rank_only() if trainer.interrupted else nullcontext():
             self._curves.read()
             _refuse_nan_weights(pl_module)
-            write_record(checkpoint, random=self._randomness.of_all_ranks())
+            write_record(checkpoint, **self._resuming.fields())
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: ModuleBase, checkpoint: dict[str, Any]) -> None:
         record = read_record(checkpoint)
-        self._randomness.load(record.get("random", []))
         if trainer.state.fn == "fit" and record.get("format") == 1:
             self._outdated = partial(has_new_meaning, record, self._criterion, self._scoring("val"))
             regroup_tied_parameters(checkpoint, pl_module, self._criterion)
-        if trainer.state.fn == "fit" and trainer.max_steps != -1:
-            reopen_last_epoch(checkpoint)
+        if trainer.state.fn == "fit":
+            self._resuming.load(checkpoint, record)
         if trainer.state.fn != "fit" and "current_model_state" in checkpoint:
             # After a fit, WeightAveraging would load the raw weights here, for a test that swaps no average in.
             checkpoint["current_model_state"] = checkpoint["state_dict"]

@@ -13,6 +13,7 @@ from ..._random_state import random_state_kept
 from ..._torch_private import without_workers
 from ...supervision._errors import SupervisionError
 from ...supervision._nested import is_listed, items_of, tensors_in
+from .._draws import StandIn, with_draws
 from .._packages import is_a
 
 _TRIALS = 8  # batches on which a collate function is tried
@@ -58,7 +59,7 @@ def indexed(loader: Any) -> Indexed:
         )
     if isinstance(loader, Indexed):  # that of an earlier fit
         return loader
-    twin: Indexed = without_workers(copy.copy(loader))
+    twin: Indexed = without_workers(copy.copy(loader := with_draws(loader)))
     twin.__class__ = type(type(loader).__name__, (Indexed, type(loader)), {})
     vars(twin)["batch_sampler"] = _Noting(loader.batch_sampler)  # the loader refuses an assignment
     if loader.collate_fn is not default_collate:
@@ -88,20 +89,7 @@ def _is_monais(collate: object) -> bool:
     return str(getattr(getattr(collate, "func", collate), "__module__", "")).startswith("monai.")
 
 
-class _StandIn:
-    """Its public attributes are those of what it stands for, which a callback may change from epoch to epoch."""
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(None if name.startswith("_") else self._inner, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value) if name.startswith("_") else setattr(self._inner, name, value)
-
-
-class _Noting(_StandIn):
+class _Noting(StandIn):
     """A batch sampler that keeps what it has drawn. It runs in the main process, ahead of the workers."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -121,7 +109,7 @@ class _Noting(_StandIn):
         return self._drawn
 
 
-class _EqualCrops(_StandIn):
+class _EqualCrops(StandIn):
     """A collate function of MONAI's, which joins each sample's list of crops."""
 
     def __call__(self, samples: Any) -> Any:
@@ -133,7 +121,7 @@ class _EqualCrops(_StandIn):
         return self._inner(samples)
 
 
-class _InOrder(_StandIn):
+class _InOrder(StandIn):
     """A collate function, tried on its first batches and their reverses: many sort the samples, and some mix them."""
 
     _tried, _is_proven = 0, False

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from ..._lightning_private import around
 from ..._read_only import read_only
 from ..._spreadsheet import write_csv
 from ...supervision._engine import Step
@@ -84,12 +84,11 @@ class SampleRankingMixin(CriterionCallback):
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit":  # the one place between Lightning's changes to a loader and its first batch
-            process = trainer.strategy.process_dataloader
 
-            def noting(loader: Any) -> Any:
+            def noting(process: Callable[[Any], Any], loader: Any) -> Any:
                 return indexed(process(loader)) if trainer.training else process(loader)
 
-            self._patches.enter_context(mock.patch.object(trainer.strategy, "process_dataloader", noting))
+            self._patches.enter_context(around(trainer.strategy, "process_dataloader", noting))
 
     def on_train_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._dataset, self._folder = _loader_of(trainer).dataset, trainer.log_dir or trainer.default_root_dir

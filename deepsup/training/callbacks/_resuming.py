@@ -1,0 +1,120 @@
+"""A resumed run goes on where its checkpoint was written, with the same samples and the same random numbers."""
+
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ... import _lightning_private as lightning
+from ..._random_state import RandomState, random_state, set_random_state
+from ...supervision._ranks import from_every_rank
+from .._draws import Draws, draws_of, with_draws
+from .._packages import Trainer
+
+
+class Resuming:
+    """Lightning is made to begin the checkpoint's epoch afresh, and is then moved on to the stored batch.
+
+    What the epoch still owed then follows as in an unbroken run: a validation, its end, a step of the plateau schedule.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._place: lightning.Place | None = None
+        self._stored: dict[str, Any] = {}
+        self._before_validation: RandomState | None = None
+        self._has_validated = False
+
+    def install(self, patches: ExitStack) -> None:
+        trainer = self._trainer
+
+        def loader(process: Callable[[Any], Any], given: Any) -> Any:
+            return with_draws(process(given)) if trainer.training else process(given)
+
+        def validation(run: Callable[[], Any]) -> Any:
+            self._before_validation = self._random_state()  # a checkpoint from here on validates again
+            return run()
+
+        patches.enter_context(lightning.around(trainer.strategy, "process_dataloader", loader))
+        patches.enter_context(lightning.around_validation(trainer, validation))
+        patches.enter_context(lightning.around_first_batch(trainer, self._enter_epoch))
+
+    def start_batch(self) -> None:
+        self._has_validated = False
+
+    def end_validation(self) -> None:
+        self._before_validation, self._has_validated = None, True
+
+    def fields(self) -> dict[str, Any]:
+        """For the checkpoint's record. Every rank calls this."""
+        trainer = self._trainer
+        draws = [None if each is None else each.state() for each in map(draws_of, lightning.train_loaders(trainer))]
+        own = (self._before_validation or self._random_state()) | {"draws": draws}
+        metrics = {tag: value.item() for tag, value in trainer.callback_metrics.items() if value.numel() == 1}
+        epoch = {"batches": trainer.num_training_batches, "has_validated": self._has_validated, "metrics": metrics}
+        return {"random": from_every_rank(own), "epoch": epoch}
+
+    def load(self, checkpoint: dict[str, Any], record: dict[str, Any]) -> None:
+        self._place, self._stored = lightning.begin_epoch_afresh(checkpoint), record
+
+    def start_training(self) -> None:
+        if self._place is None:
+            return
+        trainer, metrics = self._trainer, self._stored.get("epoch", {}).get("metrics", {})
+        lightning.forget_restart(trainer)
+        trainer.callback_metrics.update({tag: torch.tensor(value) for tag, value in metrics.items()})
+        if self._place.owes_plateau and metrics:
+            lightning.step_plateau_of_last_epoch(trainer)
+        self._restore_random_state()
+
+    def _enter_epoch(self, start: Callable[[], None]) -> None:
+        if (place := self._place) is None:
+            start()
+            return
+        trainer, self._place, epoch = self._trainer, None, self._stored.get("epoch", {})
+        done, loaders = self._batches_done(place, epoch), lightning.train_loaders(trainer)
+        samplers, self._has_validated = self._with_states(loaders), epoch.get("has_validated", place.was_completed)
+        has_own_state = [hasattr(loader, "load_state_dict") for loader in loaders]
+        if done and not place.is_last and len(samplers) + sum(has_own_state) < len(loaders):
+            warnings.warn("A stream can't be resumed in mid-epoch, so it starts from its beginning.", stacklevel=1)
+        for draws, state in samplers:
+            if 0 < done < trainer.num_training_batches:
+                draws.take_up(state, (done - 1) % len(draws) + 1)  # the shorter of two loaders may have begun again
+            else:
+                draws.set_generators(state)
+        lightning.go_to_batch(trainer, done, place, is_new_pass=not (done and any(has_own_state)))
+        start()
+        if done:  # in the unbroken run, the epoch's hooks and its loaders had drawn their numbers before
+            self._restore_random_state()
+            for draws, state in samplers:
+                draws.set_generators(state)
+            if place.owes_batch_end:
+                lightning.end_batch(trainer, validates=not self._has_validated)
+
+    def _batches_done(self, place: lightning.Place, epoch: dict[str, Any]) -> int:
+        done, batches = place.batches, self._trainer.num_training_batches
+        if epoch.get("batches", batches) != batches != math.inf:  # another batch size, or number of ranks
+            done = int(done * batches / epoch["batches"])
+        if not place.is_last:
+            done -= done % self._trainer.accumulate_grad_batches  # no checkpoint holds a part of a step's gradient
+        return int(batches if place.is_last and batches != math.inf else min(done, batches))
+
+    def _with_states(self, loaders: list[Any]) -> list[tuple[Draws, dict[str, Any]]]:
+        ranks = self._stored.get("random") or [{}]
+        states = dict(enumerate(ranks[self._trainer.global_rank % len(ranks)].get("draws", ())))
+        return [(each, states.get(i) or {}) for i, each in enumerate(map(draws_of, loaders)) if each is not None]
+
+    def _random_state(self) -> RandomState:
+        device = self._trainer.lightning_module.device
+        return random_state(gpus=False) | {"cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None}
+
+    def _restore_random_state(self) -> None:
+        """The states are of no use on another number of ranks."""
+        if len(states := self._stored.get("random", [])) == self._trainer.world_size:
+            state, device = states[self._trainer.global_rank], self._trainer.lightning_module.device
+            set_random_state(state)
+            if device.type == "cuda" and state["cuda"] is not None:
+                torch.cuda.set_rng_state(state["cuda"].cpu(), device)
