@@ -1,6 +1,7 @@
 """The LightningModule."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
@@ -29,7 +30,7 @@ from ._eval_heads import EvalHeads
 from ._loading import PointingToLoad
 from ._optimizers import Schedule, check_factories, make_optimizer, make_scheduler
 from ._packages import ModuleBase, is_a, is_overridden, package_of
-from ._sharding import shard
+from ._sharding import gathered_once, shard
 from .callbacks._bookkeeping import BookkeepingMixin
 from .metrics._evaluation import as_in_training
 from .metrics._loader_scores import Metrics, MetricSettings, as_collection
@@ -313,7 +314,10 @@ def inferred(module: ModuleMixin, arguments: tuple[Any, ...], *, all_heads: bool
     run = partial(call, module, arguments) if whole else partial(module.infer, *arguments)
     if all_heads:
         run = partial(_inputs_and_eval_heads(module)[1].run, module, _network(module), run)
-    return _outputs(module, run, arguments)
+    # An infer of one's own, such as a sliding window, may call the network more often on one rank than on another.
+    we_shard = getattr(vars(module).get("configure_model"), "func", None) is shard
+    with gathered_once(module) if we_shard and type(module).infer is not ModuleMixin.infer else nullcontext():
+        return _outputs(module, run, arguments)
 
 
 def heads_of(module: ModuleMixin, outputs: Any, inputs: Any) -> Plan:

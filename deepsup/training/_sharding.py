@@ -1,7 +1,10 @@
 """FSDP2 for a module that does not shard itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 _SMALLEST_UNIT = 1_000_000  # parameters; gathering less at a time costs more than it saves
@@ -28,3 +31,34 @@ def shard(module: Any) -> None:
         if own >= _SMALLEST_UNIT:
             fully_shard(block, mesh=mesh)
     fully_shard(module, mesh=mesh)
+    module.register_forward_pre_hook(_FirstRanksBuffers())
+
+
+@contextmanager
+def gathered_once(module: nn.Module) -> Iterator[None]:
+    """Inside, a module from :func:`shard` keeps what it gathers, so ranks may call it unequally often."""
+    from torch.distributed.fsdp import FSDPModule
+
+    # The outermost unit keeps its weights in any case.
+    blocks = [part for part in module.modules() if isinstance(part, FSDPModule) and part is not module]
+    for block in blocks:
+        block.set_reshard_after_forward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            block.set_reshard_after_forward(True, recurse=False)
+            block.reshard()
+
+
+class _FirstRanksBuffers:
+    """After training, gives all ranks rank 0's buffers, as DDP does: those are the ones that a checkpoint holds."""
+
+    _may_differ = False
+
+    def __call__(self, module: Any, inputs: Any) -> None:
+        if self._may_differ and not module.trainer.training:
+            for buffer in module.buffers():
+                dist.broadcast(first := buffer.contiguous(), src=0)
+                buffer.copy_(first)
+        self._may_differ = module.trainer.training
