@@ -16,6 +16,7 @@ class ValueCheck:
     On CUDA, looking stalls the device, so only the first checks do; they catch a wrong class count or
     ignore label. Later ones, and those in a compiled graph, are assertions that the device runs itself.
     These give the same rule without the value. CUDA carries 255 characters of it at most.
+    While a CUDA graph is captured, which a read would abort, nothing is checked.
     """
 
     def __init__(self) -> None:
@@ -23,7 +24,7 @@ class ValueCheck:
 
     def looks(self, values: Tensor) -> bool:
         """Whether the next check reads the values on the host."""
-        if torch.compiler.is_compiling() or values.is_meta:
+        if torch.compiler.is_compiling() or values.is_meta or _is_captured(values):
             return False
         return not values.is_cuda or self._waits_left > 0
 
@@ -43,7 +44,7 @@ class ValueCheck:
         self._require(mask, 0, torch.finfo(torch.float32).max, "mask", rule)
 
     def _require(self, values: Tensor, low: float, high: float, name: str, rule: str, whole: bool = False) -> None:
-        if values.numel() == 0 or values.dtype == torch.bool or in_func_transform():
+        if values.numel() == 0 or values.dtype == torch.bool or in_func_transform() or _is_captured(values):
             return
         values = values.detach() if values.requires_grad else values
         ends = values.aminmax()
@@ -59,3 +60,9 @@ class ValueCheck:
         if bad or fraction:
             found = bad[0] if bad else values[values.frac() != 0][0].item()
             raise SupervisionError(f"The {name} holds the value {found:.10g}. {rule}")
+
+
+def _is_captured(values: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not (values.is_cuda and torch.backends.cuda.is_built()):
+        return False
+    return torch.cuda.is_current_stream_capturing()
