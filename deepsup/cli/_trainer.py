@@ -11,7 +11,7 @@ from hydra.utils import instantiate
 from lightning_utilities.core.overrides import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
-from .._lightning_private import leave_to_the_command, shard_over_all_devices
+from .._lightning_private import cluster_of, leave_to_the_command, shard_over_all_devices
 from ..recipes._data._base import CaseData
 from ..supervision._errors import listing
 from ..training._packages import is_a, package_of
@@ -19,6 +19,7 @@ from ._paths import refuse_url
 from ._saving import WholeCheckpoints
 
 _OUR_CALLBACKS = r"^deepsup\.(GradientLogger|PerSampleBackward|SampleRanking|SideOutputImages)$"
+_OWN_LAUNCH = "trainer.plugins=[{_target_:pytorch_lightning.plugins.environments.LightningEnvironment}]"
 
 
 def build_trainer(config: DictConfig, module: Any, first: Sequence[Any] = (), last: Sequence[Any] = ()) -> Any:
@@ -55,9 +56,15 @@ def build_trainer(config: DictConfig, module: Any, first: Sequence[Any] = (), la
 
     trainer = factory.func(**options)
     leave_to_the_command(trainer)
+    _require_a_task_for_each_device(trainer)
     if is_a(trainer.strategy, "ModelParallelStrategy"):
         if any(is_a(callback, "WeightAveraging") for callback in callbacks):
             raise ValueError("Lightning can't average sharded weights. Use trainer=ddp, or leave callbacks=ema out.")
+        if config.get("worst") and trainer.world_size > 1:
+            raise ValueError(
+                "worst= has each rank score cases by itself, which it can't with sharded weights. "
+                "Use trainer=ddp, or leave worst= out."
+            )
         shard_over_all_devices(trainer)
     if type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":
         trainer.strategy.checkpoint_io = WholeCheckpoints()
@@ -77,6 +84,18 @@ def has_loader(data: Any, split: str) -> bool:
     base = next(cls for cls in type(data).__mro__ if cls.__name__ == "LightningDataModule")
     is_absent = isinstance(data, CaseData) and not data.has_split(split)
     return bool(is_overridden(f"{split}_dataloader", data, base)) and not is_absent
+
+
+def _require_a_task_for_each_device(trainer: Any) -> None:
+    """Under SLURM Lightning starts no ranks, yet splits the data as if each device had one."""
+    nodes, devices = trainer.num_nodes, trainer.num_devices
+    if is_a(cluster_of(trainer), "SLURMEnvironment") and (tasks := trainer.world_size) < nodes * devices:
+        raise ValueError(
+            f"The Trainer has {nodes * devices} devices, but SLURM's task count is {tasks}, so part of the data would "
+            f"be left out. Start the command with: srun --nodes={nodes} --ntasks-per-node={devices}"
+            + f"\nOr, for this one task to start the other ranks, add: '{_OWN_LAUNCH}'"
+            * (nodes == 1)
+        )
 
 
 def _members(group: str, built: dict[str, Any]) -> list[Any]:
