@@ -14,6 +14,7 @@ from .migration import _pickles as _pickles  # it registers the names that old p
 from .supervision._criterion import DeepSupervisionLoss
 from .supervision._engine import Breakdown
 from .supervision._errors import SupervisionError, SupervisionWarning
+from .supervision._ranks import over_ranks
 from .supervision._rescale import rescale
 from .supervision._term import Term
 from .supervision._tree import gather
@@ -53,6 +54,7 @@ __all__ = [
     "head_gradients",
     "list_taps",
     "load",
+    "over_ranks",
     "rescale",
 ]
 

@@ -4,10 +4,12 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ...supervision._criterion import DeepSupervisionLoss, engine_of
 from ...supervision._engine import Step
-from .._packages import CallbackBase, ModuleBase, Trainer, require_same_package
+from ...supervision._ranks import over_ranks
+from .._packages import CallbackBase, ModuleBase, Trainer, is_a, require_same_package
 
 
 class CriterionCallback(CallbackBase):
@@ -47,6 +49,10 @@ class CriterionCallback(CallbackBase):
                 joined.close()
                 joined.enter_context(self._join(self._checked(criterion)))
 
+        # Only the module's own callback sees every batch. It also ends first, so checkpoints span all ranks again.
+        model = self._trainer.strategy.model
+        if isinstance(model, DistributedDataParallel) and is_a(self, "BookkeepingMixin"):
+            self._watching.enter_context(over_ranks(model.process_group))
         self._watching.enter_context(joined)
         self._watching.enter_context(nn.modules.module.register_module_module_registration_hook(follow))
         follow(self._module, "criterion", self._criterion)
