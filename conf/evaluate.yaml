@@ -10,17 +10,19 @@ heads: "**"  # the heads to score
 output: null  # a .csv or .json file for the table
 plot: null  # a .png, .svg or .pdf file for a classifier's exits: accuracy against FLOPs
 worst: 0  # also score each case by itself, and list so many of the worst
+cases: null  # a .csv file for every case's scores
 run_dir: .
 
 hydra:
   help:
     template: |
       deepsup-evaluate prints the scores, parameters and FLOPs of each head of a checkpoint,
-      and for a classifier what early exits save.
+      a 95% interval for a recipe's Dice, accuracy or keypoint error, and for a classifier what early exits save.
 
         ckpt_path=FILE       required
         split=val            or train, or test, the default
         worst=20             list the worst cases, by loss and by score
+        cases=FILE.csv       write every case's scores
         heads=PATTERN        fewer heads than all
         output=FILE.csv      or FILE.json: write the table too
         plot=FILE.png        draw a classifier's exits

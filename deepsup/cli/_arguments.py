@@ -8,12 +8,14 @@ from hydra._internal.utils import get_args_parser  # the one that hydra.main rea
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import GrammarParseError
 
-from ._config import key_of
-from ._paths import exists, names_a_path, refuse_url
+from ._config import as_text, key_of, typed_overrides
+from ._paths import exists, leaves, names_a_path, refuse_url
 
 _FOLDER_KEYS = ("run_dir", "hydra.run.dir", "hydra.sweep.dir")
-_TEXT_KEYS = (*_FOLDER_KEYS, "name", "ckpt_path", "init_from", "input", "output", "head", "heads", "data.root")
+_TEXT_KEYS = (*_FOLDER_KEYS, "name", "ckpt_path", "init_from", "input", "output", "cases", "plot", "head", "heads")
 _LABEL_KEYS = ("data.labels", "data.val_labels", "data.test_labels")  # paths from data.root
 
 
@@ -22,6 +24,7 @@ class CommandLine(NamedTuple):
 
     Attributes:
         arguments: For Hydra.
+        config_dirs: That of ``--config-dir``, if there is one.
         config_flags: Those among them that say where the configs are.
         code_folders: Where ``_target_`` may name modules: the working folder, and in or beside ``--config-dir``.
         unchecked: Keys that were let in without a plus sign, since they may be a checkpoint's.
@@ -29,6 +32,7 @@ class CommandLine(NamedTuple):
     """
 
     arguments: list[str]
+    config_dirs: list[Path]
     config_flags: list[str]
     code_folders: list[Path]
     unchecked: list[str]
@@ -47,6 +51,8 @@ def read_command_line(arguments: list[str]) -> CommandLine:
         key, equals, value = override.partition("=")
         if key_of(key) in _FOLDER_KEYS:
             refuse_url(key, value)  # before Hydra makes it
+        if key_of(key) == "name" and ".." in re.split(r"""[/\\,'"]""", value):
+            raise ValueError(f"name={value} would lead out of runs/. To put the run elsewhere, set run_dir=.")
         value = _as_meant(key_of(key), value, sweeps=sweeps)
         if equals and re.fullmatch(r"trainer\.\w+", key):  # the Trainer checks its own arguments
             key = f"++{key}"
@@ -59,6 +65,7 @@ def read_command_line(arguments: list[str]) -> CommandLine:
     config_dirs = [Path(parsed.config_dir).resolve()] if parsed.config_dir else []
     return CommandLine(
         [*overrides, *flags],
+        config_dirs,
         [f"--config-{flag}={value}" for flag, value in places.items() if value],
         [Path.cwd(), *(folder.parent for folder in config_dirs), *config_dirs],
         unchecked,
@@ -72,6 +79,30 @@ def quoted(text: object) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), str(text)) + "'"
 
 
+def keep_names_as_text(config: DictConfig) -> None:
+    """In a typed name or path, ``${word}`` is text if the config has no such key."""
+
+    def escape(match: re.Match[str]) -> str:
+        return match[0] if match[1] in list(config) or match[1] == "hydra" else as_text(match[0])
+
+    raw = dict(leaves(OmegaConf.to_container(config)))
+    for key in {*_TEXT_KEYS, *_LABEL_KEYS} & set(map(key_of, typed_overrides())):
+        if isinstance(value := raw.get(key), str):
+            OmegaConf.update(config, key, re.sub(r"(?<!\\)\$\{(\w+)[^:{}]*\}", escape, value))
+
+
+def _is_literal(key: str, text: str) -> bool:
+    """Whether each ``${`` lies in the name of a file or folder that exists, or is no interpolation by its form."""
+    before, mark, after = text.rpartition("${")
+    if exists(before + mark + after.partition("/")[0]):
+        return True
+    try:
+        OmegaConf.create([text])
+    except GrammarParseError:
+        return key in (*_TEXT_KEYS, *_LABEL_KEYS) or names_a_path(key)
+    return False
+
+
 def _parsed(override: str) -> Override | None:
     try:
         return OverridesParser.create().parse_override(override)
@@ -81,9 +112,13 @@ def _parsed(override: str) -> Override | None:
 
 def _as_meant(key: str, value: str, *, sweeps: bool) -> str:
     override = _parsed(f"key={value}")
+    is_quoted = override is not None and value[:1] in ("'", '"') and not override.is_sweep_override()
+    text = str(override.value()) if override is not None and is_quoted else value
+    if "${" in text and _is_literal(key, text):
+        return quoted(as_text(text))
     if value in ("", "null") or (override is not None and (value[0] in "'\"" or "${" in value)):
         return value
-    is_text = key in _TEXT_KEYS or (names_a_path(key) and exists(value))
+    is_text = key in (*_TEXT_KEYS, "data.root") or (names_a_path(key) and exists(value))
     if sweeps and "," in value and not (is_text and exists(value)):
         if override is None and not re.search(r"""[][(){}'"]""", value):
             return ",".join(_as_meant(key, choice, sweeps=False) for choice in value.split(","))

@@ -7,16 +7,19 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from importlib.resources import files
 from pathlib import Path
+from typing import ClassVar
 
 import hydra
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.errors import CompactHydraException, InstantiationException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
-from ._arguments import CommandLine, read_command_line
+from ._arguments import CommandLine, keep_names_as_text, read_command_line
 from ._config import is_sweep
 from ._report import say
 
@@ -41,6 +44,16 @@ class JobFailed(CompactHydraException):
     """Hydra goes on with a sweep's other jobs, and at the end prints this without a traceback."""
 
 
+class _UsersConfigsFirst(SearchPathPlugin):
+    """Hydra by itself looks in ``--config-dir`` only for the files that we don't have."""
+
+    folders: ClassVar[list[Path]] = []
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in self.folders:
+            search_path.prepend("command-line", f"file://{folder}", anchor="main")
+
+
 def run(task: Callable[[DictConfig, CommandLine], object], config_name: str, for_sweeps: Sequence[str] = ()) -> None:
     """Compose ``conf/<config_name>.yaml`` with the command line, and run ``task``. A sweep gets more overrides."""
     try:
@@ -49,12 +62,14 @@ def run(task: Callable[[DictConfig, CommandLine], object], config_name: str, for
         sys.exit(explain(error))
     sys.argv[1:] = [*(for_sweeps if line.is_sweep else ()), *line.arguments]  # hydra.main takes them in no other way
     _reach(line.code_folders)
+    _UsersConfigsFirst.folders = line.config_dirs
+    Plugins.instance().register(_UsersConfigsFirst)
 
     def job(config: DictConfig) -> object:
         _reach(line.code_folders)  # again, as a launcher may run this in a process of its own
         _quieten()
-        _warn_of_hidden_configs()
         try:
+            keep_names_as_text(config)
             return task(config, line)
         except Exception as error:
             if os.environ.get("HYDRA_FULL_ERROR") == "1":
@@ -68,16 +83,6 @@ def run(task: Callable[[DictConfig, CommandLine], object], config_name: str, for
 
     job.__module__ = "__main__"  # or Hydra looks for the configs beside this file
     hydra.main("pkg://deepsup.conf", config_name, version_base="1.3")(job)()
-
-
-def _warn_of_hidden_configs() -> None:
-    """Hydra takes ours before those of --config-dir, and says nothing."""
-    runtime = HydraConfig.get().runtime
-    for folder in (source.path for source in runtime.config_sources if source.provider == "command-line"):
-        for name in (f"{group}/{option}.yaml" for group, option in runtime.choices.items()):
-            ours, theirs = files("deepsup.conf").joinpath(name), Path(folder, name)
-            if ours.is_file() and theirs.is_file() and ours.read_bytes() != theirs.read_bytes():
-                warnings.warn(f"{theirs} is not read, as deepsup has a {name} of its own. Rename yours.", stacklevel=1)
 
 
 def _reach(folders: list[Path]) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import hydra.utils
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 _ABSENT = object()
 _HYDRAS_FOLDER = re.compile(r"\$\{hydra:(runtime\.output_dir|run\.dir)\}")
@@ -15,7 +16,7 @@ _HYDRAS_FOLDER = re.compile(r"\$\{hydra:(runtime\.output_dir|run\.dir)\}")
 
 def typed_overrides() -> list[str]:
     """The overrides on this job's command line."""
-    return list(HydraConfig.get().overrides.task)
+    return list(map(str, OmegaConf.to_container(HydraConfig.get().overrides.task) or ()))  # as typed, unresolved
 
 
 def typed_in() -> Path:
@@ -28,13 +29,34 @@ def is_sweep() -> bool:
 
 
 def sweep_folder() -> Path | None:
-    hydra = HydraConfig.get()
-    return Path(hydra.runtime.output_dir).parents[len(Path(str(hydra.sweep.subdir)).parts) - 1] if is_sweep() else None
+    job = HydraConfig.get()
+    return Path(job.runtime.output_dir).parents[len(Path(str(job.sweep.subdir)).parts) - 1] if is_sweep() else None
 
 
 def as_text(value: object) -> str:
     """What a config must hold to give back this very text."""
-    return str(value).replace("${", "\\${")
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
+
+
+def from_text(value: str) -> str:
+    """The inverse of ``as_text``."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value)
+
+
+def escaped(value: Any) -> Any:
+    """Plain data with ``as_text`` of each string."""
+    if isinstance(value, dict):
+        return {key: escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(escaped, value))
+    return as_text(value) if isinstance(value, str) else value
+
+
+def instantiate(node: Any, **options: Any) -> Any:
+    """Hydra's, for a config or for plain data that is resolved already. Text that holds ``${`` stays text."""
+    plain = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+    # Hydra resolves the config in place, and once more as it reads each value.
+    return hydra.utils.instantiate(escaped(escaped(plain)), **options)
 
 
 def resolved(config: DictConfig, group: str) -> Any:
@@ -53,9 +75,7 @@ def as_plain(node: Any) -> Any:
             raw[key] = as_plain(node[key])
         elif isinstance(raw[key], str) and re.search(r"(?<!\\)\$\{(?!oc\.select:data\.)[\w.]+:", raw[key]):
             value = node[key]
-            raw[key] = (
-                OmegaConf.to_container(value, resolve=True) if isinstance(value, DictConfig | ListConfig) else value
-            )
+            raw[key] = escaped(OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
     return raw
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ._config import as_text, typed_in
+from ._config import as_text, from_text, typed_in
 
 _PATH_KEY = re.compile(r"(^|[._])(root|dir|directory|folder|path|dirpath|file)s?(\.\d+)?$")
 
@@ -56,22 +56,24 @@ def anchor_paths(config: DictConfig) -> None:
 
 def _anchor(node: DictConfig, start: Path, *, is_data: bool) -> None:
     raw: Any = OmegaConf.to_container(node)
-    folders = {key: start / _expanded(v) for key, v in raw.items() if isinstance(v, str) and names_a_path(str(key))}
+    folders = {
+        key: start / _expanded(from_text(v)) for key, v in raw.items() if isinstance(v, str) and names_a_path(str(key))
+    }
 
     def anchored(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [anchored(key, item) for item in value]
         is_path = isinstance(value, str) and (names_a_path(key) or (is_data and re.search(r"\w[/.]\w", value)))
-        if not is_path or not exists(value, start):
+        if not is_path or not exists(text := from_text(value), start):
             return value
         # labels=a.csv may be meant from the root beside it.
         if (
             is_data
             and not key.endswith("root")
-            and any(exists(value, folder) for other, folder in folders.items() if other != key)
+            and any(exists(text, folder) for other, folder in folders.items() if other != key)
         ):
             return value
-        return as_text(start / _expanded(value))
+        return as_text(start / _expanded(text))
 
     for key, value in raw.items():
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Which way a score is better, and whether two sets of scores differ."""
+"""Which way a score is better, how sure it is, and whether two sets of scores differ."""
 
 import re
 import statistics
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy import stats
 
 _LOWER = re.compile(r"loss|error|distance|hausdorff|\b(hd(95)?|mae|r?mse|ece|perplexity)\b")
 _HIGHER = re.compile(
@@ -45,8 +46,28 @@ def unpaired(ours: Sequence[float], theirs: Sequence[float]) -> Interval:
     )
 
 
+def bootstrap(totals: np.ndarray, counts: np.ndarray) -> tuple[float, float] | None:
+    """The 95% interval of Σ totals / Σ counts, which have an entry for each group. ``None`` without any spread.
+
+    Plain percentiles are too narrow for few groups, so they are widened as Student's t widens a normal interval.
+    """
+    groups = len(totals)
+    if groups < 2 or np.ptp(totals / counts) == 0:
+        return None
+    low, high = stats.bootstrap(
+        (totals, counts),
+        lambda totals, counts, axis: totals.sum(axis) / counts.sum(axis),
+        paired=True,
+        vectorized=True,
+        n_resamples=5000,
+        batch=max(1, 2**22 // groups),
+        method="percentile",
+        confidence_level=1 - 2 * stats.norm.sf(_t(groups - 1) * (groups / (groups - 1)) ** 0.5),
+        random_state=np.random.default_rng(0),
+    ).confidence_interval
+    return float(low), float(high)
+
+
 def _t(freedom: float) -> float:
-    """The value that |t| exceeds one time in twenty. With t = √ν·tan θ, the density of θ goes as cos θ to the ν − 1."""
-    edges = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return float(freedom**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
+    """The value that |t| exceeds one time in twenty."""
+    return float(stats.t.ppf(0.975, freedom))

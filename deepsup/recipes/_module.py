@@ -59,6 +59,10 @@ class RecipeModule(DeepSupervisionModule):
         data = getattr(trainer_of(self), "datamodule", None)
         return data._described() if isinstance(data, CaseData) else self._trained_on  # noqa: SLF001
 
+    def _about_export(self) -> dict[str, Any]:
+        """The task, the names of the classes or keypoints, and how ``predict_file`` prepares its input."""
+        return {}
+
     def _read_image(self, source: Path) -> Tensor:
         return read_image(source, as_format_1=self._about_data().get("is_format_1", False))
 

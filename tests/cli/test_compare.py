@@ -61,6 +61,14 @@ def test_with_no_effect_one_comparison_in_twenty_claims_one():
     assert 0.04 < np.mean(claims) < 0.06
 
 
+def test_each_seeds_value_is_shown(tmp_path, compare, capsys):
+    for number, (kind, seed, score) in enumerate([("a", 0, 0.51), ("a", 1, 0.62), ("b", 1, 0.73), ("b", 2, 0.84)]):
+        write_run(tmp_path / str(number), score, seed, model__kind=kind)
+    assert [[row[f"seed {n}"] for n in range(3)] for row in compare()] == [["0.51", "0.62", ""], ["", "0.73", "0.84"]]
+    assert "model.kind=b 0.73 0.84" in " ".join(capsys.readouterr().out.split())
+    assert "| model.kind=b |  | 0.73 | 0.84 |" in (tmp_path / "comparison.md").read_text()
+
+
 def test_groups_are_paired_by_seed_and_fold_and_judged_in_words(tmp_path, compare):
     base = {(0, 0): 0.5, (1, 0): 0.7, (0, 1): 0.9}
     changes = {

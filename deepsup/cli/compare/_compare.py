@@ -65,13 +65,14 @@ def report(
         *comparison.remarks,
         f"{direction} {comparison.score} is better. Differences are from the first group, paired by shared seeds.",
     ]
+    seeds = _seed_table(comparison)
     show_table(header, rows)
+    show_table(*seeds)
     for note in notes:
         say(note)
 
-    lines = [f"| {' | '.join(map(_plain, row))} |" for row in (header, *rows)]
-    lines.insert(1, "|" + " --- |" * len(header))
-    write_whole(output / "comparison.md", "\n\n".join(["\n".join(lines), *map(_plain, [*remarks, *notes])]) + "\n")
+    parts = [_markdown(header, rows), _markdown(*seeds), *map(_plain, [*remarks, *notes])]
+    write_whole(output / "comparison.md", "\n\n".join(parts) + "\n")
     _write_csv(comparison, output / "comparison.csv")
     if can_draw := find_spec("matplotlib") is not None:
         _draw(comparison, output / "comparison.png")
@@ -124,6 +125,26 @@ def _table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     return header, list(map(row, comparison.groups))
 
 
+def _repeats(comparison: Comparison) -> dict[tuple[Any, Any], str]:
+    """A heading for each seed and fold. A run without a seed goes by its folder."""
+    found = dict.fromkeys(repeat for group in comparison.groups for repeat in group.scores)
+    return {
+        (seed, fold): (seed if isinstance(seed, str) else f"seed {seed}") + ("" if fold is None else f" fold {fold}")
+        for seed, fold in found
+    }
+
+
+def _seed_table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
+    repeats = _repeats(comparison)
+    rows = [[_label(g, comparison), *(number(g.scores.get(each)) for each in repeats)] for g in comparison.groups]
+    return [f"{comparison.score} of each run", *repeats.values()], rows
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(map(_plain, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + " --- |" * len(header), *lines[1:]])
+
+
 def _label(group: Group, comparison: Comparison) -> str:
     """Another model changes many keys, so then what was typed names the group. The CSV file has them all."""
     if len(comparison.groups) == 1:
@@ -150,10 +171,12 @@ def _write_csv(comparison: Comparison, path: Path) -> None:
         difference, margin = group.interval or (None, None)
         ends = [None, None] if difference is None or margin is None else [difference - margin, difference + margin]
         scores = [comparison.score, len(group.runs), group.mean, group.deviation, difference, *ends, group.pairs]
-        return [*group.setting.values(), *scores, group.verdict, group.cost("seconds"), group.cost("parameters")]
+        costs = group.cost("seconds"), group.cost("parameters")
+        return [*group.setting.values(), *scores, group.verdict, *costs, *map(group.scores.get, repeats)]
 
+    repeats = _repeats(comparison)
     columns = ["score", "runs", "mean", "std", "difference", "low", "high", "pairs", "verdict", "seconds", "parameters"]
-    write_csv(path, [*comparison.groups[0].setting, *columns], map(row, comparison.groups))
+    write_csv(path, [*comparison.groups[0].setting, *columns, *repeats.values()], map(row, comparison.groups))
 
 
 def _draw(comparison: Comparison, path: Path) -> None:

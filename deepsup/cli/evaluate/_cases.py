@@ -1,6 +1,7 @@
-"""``deepsup-evaluate worst=N``: each case of a split, scored by itself."""
+"""``deepsup-evaluate worst=N`` and ``cases=FILE``: each case of a split, scored by itself."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,19 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..._lightning_private import as_the_loop_would, running_loaders
 from ..._spreadsheet import write_csv
+from ...recipes._data._base import CaseData
 from ...supervision._ranks import from_every_rank
 from ...training.callbacks._bookkeeping import BookkeepingMixin
 from ...training.ranking._sample_names import sample_name
 from .._report import is_of_a_class, number, say, show_table
 from .._scores import direction_of
+
+
+def group_finder(data: Any) -> Callable[[Any, int], str]:
+    """Gives the group of a data set's sample: its case's in a recipe's files, and else one of its own."""
+    splits = data._splits.values() if isinstance(data, CaseData) and not data.synthetic else ()  # noqa: SLF001
+    groups = {str(case.images[0]): str(case.group) for cases in splits for case in cases}
+    return lambda dataset, index: groups.get(sample_name(dataset, index), f"sample {index}")
 
 
 class CaseScores(pl.Callback):
@@ -31,8 +40,9 @@ class CaseScores(pl.Callback):
             or loader.batch_sampler is None
             or isinstance(loader.dataset, IterableDataset)
         ):
-            raise ValueError("worst= needs a DataLoader with batches of a map-style data set. Leave it out.")
+            raise ValueError("worst= and cases= need a DataLoader with batches of a map-style data set.")
         self._dataset = dataset = loader.dataset
+        self._group_of = group_finder(trainer.datamodule)
         drawn = {int(index) for batch in loader.batch_sampler for index in batch}  # a sampler may make the split
         indices = sorted(set().union(*from_every_rank(drawn)))
         bookkeeping = next(each for each in trainer.callbacks if isinstance(each, BookkeepingMixin))
@@ -48,7 +58,7 @@ class CaseScores(pl.Callback):
         """By the main head's loss, and by the module's first score."""
         columns = list(dict.fromkeys(column for row in self._rows.values() for column in row))
         shown = [column for column in columns if not is_of_a_class(column) and not column.startswith("loss/")]
-        for column in [each for each in shown if direction_of(each)][:2]:
+        for column in [each for each in shown if count and direction_of(each)][:2]:
             say(f"\nThe worst cases by {column}:")
             rows = ([self._name(i), *(number(self._rows[i].get(c)) for c in shown)] for i in self._by(column)[:count])
             show_table(["case", *shown], rows)
@@ -56,8 +66,8 @@ class CaseScores(pl.Callback):
             order = self._by("loss") if "loss" in columns else self._rows
             write_csv(
                 output,
-                ["index", "name", *columns],
-                ([i, self._name(i), *map(self._rows[i].get, columns)] for i in order),
+                ["index", "name", "group", *columns],
+                ([i, self._name(i), self._group_of(self._dataset, i), *map(self._rows[i].get, columns)] for i in order),
             )
             say(f"Wrote {output}")
 

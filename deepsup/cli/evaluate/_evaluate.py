@@ -1,6 +1,5 @@
 """``deepsup-evaluate``."""
 
-import csv
 from collections.abc import Sized
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from ..._spreadsheet import write_csv
 from ...recipes._data._base import CaseData
 from ...supervision._errors import first_line, listing
 from ...supervision._patterns import as_patterns
@@ -24,8 +24,10 @@ from .._report import as_json, is_of_a_class, number, say, say_what_was_scored, 
 from .._restore import restore
 from .._same_split import SameSplit
 from .._trainer import build_trainer, has_loader
+from .._writing import write_whole
 from ._cases import CaseScores
 from ._head_costs import Exits, HeadCosts, draw_exits
+from ._intervals import Intervals
 
 Table = dict[str, dict[str, float]]  # by head, then by score
 
@@ -47,6 +49,13 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         raise ValueError("plot= needs matplotlib: pip install matplotlib")
     if not isinstance(worst := composed.get("worst") or 0, int) or worst < 0:
         raise ValueError(f"worst is the number of cases to list, such as 20, but is {worst!r}.")
+    cases_file = None if composed.get("cases") is None else local("cases", composed.cases)
+    if cases_file is not None and (cases_file.suffix.lower() != ".csv" or cases_file == output):
+        raise ValueError(f"cases must name a .csv file other than output, but is {cases_file.name}.")
+    if cases_file is not None and cases_file.name == "cases.csv" and _lists_splits(cases_file):
+        raise ValueError(f"{cases_file} holds a run's splits. Choose another file with cases=.")
+    if cases_file is None and worst and output is not None:
+        cases_file = output.with_name(f"{output.stem}-cases.csv")
     module, data, config, record = restore(composed, with_data=True)
     data.setup = SameSplit(data, record)
     check_facts(data, record["from_data"])
@@ -58,13 +67,14 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
     options = CommandOptions(metric_heads=as_patterns(composed.heads, "heads"))
     set_command_options(module, options)
     module.criterion.side_weight = 1.0  # the table shows unweighted losses, of heads that were switched off too
-    costs, cases = HeadCosts(options), CaseScores()
-    trainer = build_trainer(composed, module, last=[costs, cases] if worst else [costs])
+    costs, intervals, cases = HeadCosts(options), Intervals(), CaseScores()
+    trainer = build_trainer(composed, module, last=[costs, intervals, *([cases] if worst or cases_file else [])])
     results = (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)
     if trainer.is_global_zero:
         if not any(results):
             raise ValueError(f"The {split} split is empty. Check data.root, or choose the other split.")
         tables = _report_heads(trainer, costs, composed.heads)
+        intervals.report(tables[0])
         loader = trainer.test_dataloaders if split == "test" else trainer.val_dataloaders
         drawn = getattr(loader, "sampler" if trainer.world_size == 1 else "dataset", None)
         size = f"has {len(drawn):,} samples" if isinstance(drawn, Sized) else "was scored"
@@ -73,8 +83,8 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         _say_what_is_left_of_training(OmegaConf.create(record["config"]), config)
         if output is not None:
             _write(output, "head", tables)
-        if worst:
-            cases.report(worst, output and output.with_name(f"{output.stem}-cases.csv"))
+        if worst or cases_file:
+            cases.report(worst, cases_file)
 
     exits = costs.exits if costs.exits is not None and any(costs.exits.answers.values()) else None
     if all(from_every_rank(exits is not None)) and exits is not None:
@@ -85,6 +95,10 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
             _report_exits(exits, failure, output, plot)
     elif plot is not None and trainer.is_global_zero:
         say("There is no plot: it shows exits, which need side heads of class logits that cost less than the main one.")
+
+
+def _lists_splits(path: Path) -> bool:
+    return path.is_file() and b"split" in path.read_bytes().partition(b"\n")[0]
 
 
 def _validate_on_training(data: Any) -> None:
@@ -183,12 +197,10 @@ def _write(path: Path, rows: str, tables: list[Table]) -> None:
         suffix = f"/dataloader_idx_{index}" * (len(tables) > 1)
         for head, scores in table.items():
             joined.setdefault(head, {}).update({name + suffix: value for name, value in scores.items()})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        if path.suffix.lower() == ".json":
-            file.write(as_json(joined))
-        else:
-            columns = _columns(joined)
-            lines: list[Any] = [[head, *map(scores.get, columns)] for head, scores in joined.items()]
-            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows([[rows, *columns], *lines])
+    if path.suffix.lower() == ".json":
+        write_whole(path, as_json(joined))
+    else:
+        columns = _columns(joined)
+        names = {name: float(name) if rows == "max_drop" and name[0].isdigit() else name for name in joined}
+        write_csv(path, [rows, *columns], ([names[name], *map(row.get, columns)] for name, row in joined.items()))
     say(f"Wrote {path}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from ..._extras import require
@@ -23,6 +23,7 @@ from .._paths import local
 from .._report import say
 from .._restore import pick_head, restore
 from .._writing import replacing
+from ._description import numbered, write_description
 from ._export_weights import export_weights
 
 Runner = Callable[[Example], list[Tensor]]
@@ -43,7 +44,8 @@ def export(composed: DictConfig, line: CommandLine) -> None:
         return
     pattern = None if composed.head is None else str(composed.head)
     paths = _paths(composed, pattern)
-    examples = _examples(module, composed)
+    specs = _input_specs(module, composed)
+    examples = _examples(specs, dynamic=composed.dynamic)
     example = examples[0]
 
     def run(inputs: Any) -> Any:
@@ -68,6 +70,7 @@ def export(composed: DictConfig, line: CommandLine) -> None:
             say(f"Wrote {path}")
             for verdict in verdicts:
                 say(f"  {verdict}")
+            write_description(path, module, specs, dynamic=composed.dynamic)
 
 
 def _paths(composed: DictConfig, pattern: str | None) -> list[Path]:
@@ -88,17 +91,31 @@ def _paths(composed: DictConfig, pattern: str | None) -> list[Path]:
     return [output.with_name(output.name + suffix) for suffix in suffixes]
 
 
-def _examples(module: Any, composed: DictConfig) -> list[Example]:
+def _input_specs(module: Any, composed: DictConfig) -> list[dict[str, Any]]:
+    """Those of training, with ``input_shape``: a shape for each input, or one for all that are shaped as the first."""
+    specs = trained_inputs(module) or []
+    if composed.input_shape is None:
+        if not specs:
+            raise ValueError("The checkpoint does not say what goes into the network. Give input_shape=[1,3,224,224].")
+        return specs
+    shapes = OmegaConf.to_container(composed, resolve=False)["input_shape"]  # type: ignore[call-overload,index]
+    if _is_shape(shapes):
+        old = [spec["shape"] for spec in specs] or [shapes]
+        shapes = [shapes if shape == old[0] else [shapes[0], *shape[1:]][: len(shape)] for shape in old]
+    elif not (isinstance(shapes, list) and shapes and all(map(_is_shape, shapes))):
+        raise ValueError(f"input_shape is a shape such as [1,3,224,224], or a list of one for each input: {shapes}.")
+    if specs and len(shapes) != len(specs):
+        raise ValueError(f"The network takes {len(specs)} inputs, but input_shape has {len(shapes)} shapes.")
+    specs = specs or [{"dtype": "float32"}] * len(shapes)
+    return [spec | {"shape": shape} for spec, shape in zip(specs, shapes, strict=True)]
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(side, int) and side > 0 for side in value)
+
+
+def _examples(specs: list[dict[str, Any]], *, dynamic: bool) -> list[Example]:
     """Random inputs: the one to trace, another batch size, another image size, and an odd one."""
-    specs = trained_inputs(module)
-    if composed.input_shape is not None:
-        stated = {"shape": list(composed.input_shape)}
-        if specs and "name" in specs[0]:  # a mask goes with its tokens
-            specs = [spec | stated if spec["shape"] == specs[0]["shape"] else spec for spec in specs]
-        else:
-            specs = [stated | {"dtype": specs[0]["dtype"] if specs else "float32"}]
-    if not specs:
-        raise ValueError("The checkpoint does not say what goes into the network. Give input_shape=[1,3,224,224].")
     generator = torch.Generator().manual_seed(0)
 
     def tensor(spec: dict[str, Any], batch: int | None, growth: tuple[int, ...]) -> Tensor:
@@ -116,7 +133,7 @@ def _examples(module: Any, composed: DictConfig) -> list[Example]:
         return Example(tuple(x for name, x in made if name is None), {n: x for n, x in made if n is not None})
 
     # A traced axis of length 1 would be fixed at 1.
-    return [make(2 if composed.dynamic else None, (0,)), make(3, (0,)), make(1, (32, 64)), make(1, (5, 3))]
+    return [make(2 if dynamic else None, (0,)), make(3, (0,)), make(1, (32, 64)), make(1, (5, 3))]
 
 
 def _answer(model: OneHead, example: Example) -> list[Tensor] | None:
@@ -163,7 +180,10 @@ def _write_onnx(program: Any, path: Path) -> Runner:
     require("onnxscript", "export")
     inputs, outputs = program.graph_signature.user_inputs, program.graph_signature.user_outputs
     keywords = list(program.example_inputs[1])
-    names = {"input_names": keywords or _names("input", len(inputs)), "output_names": _names("output", len(outputs))}
+    names = {
+        "input_names": keywords or numbered("input", len(inputs)),
+        "output_names": numbered("output", len(outputs)),
+    }
     converted: Any = torch.onnx.export(program, dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
     converted.save(path)
     options = runtime.SessionOptions()
@@ -177,10 +197,6 @@ def _write_onnx(program: Any, path: Path) -> Runner:
         )
 
     return run
-
-
-def _names(kind: str, count: int) -> list[str]:
-    return [kind] if count == 1 else [f"{kind}_{i}" for i in range(count)]
 
 
 _WRITERS = {".pt2": _write_program, ".onnx": _write_onnx}

@@ -8,10 +8,12 @@ from torch import nn
 
 from ..._extras import require
 from ...heads.side_heads._side_heads import WithSideHeads
+from ...training._module import trained_inputs
 from ...training._packages import is_a
 from .._paths import local
 from .._report import say
 from .._writing import replacing
+from ._description import write_description
 
 
 def export_weights(module: Any, composed: DictConfig) -> None:
@@ -38,6 +40,7 @@ def export_weights(module: Any, composed: DictConfig) -> None:
         else:
             torch.save(weights, partial)
     say(f"Wrote {path}: the {len(weights)} tensors of {type(network).__name__}, for its load_state_dict.")
+    write_description(path, module, trained_inputs(module) or [])
 
 
 def _stripped(network: nn.Module) -> nn.Module:

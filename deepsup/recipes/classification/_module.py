@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 from torchmetrics import Metric
-from torchmetrics.classification import MulticlassAccuracy
 
 from deepsup import DeepSupervisionLoss
 from deepsup.recipes._module import RecipeModule, write_json
 from deepsup.recipes.classification._data import MEAN, STD, as_input
+from deepsup.recipes.classification._metric import Accuracy
 
 _WRITTEN = 5  # classes
 
@@ -37,7 +37,12 @@ class ClassificationModule(RecipeModule):
         self.class_names, self._view = list(class_names), (size, list(mean or MEAN), list(std or STD))
 
     def _own_metrics(self, stage: str) -> dict[str, Metric]:
-        return {"accuracy": MulticlassAccuracy(len(self.class_names), average="micro")}
+        return {"accuracy": Accuracy()}
+
+    def _about_export(self) -> dict[str, Any]:
+        size, mean, std = self._view
+        preparation = {"resize": "crop", "size": size, "mean": mean, "std": std}
+        return {"task": "classification", "names": self.class_names, "preparation": preparation}
 
     def predict_file(self, source: Path, destination: Path) -> Path:
         """Write a JSON list of the five likeliest classes, each with its ``class`` and ``probability``."""

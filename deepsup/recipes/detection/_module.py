@@ -46,6 +46,10 @@ class DetectionModule(RecipeModule):
     def _own_metrics(self, stage: str) -> dict[str, Metric]:
         return {"BoxMAP": BoxMAP()}
 
+    def _about_export(self) -> dict[str, Any]:
+        preparation = {"resize": "stretch", "size": self.size}
+        return {"task": "detection", "names": self.class_names, "preparation": preparation, "min_score": self.min_score}
+
     def metric_inputs(self, head: Tensor, target: list[Objects], batch: Any) -> tuple[list[Objects], ...]:
         return [find_objects(grid, len(self.class_names), _MIN_SCORE_FOR_MAP) for grid in head], target
 

@@ -71,6 +71,9 @@ class EdgeModule(RecipeModule):
         """Validation keeps it beside the benchmark, since a checkpoint may monitor it."""
         return {} if stage == "test" and stage in self.benchmark else {"relaxed_f": RelaxedF(self.thresholds)}
 
+    def _about_export(self) -> dict[str, Any]:
+        return {"task": "edges", "names": ["edge"], "preparation": {"resize": None}}
+
     def metric_inputs(self, head: Any, target: Any, batch: Any) -> tuple[Any, ...]:
         return head[:, 0].float().sigmoid(), batch["boundaries"]
 

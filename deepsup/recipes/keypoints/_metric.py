@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+
+from deepsup.recipes._case_metric import CaseMetric
 
 
-class KeypointError(Metric):
+class KeypointError(CaseMetric):
     """``pixel_error``, the mean distance, and ``pck``, the share within ``threshold`` × a reference length.
 
     ``update(predicted, labelled, lengths)`` takes ``(B, K, 2)`` points, NaN where unlabelled, and the
@@ -20,7 +21,7 @@ class KeypointError(Metric):
     {'pixel_error': tensor(8.), 'pck': tensor(0.5000)}
     """
 
-    full_state_update = False
+    _score = "pixel_error"
     distance: Tensor
     correct: Tensor
     count: Tensor
@@ -43,6 +44,7 @@ class KeypointError(Metric):
         self.distance += distances.where(known, 0).sum()
         self.correct += (distances <= self.threshold * lengths[:, None]).sum()
         self.count += known.sum()
+        self._note(distances.where(known, 0).sum(1), known.sum(1))
 
     def compute(self) -> dict[str, Tensor]:
         return {"pixel_error": self.distance / self.count, "pck": self.correct / self.count}

@@ -44,6 +44,9 @@ class KeypointModule(RecipeModule):
     def _own_metrics(self, stage: str) -> dict[str, Metric]:
         return {"KeypointError": KeypointError(self.pck_threshold)}
 
+    def _about_export(self) -> dict[str, Any]:
+        return {"task": "keypoints", "names": self.keypoint_names, "preparation": {"resize": "pad", "size": self.size}}
+
     def metric_inputs(self, head: Tensor, target: Any, batch: dict[str, Tensor]) -> tuple[Tensor, ...]:
         side = batch["side"][:, None, None]
         return find_peaks(head)[0] * side, batch["keypoints"] * side, batch["side"]

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+
+from deepsup.recipes._case_metric import CaseMetric
 
 
-class ForegroundDice(Metric):
+class ForegroundDice(CaseMetric):
     """Dice, 2|P ∩ T| / (|P| + |T|), averaged over a case's foreground classes and then over the cases.
 
     ``update`` takes logits ``(B, C, *S)`` and labels ``(B, *S)`` or ``(B, 1, *S)``; class 0 is the
@@ -24,8 +25,6 @@ class ForegroundDice(Metric):
     """
 
     higher_is_better = True
-    is_differentiable = False
-    full_state_update = False
     total: Tensor
     cases: Tensor
 
@@ -40,6 +39,7 @@ class ForegroundDice(Metric):
             dice = (2 * overlap / sizes)[1:].nanmean()
             self.total += dice.nan_to_num()
             self.cases += ~dice.isnan()
+            self._note(dice.nan_to_num(), ~dice.isnan())
 
     def compute(self) -> Tensor:
         return self.total / self.cases

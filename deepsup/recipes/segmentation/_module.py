@@ -77,7 +77,7 @@ class SegmentationModule(RecipeModule):
         self.input_suffixes = IMAGE_SUFFIXES if spatial_dims == 2 else VOLUME_SUFFIXES
         if size_divisor is not None and (size_divisor < 1 or any(side % size_divisor for side in window or ())):
             raise ValueError(f"module.size_divisor must be 1 or more and divide module.window, but is {size_divisor}.")
-        self._padding = Padding(size_divisor)
+        self._size_divisor, self._padding = size_divisor, Padding(size_divisor)
         self._case_transform = Transforms(transform, "data.transform")
 
     def configure_metrics(self, stage: str) -> Any:
@@ -148,6 +148,24 @@ class SegmentationModule(RecipeModule):
                 f"If they are the same classes, set 'data.label_values={str(before).replace(' ', '')}'."
             )
         return about
+
+    def _about_export(self) -> dict[str, Any]:
+        about = self._about_data()
+        reading = Reading(**about.get("reading", {}))
+        preparation = {
+            "resize": None,
+            "channels": reading.channels,
+            "intensity_window": reading.window,
+            "standardize": reading.standardize and self.spatial_dims == 3,
+            "spacing": reading.spacing,
+            "has_transform": about.get("has_transform", False),
+            "mean": reading.mean,
+            "std": reading.std,
+            "size_divisor": self._size_divisor,
+            "sliding_window": self.window,
+        }
+        classes = {key: about.get(key, []) for key in ("names", "label_values")}
+        return {"task": "segmentation", **classes, "preparation": preparation}
 
     def _read_case(self, source: Path) -> tuple[Tensor, torch.Size]:
         """The network's input, and the size that the case has in its files."""
