@@ -31,7 +31,8 @@ def test_few_underscore_members_of_other_objects_are_used():
     pytest.importorskip("ruff")
     command = ["ruff", "check", "deepsup", "--isolated", "--select=SLF001", "--ignore-noqa", "--output-format=json"]
     uses = json.loads(subprocess.run([sys.executable, "-m", *command], cwd=ROOT, capture_output=True).stdout)
-    assert 0 < len(uses) < 50
+    elsewhere = [use for use in uses if not use["filename"].endswith("_private.py")]  # those two are tried below
+    assert 0 < len(elsewhere) < 30
 
 
 def test_tensors():

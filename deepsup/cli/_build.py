@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import pytorch_lightning as pl
-from hydra.utils import get_object, instantiate
+from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ..recipes._data._base import CaseData
@@ -15,6 +15,7 @@ from ..supervision._nested import as_arguments
 from ..training._batches import only_labels
 from ..training._module import ModuleMixin
 from ..training._packages import is_a
+from ._config import escaped, instantiate
 from ._stored_cases import take_up_cases
 
 _PARTS = ("criterion", "model", "optimizer", "scheduler")
@@ -73,7 +74,7 @@ def check_facts(data: Any, trained_on: dict[str, Any]) -> None:
 
 
 def _fact(data: Any, name: str) -> Any:
-    return OmegaConf.to_container(OmegaConf.create([getattr(data, name)]))[0]  # type: ignore[index]
+    return OmegaConf.to_container(OmegaConf.create([escaped(getattr(data, name))]), resolve=True)[0]  # type: ignore[index]
 
 
 def build_module(config: DictConfig) -> Any:

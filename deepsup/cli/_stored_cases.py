@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from .._spreadsheet import write_csv
 from ..recipes._data import _format_1
-from ..recipes._data._base import CaseData, adopt, present_rows
+from ..recipes._data._base import CaseData, adopt, present_rows, start_after
 from ..training._record import read_record
 from ._data import changed_since
 
@@ -32,6 +32,10 @@ def take_up_cases(data: Any, config: DictConfig, checkpoint: dict[str, Any] | No
         data.load_state_dict(state and state | {"has_changed": has_changed})
     elif checkpoint is not None:
         data.load_state_dict(checkpoint.get(type(data).__qualname__, {}))
+    elif config.get("init_from") is not None and not data.synthetic:
+        with suppress(Exception):  # a file of plain weights; a broken one is named when they are loaded
+            parts = torch.load(config.init_from, map_location="cpu", weights_only=True, mmap=True).values()
+            start_after(data, next(part for part in parts if isinstance(part, dict) and {"cases", "found"} <= {*part}))
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from hydra.utils import instantiate
 from lightning_utilities.core.overrides import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
@@ -15,6 +14,7 @@ from .._lightning_private import cluster_of, leave_to_the_command, shard_over_al
 from ..recipes._data._base import CaseData
 from ..supervision._errors import listing
 from ..training._packages import is_a, package_of
+from ._config import instantiate
 from ._paths import refuse_url
 from ._saving import WholeCheckpoints
 
@@ -60,10 +60,10 @@ def build_trainer(config: DictConfig, module: Any, first: Sequence[Any] = (), la
     if is_a(trainer.strategy, "ModelParallelStrategy"):
         if any(is_a(callback, "WeightAveraging") for callback in callbacks):
             raise ValueError("Lightning can't average sharded weights. Use trainer=ddp, or leave callbacks=ema out.")
-        if config.get("worst") and trainer.world_size > 1:
+        if (config.get("worst") or config.get("cases")) and trainer.world_size > 1:
             raise ValueError(
-                "worst= has each rank score cases by itself, which it can't with sharded weights. "
-                "Use trainer=ddp, or leave worst= out."
+                "For worst= and cases=, each rank scores cases by itself, which it can't with sharded weights. "
+                "Use trainer=ddp, or leave those out."
             )
         shard_over_all_devices(trainer)
     if type(trainer.strategy.checkpoint_io).__name__ == "TorchCheckpointIO":

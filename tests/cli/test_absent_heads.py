@@ -94,7 +94,7 @@ def test_eval_heads_can_be_given_for_a_checkpoint_that_was_trained_without(tmp_p
         assert "module.eval_heads=true" in refused.err
 
     succeed(tmp_path, "evaluate", checkpoint, "module.eval_heads=true", "output=scores.csv")
-    assert [line.split(",")[0] for line in (tmp_path / "scores.csv").read_text().split()] == ['"head"', '"0"', '"1"']
+    assert [line.split(",")[0] for line in (tmp_path / "scores.csv").read_text().split()[1:]] == ["'0", "'1"]
     succeed(tmp_path, "predict", checkpoint, "module.eval_heads=true", "head=1", "input=x.npy")
     assert_close(torch.from_numpy(np.load(tmp_path / "predictions/x.npy")), side[0])
     succeed(tmp_path, "export", checkpoint, "module.eval_heads=true", "head=1", "output=side.pt2")

@@ -80,8 +80,23 @@ def test_a_checkpoint_of_format_1_needs_a_stated_split_once_its_files_have_chang
     table = tmp_path / "data/labels.csv"
     table.write_text("".join(line.rpartition(",")[0] + "\n" for line in table.read_text().splitlines()[:-1]))
     assert "can't be found again" in command(tmp_path, "evaluate", *checkpoint).err
-    (tmp_path / "data/val.txt").write_text("3\n8\n")
-    assert "The val split has 2 samples" in succeed(tmp_path, "evaluate", *checkpoint)
+    (tmp_path / "data/val.txt").write_text("3\n8\n")  # which that release passed over
+    assert "can't be found again" in command(tmp_path, "evaluate", *checkpoint).err
+    (tmp_path / "mine.csv").write_text("file,label\n3.bmp,owl\n8.bmp,dog\n")
+    typed = f"data.val_labels={tmp_path}/mine.csv"
+    assert "The val split has 2 samples" in succeed(tmp_path, "evaluate", *checkpoint, typed)
+    (tmp_path / "data/val.txt").unlink()
+    folders.table(tmp_path / "data")
+    assert "had all of this val split for training" in command(tmp_path, "evaluate", *checkpoint, typed).err
+
+
+def test_a_run_from_anothers_weights_holds_out_nothing_that_those_were_trained_on(folder):
+    (folder / HELD_OUT[0]).unlink()
+    assert "init_from=" in command(folder, "train", LAST, "trainer.max_epochs=2").err
+    succeed(folder, "train", *SMALL, LAST.replace("ckpt_path", "init_from"), "run_dir=tuned")
+    assert [f"data/{row['name']}" for row in rows_of(folder / "tuned/cases.csv") if row["split"] == "val"] == HELD_OUT[
+        1:
+    ]
 
 
 def test_a_resume_from_format_1_stores_its_split_and_its_preparation(tmp_path):

@@ -39,7 +39,7 @@ def test_the_worst_cases_are_refused_under_fsdp(tmp_path):
     options = ("ckpt_path=run/checkpoints/last.ckpt", "trainer=fsdp", "trainer.accelerator=cpu", "trainer.devices=2")
     refused = command(tmp_path, "evaluate", *DISCS[:2], *options, "worst=3")
     assert refused.code == 1
-    assert "Use trainer=ddp, or leave worst= out" in refused.err
+    assert "Use trainer=ddp, or leave those out" in refused.err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sends POSIX signals")

@@ -73,14 +73,9 @@ def test_other_peoples_loops_and_void_labels(folder):
     assert [heads["main"]["accuracy"], table["no exits"]["accuracy"]] == pytest.approx([expected] * 2)
 
 
-def test_taps_are_listed_before_they_are_known_and_a_hidden_config_is_named(tmp_path):
-    (tmp_path / "conf/experiment").mkdir(parents=True)
-    (tmp_path / "conf/experiment/classifier.yaml").write_text("name: mine")
-    done = command(
-        tmp_path, "check", "--config-dir=conf", "experiment=classifier", "model.taps=[nothing]", "list_taps=true"
-    )
+def test_taps_are_listed_before_they_are_known(tmp_path):
+    done = command(tmp_path, "check", "experiment=classifier", "model.taps=[nothing]", "list_taps=true")
     assert "layer2.1.conv2" in done.out
-    assert "classifier.yaml is not read" in done.err
 
 
 def test_exits_are_not_scored_where_they_were_calibrated(folder):

@@ -152,7 +152,8 @@ def test_twenty_scores_fit_80_columns_and_go_to_files(tmp_path):
     for out in (trained, shown):
         assert set(names) <= set(out.split())
         assert max(len(line) for line in out.splitlines() if "long_name" in line) <= 80
-    rows = list(csv.DictReader((tmp_path / "out/é.csv").read_text("utf-8").splitlines(), quoting=csv.QUOTE_NONNUMERIC))
+    rows = list(csv.DictReader((tmp_path / "out/é.csv").read_text("utf-8-sig").splitlines()))
+    rows = [{key: cell.removeprefix("'") if key == "head" else float(cell) for key, cell in r.items()} for r in rows]
     assert [row["head"] for row in rows] == ["0", "1"]
     assert rows[0][names[7]] == scores_of(tmp_path / "run")[f"test/{names[7]}"]
     assert all(f"{value:.4g}" in trained.split() for value in scores_of(tmp_path / "run").values())

@@ -241,7 +241,7 @@ def test_typed_data_is_scored_but_for_what_was_trained_on(tmp_path, state, keys)
 
 
 def test_a_resume_on_other_cases_is_refused(tmp_path, state):
-    paired(tmp_path / "other", dict(zip("abcdefghij", range(20, 30), strict=True)))
+    paired(tmp_path / "other", dict(zip("klmnopqrst", range(20, 30), strict=True)))
     data = restored(segmentation(tmp_path / "other"), state)
     assert len(data.val_dataloader()) == 2
     with pytest.raises(ValueError, match=r"other cases .* by data\.root.*init_from="):
@@ -255,6 +255,53 @@ def test_classes_keep_their_numbers_when_one_has_gone(tmp_path):
     shutil.rmtree(tmp_path / "a")
     ((_, labels),) = restored(ClassificationData(tmp_path), state).val_dataloader()
     assert labels.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("write_files", "make", "form"),
+    [
+        (paired, segmentation, "BraTS20_Training_{}/{}"),
+        (table, classification, "{}/{}"),  # the patients 0 and 1 are named like the classes
+        (coco, DetectionData, "{}_jpg.rf.{:032x}"),
+    ],
+)
+def test_these_are_groups_too(tmp_path, write_files, make, form):
+    write_files(tmp_path, numbered(form.format(group, each) for group in range(10) for each in range(3)))
+    found = stems(make(tmp_path, fold=0))
+    train, val = ({re.split(r"/|\.rf", name)[0] for name in found[split]} for split in ("train", "val"))
+    assert (len(train), len(val), train & val) == (8, 2, set())
+
+
+def test_a_class_is_never_held_out_whole(tmp_path):
+    for seed in range(10):
+        picture(tmp_path / f"{'abcde'[seed // 2]}/video{seed // 2}/{seed}.png", seed)
+    with pytest.raises(ValueError, match="All cases of 'e' would be held out"):
+        files_of(ClassificationData(tmp_path))
+
+
+def test_a_runs_table_is_read_by_exact_names_and_new_cases_go_with_their_group(tmp_path):
+    paired(tmp_path, numbered(["p1/a", "p1/b", "p2/b", "p2/new", "p3/new"]))
+    rows = {"p1/a": "train", "p1/b": "train", "p2/a": "val", "p2/b": "val"}
+    write(tmp_path / "cases.csv", "name,split,group\n" + "".join(f"images/{n}.png,{s},\n" for n, s in rows.items()))
+    assert stems(segmentation(tmp_path)) == {"train": ["p1/a", "p1/b", "p3/new"], "val": ["p2/b", "p2/new"]}
+    with pytest.raises(ValueError, match="states the split"):
+        files_of(segmentation(tmp_path, fold=1))
+
+
+def test_a_second_table_states_the_split_of_a_table_of_labels(tmp_path):
+    table(tmp_path, numbered("abcdef"))
+    write(
+        tmp_path / "meta.csv", "file,split\n" + "".join(f"{n}.png,{'val' if n < 'c' else 'train'}\n" for n in "abcdef")
+    )
+    assert stems(ClassificationData(tmp_path))["val"] == ["a", "b"]
+
+
+def test_other_slices_of_a_trained_patient_are_not_scored(tmp_path):
+    paired(tmp_path / "data", numbered(f"p{patient}_a" for patient in range(5)))
+    paired(tmp_path / "more", {"p0_b": 20, "p4_b": 21, "p7_b": 22})
+    state = segmentation(tmp_path / "data", group=r"p\d").state_dict()
+    data = restored(segmentation(tmp_path / "data", group=r"p\d", test_root=tmp_path / "more"), state)
+    assert [data.test_dataloader().dataset.file_of(i).stem for i in range(2)] == ["p4_b", "p7_b"]
 
 
 def files_read_in_setup(root):

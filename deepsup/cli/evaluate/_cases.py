@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..._lightning_private import as_the_loop_would, running_loaders
 from ..._spreadsheet import write_csv
-from ...recipes._data._base import CaseData
+from ...recipes._data._base import CaseData, present_cases
 from ...supervision._ranks import from_every_rank
 from ...training.callbacks._bookkeeping import BookkeepingMixin
 from ...training.ranking._sample_names import sample_name
@@ -20,8 +20,8 @@ from .._scores import direction_of
 
 def group_finder(data: Any) -> Callable[[Any, int], str]:
     """Gives the group of a data set's sample: its case's in a recipe's files, and else one of its own."""
-    splits = data._splits.values() if isinstance(data, CaseData) and not data.synthetic else ()  # noqa: SLF001
-    groups = {str(case.images[0]): str(case.group) for cases in splits for case in cases}
+    cases = present_cases(data) if isinstance(data, CaseData) else ()
+    groups = {str(case.images[0]): str(case.group) for case in cases}
     return lambda dataset, index: groups.get(sample_name(dataset, index), f"sample {index}")
 
 

@@ -13,6 +13,7 @@ from ...supervision._errors import first_line, listing
 from ...supervision._patterns import as_patterns
 from ...supervision._ranks import from_every_rank
 from ...training._module import CommandOptions, set_command_options
+from ...training._packages import is_a
 from ...training.callbacks._bookkeeping import BookkeepingMixin
 from .. import _command
 from .._arguments import CommandLine
@@ -122,6 +123,8 @@ def _report_heads(trainer: Any, costs: HeadCosts, heads: Any) -> list[Table]:
             )
         for head in table.keys() & costs.costs.keys():
             table[head] |= costs.costs[head]._asdict()
+            if is_a(trainer.strategy, "ModelParallelStrategy"):
+                del table[head]["parameters"]  # gathered weights are not the parameters that were marked
         _show("head", table)
     if costs.failure is not None:
         say(f"The heads' parameters and FLOPs could not be counted: {costs.failure}.")

@@ -2,7 +2,6 @@
 
 import sys
 
-from hydra.utils import instantiate
 from omegaconf import DictConfig
 
 from ...checking._check import check
@@ -12,6 +11,7 @@ from ...recipes._data._base import CaseData, look_at
 from .. import _command
 from .._arguments import CommandLine
 from .._build import build_data, first_batch
+from .._config import instantiate
 from .._report import say, show_table
 from ._runs import open_run
 from ._start import build_run
@@ -25,7 +25,7 @@ def check_run(composed: DictConfig, line: CommandLine) -> None:
     with open_run(composed, line, leads=False) as run:
         if is_wrapped := run.config.get("list_taps") and _wraps_a_network(run.config.get("model")):
             build_data(run.config)  # before the wrapper, whose taps may be the very thing that is sought
-            parts = instantiate(run.config.model, _target_=dict, _convert_="all")
+            parts = instantiate(run.config.model, _target_="builtins.dict", _convert_="all")
             print(list_taps(parts["model"], parts["example_input"]), end="\n\n")
         data, module = build_run(run)
     for remark in run.remarks:

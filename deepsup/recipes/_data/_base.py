@@ -172,18 +172,18 @@ class CaseData(LightningDataModule, ABC):
             return [Row(case.name, str(case.split), str(case.group), *now[case.name]) for case in cases]
 
         def split_anew() -> list[Row]:
-            return rows(split(self._with_stated_splits(), now, self._folding))
+            return rows(split(self._with_stated_splits(), now, self._folding, seen))
 
+        seen = set(self._found.get("seen", "").split())
         if "cases" in self._stored:
-            stored = [Row(*row) for row in json.loads(self._stored["cases"])]
-            return follow(stored, self._stored["keys"], self._keys, now, split_anew)
+            return follow(rows_in(self._stored), self._stored["keys"], self._keys, now, split_anew, seen)
         if not self._stored:
             return Table(split_anew())
-        _format_1.check_fold(self._stored, self._folding)
+        typed, cases = _format_1.typed_splits(self._stored, self._keys), self._with_stated_splits(as_format_1=True)
         if self._stored.get("has_changed"):
-            _format_1.require_a_split(cases := self._with_stated_splits())
-            return Table(rows(split(cases, now, self._folding)))
-        return Table(rows(_format_1.split(self._with_stated_splits(as_format_1=True), now, self._folding)))
+            _format_1.require_a_split(cases)
+            typed = set()  # only the user can still tell what was held out
+        return Table(rows(_format_1.split(cases, now, self._folding, typed)))
 
     @cached_property
     def _rows_as_text(self) -> str:
@@ -211,7 +211,7 @@ class CaseData(LightningDataModule, ABC):
             if own == "root" and self._folding.is_stated and (not may_fold or any(c.split == "val" for c in listed)):
                 raise ValueError(
                     "data.fold and data.folds split the cases of a data.root that has no validation split. Leave them "
-                    "out, or choose the training cases alone, with data.images or data.labels."
+                    "out, or choose the training cases alone: by their folder as data.root, or with data.labels."
                 )
             if key.endswith("root"):
                 folding = self._folding if may_fold else Folding(group=self._folding.group)
@@ -275,12 +275,26 @@ def present_rows(data: CaseData) -> list[Row]:
     return [row for row in data._table.rows if row.name in data._listed]
 
 
+def present_cases(data: CaseData) -> list[Case]:
+    return [] if data.synthetic else [case for cases in data._splits.values() for case in cases]
+
+
+def rows_in(state: Mapping[str, Any]) -> list[Row]:
+    return [Row(*row) for row in json.loads(state["cases"])]
+
+
+def start_after(data: CaseData, state: Mapping[str, Any]) -> None:
+    """For a new run from the weights of the run with this state: hold out nothing that those were trained on."""
+    seen = {row.image for row in rows_in(state) if row.split == "train"} | {*state["found"].get("seen", "").split()}
+    data._forget({"seen": " ".join(sorted(seen))})
+
+
 def adopt(data: CaseData, state: dict[str, Any], objection: str | None = None) -> None:
     """Take what another rank has worked out, and read no file for it."""
     if state and not ("_table" in vars(data) and state == data.state_dict()):
         data._stored = state
         data._forget(state["found"])
-        data._table = Table([Row(*row) for row in json.loads(state["cases"])], objection)
+        data._table = Table(rows_in(state), objection)
 
 
 def look_at(data: CaseData, picture: Path) -> list[list[list[str]]]:

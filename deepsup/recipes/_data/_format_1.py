@@ -1,6 +1,6 @@
 """The data of a checkpoint of format 1, which lists no cases: its release's split and preparation, rebuilt."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ from deepsup.recipes._data._digests import Digests
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data._stated import VOC_LISTS, StatedSplits
 from deepsup.recipes._data.files._folders import say_left_out
+
+_KEYS = ("fold", "folds", "val_root", "test_root", "val_labels", "test_labels")
 
 
 def is_format_1(checkpoint: Mapping[str, Any]) -> bool:
@@ -38,7 +40,7 @@ def state_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         "names": about.get("names") or facts.get("class_names") or facts.get("keypoint_names"),
         "label_values": about.get("label_values", counted),
     }
-    return {"found": found, "fold": None if keys is None else [keys.get("fold"), keys.get("folds")]}
+    return {"found": found, "keys": keys and {key: keys.get(key) for key in _KEYS}}
 
 
 def with_stated_splits(cases: list[Case], stated: StatedSplits, fold: int | None) -> list[Case]:
@@ -50,8 +52,18 @@ def with_stated_splits(cases: list[Case], stated: StatedSplits, fold: int | None
     return cases if fold is None or any(case.split == "val" for case in cases) else stated.by_nnunet(cases)
 
 
-def split(cases: list[Case], digests: Mapping[str, Digests], folding: Folding) -> list[Case]:
-    """Every fifth case in sorted order, whatever folder it lies in. A copy of a training image is not scored."""
+def split(cases: list[Case], digests: Mapping[str, Digests], folding: Folding, typed: Set[str]) -> list[Case]:
+    """Every fifth case in sorted order, whatever folder it lies in. A copy of a training image is not scored.
+
+    Args:
+        typed: Splits that were stated only now, and so took no case out of training.
+    """
+    pool = {case.name for case in cases if not case.is_held_out}
+    known = {case.name: case.images[0] for case in cases if case.split in typed and case.name in pool}
+    say_left_out(known.values(), "they are among the cases that the checkpoint's run had for training.")
+    if emptied := [each for each in typed if {case.name in known for case in cases if case.split == each} == {True}]:
+        raise ValueError(f"The checkpoint's run had all of this {emptied[0]} split for training. State other cases.")
+    cases = [case for case in cases if not (case.is_held_out and case.name in known)]
     val, test = ({case.name: case for case in in_order(cases) if case.split == each} for each in HELD_OUT)
     train = {case.name: case for case in in_order(cases) if case.name not in val and case.name not in test}
     if val.keys() == test.keys():
@@ -68,12 +80,14 @@ def split(cases: list[Case], digests: Mapping[str, Digests], folding: Folding) -
     ]
 
 
-def check_fold(state: Mapping[str, Any], folding: Folding) -> None:
-    if state["fold"] not in (None, [folding.fold, folding.folds]):
+def typed_splits(state: Mapping[str, Any], keys: Mapping[str, Any]) -> set[str]:
+    """The held-out splits whose settings are not those of the checkpoint's run. Another fold is refused."""
+    changed = {key for key, value in (state["keys"] or {}).items() if str(keys.get(key)) != str(value)}
+    if changed & {"fold", "folds"}:
         raise ValueError(
-            "The checkpoint was trained on the cases of any other fold. Leave data.fold and data.folds as in its run. "
-            "To start another run from its weights, give init_from= in place of ckpt_path=."
+            "The checkpoint was trained on the cases of any other fold. Leave data.fold and data.folds as in its run."
         )
+    return {key.partition("_")[0] for key in changed}
 
 
 def require_a_split(cases: list[Case]) -> None:
@@ -82,5 +96,5 @@ def require_a_split(cases: list[Case]) -> None:
         raise ValueError(
             "These are not the files that the checkpoint was trained on, and its release kept no list of cases, so its "
             "validation split can't be found again. Restore the files, or state cases that it was not trained on: "
-            "with data.val_root or data.val_labels, or in a val.txt in data.root."
+            "with data.val_root or data.val_labels."
         )

@@ -4,19 +4,20 @@ import re
 from collections.abc import Sequence
 
 from deepsup.recipes._data._case import Case
-from deepsup.recipes._data._split_names import split_in
-from deepsup.recipes._data.files._folders import examples
+from deepsup.recipes._data.files._folders import examples, split_of
+
+_AUGMENTED = re.compile(r"(.+)\.rf\.[0-9a-f]{16,}\.")  # Roboflow's variants of one image
 
 
 def groups_of(cases: Sequence[Case], rule: str | None) -> list[str]:
     """Each case's group, by ``data.group``. Without that it is the reader's, or else by the folders."""
     if rule is None:
-        return [case.group or group for case, group in zip(cases, _by_folders(cases), strict=True)]
+        own = [case.group or ((copy := _AUGMENTED.match(case.name)) and copy[1]) for case in cases]
+        return [each or group for each, group in zip(own, _by_folders(cases), strict=True)]
     if rule == "case":
         return [case.name for case in cases]
     if rule == "folder":
-        folders = ([part for part in case.name.split("/")[:-1] if part != case.labels] for case in cases)
-        return ["/".join(parts) or case.name for case, parts in zip(cases, folders, strict=True)]
+        return [folder or case.name for case, folder in zip(cases, _folders_of(cases), strict=True)]
     if any(rule.lower() in (case.row or ()) for case in cases):
         found = [(case.row or {}).get(rule.lower()) for case in cases]
     else:
@@ -33,14 +34,29 @@ def groups_of(cases: Sequence[Case], rule: str | None) -> list[str]:
     return [group or case.name for case, group in zip(cases, found, strict=True)]
 
 
+def _folders_of(cases: Sequence[Case]) -> list[str]:
+    """Without the class's own, if every case lies in one. Else a patient's folder may just be named like a class."""
+    folders = [case.name.split("/")[:-1] for case in cases]
+    if all(
+        isinstance(case.labels, str) and case.labels in parts
+        for case, parts in zip(cases, folders, strict=True)
+        if not case.is_held_out
+    ):
+        for case, parts in zip(cases, folders, strict=True):
+            if case.labels in parts:
+                parts.remove(case.labels)
+    return ["/".join(parts) for parts in folders]
+
+
 def _by_folders(cases: Sequence[Case]) -> list[str]:
     """The topmost level that has several folders, of those that are named for no split and no class."""
-    classes = {case.labels for case in cases if isinstance(case.labels, str)}
-    places = [(case.split if case.is_held_out else None, case.name.rpartition("/")[0]) for case in cases]
+    places = [
+        (case.split if case.is_held_out else None, each) for case, each in zip(cases, _folders_of(cases), strict=True)
+    ]
     groups: dict[tuple[str | None, str], str] = {}
     for split in {split for split, _ in places}:
         levels = {
-            folder: [part for part in folder.split("/") if part and part not in classes and not split_in(part)]
+            folder: [part for part in folder.split("/") if part and not split_of(part)]
             for own, folder in set(places)
             if own == split
         }

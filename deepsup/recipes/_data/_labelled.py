@@ -54,7 +54,8 @@ class LabelledData(CaseData):
         if key != "root":
             return self._read(root, self._sources[key])
         cases, names = self._read(root, self._sources["labels"] or self._own_labels(root, "train"))
-        for split in (each for each in HELD_OUT if self._sources[f"{each}_labels"] is None):
+        is_folded = self._folding.is_stated and self._sources["labels"] is not None
+        for split in (each for each in HELD_OUT[is_folded:] if self._sources[f"{each}_labels"] is None):
             if (name := self._own_labels(root, split)) not in (None, self._sources["labels"]):
                 own = self._read(root, name)
                 cases, names = cases + [case._replace(split=split) for case in own.cases], [*names, *own.names]

@@ -60,7 +60,8 @@ class CaseIndex:
         for start in range(len(parts)):
             if found := self._by_ending.get(parts[start:]):
                 return list(found)
-            if split_of(parts[start]):  # test/0.png is not train/0.png
+            # test/0.png is not train/0.png, nor is dog/0.png cat/0.png.
+            if split_of(parts[start]) or (start == len(parts) - 2 and parts[start] in self._by_folder):
                 break
         return []
 

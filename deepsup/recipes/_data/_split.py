@@ -1,14 +1,14 @@
 """The one place where cases get their split."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from statistics import mode
 from typing import NamedTuple
 
-from deepsup.recipes._data._case import Case, in_order
+from deepsup.recipes._data._case import HELD_OUT, Case, in_order
 from deepsup.recipes._data._digests import Digests, whole_digest
 from deepsup.recipes._data._groups import groups_of
-from deepsup.recipes._data.files._folders import examples, warn
+from deepsup.recipes._data.files._folders import examples, say_left_out, warn
 
 FOLDS = 5
 
@@ -33,18 +33,25 @@ class Folding(NamedTuple):
         return slice(fold, None, folds)
 
 
-def split(cases: Sequence[Case], digests: Mapping[str, Digests], folding: Folding) -> list[Case]:
+def split(
+    cases: Sequence[Case], digests: Mapping[str, Digests], folding: Folding, seen: Set[str] = frozenset()
+) -> list[Case]:
     """The cases in sorted order, each with its split and its group.
 
     Where none is stated for validation, a fold of the groups is. No image is left in two splits, and no group of
     ``data.group``: the test keeps it before validation, and validation before training.
+
+    Args:
+        seen: The digests of the images that the first weights were trained on. None of them is held out.
     """
     cases = in_order(cases)
     groups, images = groups_of(cases, folding.group), _identities(cases, digests)
     first: dict[str, str] = {}
     for index, (case, image) in enumerate(zip(cases, images, strict=True)):
-        if not case.is_held_out and first.setdefault(image, groups[index]) and groups[index] == case.name:
-            groups[index] = first[image]  # a copy goes with its twin, unless it has a group to stay with
+        if not case.is_held_out:
+            twin = first.setdefault(image, groups[index])
+            if groups[index] == case.name:  # a copy goes with its twin, unless it has a group to stay with
+                groups[index] = twin
     cases = [case._replace(split=case.split or "train", group=group) for case, group in zip(cases, groups, strict=True)]
     image_of = {case.name: image for case, image in zip(cases, images, strict=True)}
     by_split = {name: [case for case in cases if case.split == name] for name in ("train", "val", "test")}
@@ -63,10 +70,17 @@ def split(cases: Sequence[Case], digests: Mapping[str, Digests], folding: Foldin
 
     if {image_of[case.name] for case in by_split["val"]} == {image_of[case.name] for case in by_split["test"]}:
         by_split["test"] = []  # what chooses the checkpoint is no test
+    trained = {case.name for case in cases if digests[case.name].image in seen}
+    for name in HELD_OUT:
+        if known := [case.images[0] for case in by_split[name] if case.name in trained]:
+            say_left_out(known, f"they are of the {name} split, and the first weights were trained on them.")
+            if not (others := [case for case in by_split[name] if case.name not in trained]):
+                raise ValueError(f"The first weights were trained on the whole {name} split. State another one.")
+            by_split[name] = others
     without("val", "test")
     without("train", "test")
     if by_split["train"] and not by_split["val"]:
-        by_split["train"], by_split["val"] = _fold(by_split["train"], folding)
+        by_split["train"], by_split["val"] = _fold(by_split["train"], folding, trained)
     without("train", "val")
     return [case for each in by_split.values() for case in each]
 
@@ -77,7 +91,7 @@ def _identities(cases: Sequence[Case], digests: Mapping[str, Digests]) -> list[s
     return [whole_digest(case) if counts[each] > 1 else each for case, each in zip(cases, sampled, strict=True)]
 
 
-def _fold(cases: list[Case], folding: Folding) -> tuple[list[Case], list[Case]]:
+def _fold(cases: list[Case], folding: Folding, trained: Set[str]) -> tuple[list[Case], list[Case]]:
     """A classifier's groups are sorted by their commonest class first, so that each class lies on both sides."""
     classes: dict[str | None, list[str]] = defaultdict(list)
     for case in cases:
@@ -95,7 +109,30 @@ def _fold(cases: list[Case], folding: Folding) -> tuple[list[Case], list[Case]]:
             "data.folds, or state a validation split."
         )
     held_out = set(groups[every])
+    if held_out & (used := {case.group for case in cases if case.name in trained}):
+        unused = [group for group in groups if group not in used]
+        if not unused or folding.fold is not None:
+            raise ValueError(
+                "The first weights were trained on cases of this fold. Leave data.fold as in their run, or state a "
+                "validation split that they have not seen."
+            )
+        held_out = set(unused[:: max(len(unused) // len(held_out), 1)])
+    _check_classes(classes, held_out)
     return (
         [case for case in cases if case.group not in held_out],
         [case._replace(split="val") for case in cases if case.group in held_out],
     )
+
+
+def _check_classes(classes: Mapping[str | None, list[str]], held_out: Set[str | None]) -> None:
+    val, train = (
+        {name for group, names in classes.items() if (group in held_out) == side for name in names}
+        for side in (True, False)
+    )
+    if untrained := sorted(val - train):
+        raise ValueError(
+            f"All cases of {examples(map(repr, untrained))} would be held out, and none trained on. Add cases, set "
+            "data.group=case if those of a folder are unrelated, or state a validation split."
+        )
+    if unscored := sorted(train - val):
+        warn(f"Validation has no case of {examples(map(repr, unscored))}, as there are too few groups of each.")

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from deepsup.recipes._data._case import Case
+from deepsup.recipes._data._groups import groups_of
 from deepsup.recipes._data._lookup import CaseIndex
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data._split_names import split_in
 from deepsup.recipes._data.files._finding import match_files
-from deepsup.recipes._data.files._folders import examples, say_left_out, split_of, tell
+from deepsup.recipes._data.files._folders import examples, say_left_out, split_of, tell, warn
 from deepsup.recipes._data.files._text import read_json, read_table, read_text
 
 VOC_LISTS = "ImageSets/Segmentation/*.txt"
+_OF_A_RUN = ["name", "split", "group"]  # the header of its cases.csv
 
 
 class StatedSplits:
@@ -30,6 +32,8 @@ class StatedSplits:
 
     def by_all(self, cases: list[Case], *, may_fold: bool) -> list[Case]:
         """A stated fold is of all cases but the test's, so it passes over a list for validation."""
+        if may_fold and (file := self._folder / "cases.csv").is_file() and (rows := _rows_of_a_run(file)):
+            return self._by_a_run(self._with_rows(cases), rows, file)
         splits = ("test",) if self._folding.is_stated else ("train", "val", "test")
         # Where the labels are not files, a CSV file holds them, and its names count from another folder.
         kinds = ("*.txt", VOC_LISTS, "*.csv")[: 2 + isinstance(cases[0].labels, Path)]
@@ -37,6 +41,18 @@ class StatedSplits:
         if may_fold and self.nnunet_file() is not None and all(case.split != "val" for case in cases):
             return self.by_nnunet(self.by_lists(cases, kinds, ["test"]))
         return self.by_lists(cases, kinds, splits)
+
+    def _by_a_run(self, cases: list[Case], rows: Mapping[str, str], file: Path) -> list[Case]:
+        """A run's own table names its cases exactly. A new case goes with its group, and else to training."""
+        if self._folding.is_stated:
+            raise ValueError(f"{file} states the split. Leave data.fold and data.folds out, or remove that file.")
+        groups = groups_of(cases, self._folding.group)
+        sides = {group: rows[case.name] for case, group in zip(cases, groups, strict=True) if case.name in rows}
+        tell(f"The splits are those of {file}.")
+        return [
+            case._replace(split=rows.get(case.name) or case.split or sides.get(group), group=group)
+            for case, group in zip(cases, groups, strict=True)
+        ]
 
     def by_column(self, cases: list[Case], splits: Sequence[str]) -> list[Case]:
         cells = [None if case.is_held_out else (case.row or {}).get("split") for case in cases]
@@ -62,7 +78,10 @@ class StatedSplits:
         lists: dict[str, dict[Path, dict[str, list[str]]]] = defaultdict(dict)
         for file in files:
             found = {name: index.find_in_line(name, file) for name in _names_in(file, index)}
-            if 0 < len({case for each in found.values() for case in each}) < len(index):
+            if not (count := len({case for each in found.values() for case in each})):
+                if split_in(file.stem) != "train" and split_of(file.stem):
+                    warn(f"{file} names none of the cases, such as {cases[0].name}, so it is not used.")
+            elif count < len(index):
                 lists[str(split_in(file.stem))][file] = found
         named: dict[str, set[str]] = {}
         for split, found_by_file in lists.items():
@@ -108,16 +127,27 @@ class StatedSplits:
         """With their rows of the tables that have a column ``split``, or that of ``data.group``."""
         wanted = {"split", (self._folding.group or "split").lower()}
         rows: dict[str, dict[str, str]] = defaultdict(dict)
-        # A table of labels has given its cases their rows. A run's cases.csv, copied here, holds its split fixed.
-        for file in match_files(self._folder, "*.csv" if any(case.row is None for case in cases) else "cases.csv"):
+        wanted -= {*(cases[0].row or ())}  # from the table of labels
+        for file in match_files(self._folder, "*.csv") if wanted else ():
             header, *lines = [cells for _, cells in read_table(file)] or [[]]
-            if lines and wanted & set(header := [cell.lower() for cell in header]):
+            if lines and header != _OF_A_RUN and wanted & set(header := [cell.lower() for cell in header]):
                 index = CaseIndex(cases)
                 column = index.column_of(lines)
-                for cells in (cells for cells in lines if len(cells) > column):
-                    for name in index.find(cells[column], file):
-                        rows[name].update(zip(header, cells, strict=False))
+                found = [
+                    (name, cells) for cells in lines if len(cells) > column for name in index.find(cells[column], file)
+                ]
+                for name, cells in found:
+                    rows[name].update(zip(header, cells, strict=False))
+                if not found:
+                    warn(f"{file} names none of the cases, such as {cases[0].name}, so its columns are not used.")
         return [c._replace(row={**(c.row or {}), **rows[c.name]}) if c.name in rows else c for c in cases]
+
+
+def _rows_of_a_run(file: Path) -> dict[str, str]:
+    """Each case's split, or nothing for another table of that name. Spreadsheets' apostrophes are taken off."""
+    header, *lines = [cells for _, cells in read_table(file)] or [[]]
+    rows = (cells for cells in lines if header == _OF_A_RUN and len(cells) > 1)
+    return {cells[0].removeprefix("'"): split for cells in rows if (split := split_of(cells[1]))}
 
 
 def _names_in(file: Path, index: CaseIndex) -> list[str]:

@@ -1,6 +1,6 @@
 """The cases that a checkpoint lists, and how a resume or an evaluation goes by them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from deepsup.recipes._data._case import HELD_OUT
@@ -8,6 +8,7 @@ from deepsup.recipes._data._digests import Digests
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data.files._folders import examples, warn
 
+_MOST = 0.8
 _FINE_TUNE = "To start another run from its weights, give init_from= in place of ckpt_path=."
 
 
@@ -37,6 +38,7 @@ def follow(
     keys: Mapping[str, Any],
     now: Mapping[str, Digests],
     split_anew: Callable[[], list[Row]],
+    seen_before: Set[str],
 ) -> Table:
     """The stored rows, but for the splits whose settings have changed. Nothing that was trained on is held out.
 
@@ -44,9 +46,12 @@ def follow(
         before: The settings that chose the stored cases.
         keys: Those of now.
         now: The cases that are there now, by name.
+        seen_before: The digests of the images that the run's first weights were trained on.
     """
     changed = [key for key, value in keys.items() if before.get(key) != value]
-    if keys["root"] and any(row.name in now and now[row.name].image == row.image for row in stored):
+    found = [row for row in stored if row.name in now]
+    has_its_names = len(found) > _MOST * max(len(stored), len(now))  # as a resized copy has
+    if keys["root"] and (has_its_names or any(now[row.name].image == row.image for row in found)):
         changed = [key for key in changed if key != "root"]  # it has moved
     is_other_data = bool({"root", "images", "labels"} & set(changed))
     is_refolded = not is_other_data and bool(set(Folding._fields) & set(changed))
@@ -56,24 +61,35 @@ def follow(
     kept = [row for row in stored if row.split not in anew]
     objection = _say_changes(kept, now)
     if not anew and (new := sorted(now.keys() - {row.name for row in stored})):
-        warn(f"Leaving out {len(new):,} cases that the checkpoint's run did not have: {examples(new)}.")
+        warn(
+            f"Leaving out {len(new):,} cases that the checkpoint's run did not have: {examples(new)}. To score them, "
+            "name them as the test split."
+        )
     rows = kept + [row for row in (split_anew() if anew else ()) if row.split in anew]
 
     settings = ", ".join(f"data.{key}" for key in changed)
     trained = [row for row in stored if row.split == "train"]
-    images, names = {row.image for row in trained}, {row.name for row in trained if not is_other_data}
+    images, names = {row.image for row in trained} | seen_before, {row.name for row in trained if not is_other_data}
+    # Only a column or a regular expression gives names that mean the same group in other data.
+    groups = {row.group for row in trained if before["group"] == keys["group"] not in (None, "case", "folder")}
     for split in HELD_OUT:
         present = [row for row in rows if row.split == split and row.name in now]
         # In the run's own split, only a change of the files can be at fault.
         suspects = [row for row in present if split in anew or now[row.name].image != row.image]
-        seen = {row.name: row for row in suspects if now[row.name].image in images or row.name in names}
+        seen = {
+            row.name: row
+            for row in suspects
+            if now[row.name].image in images or row.name in names or row.group in groups
+        }
         if seen and (len(seen) == len(present) or is_refolded):
             raise ValueError(
                 f"The checkpoint was trained on {len(seen):,} of the cases that would be its {split} split "
                 f"({examples(seen)}). Leave {settings or 'the files'} as in its run. {_FINE_TUNE}"
             )
         if seen:
-            warn(f"Leaving {len(seen):,} cases out of {split} ({examples(seen)}): the checkpoint was trained on them.")
+            warn(
+                f"Leaving {len(seen):,} cases out of {split} ({examples(seen)}): the checkpoint was trained on them, or on their group."
+            )
             rows = [row for row in rows if row.split != split or row.name not in seen]
     if any(_contents(rows, split) != _contents(stored, split) for split in anew - {"test"}):
         objection = f"These are other cases than those of the checkpoint's run, by {settings}. {_FINE_TUNE}"

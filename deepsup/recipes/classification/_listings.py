@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from deepsup.recipes._data._case import Case
+from deepsup.recipes._data._split_names import split_in
 from deepsup.recipes._data.files._finding import ImageFinder, choose_file, match_files
 from deepsup.recipes._data.files._folders import (
     IMAGE_SUFFIXES,
@@ -61,9 +62,10 @@ def read_classes(root: Path, name: str | None) -> list[Case]:
     if tables := [file for file in tables if _has_classes(file)]:
         raise ValueError(f"{root} has both folders and {tables[0].name}. Set data.labels to that file, or to '.'.")
     inner = [[each.name for each in folders_in(folder)] for folder in classes]
-    if len(inner[0]) > 1 and inner.count(inner[0]) > 1:
+    named = {split_in(folder.name) for folder, inside in zip(classes, inner, strict=True) if inside} - {None}
+    if (len(inner[0]) > 1 and inner.count(inner[0]) > 1) or len(named) > 1:
         raise ValueError(
-            f"The folders in {root} look like splits, as they hold the same folders. Name them in data.labels and "
+            f"The folders in {root} look like splits, and not like classes. Name them in data.labels and "
             "data.test_labels; if they are classes, set data.labels to '.'."
         )
     return _from_folders(classes, root)

@@ -221,7 +221,7 @@ class SegmentationData(CaseData):
                 self._found.pop("numbering", None)
             numbering = Numbering(**self._remembered("numbering", lambda: asdict(self._found_numbering(legend))))
         is_a_class = legend.ignore_index in (*numbering.values, *numbering.merged, *range(len(numbering.values)))
-        if numbering.ignore_index is None and not is_a_class and not self._found.get("is_format_1"):
+        if numbering.ignore_index is None and not is_a_class and "is_format_1" not in self._found:
             numbering = replace(numbering, ignore_index=legend.ignore_index)
         numbering.announce(numbering.class_names(self._stated_names))
         return numbering

@@ -98,6 +98,7 @@ def test_a_table_overrules_the_folders_and_the_test_folder_may_lack_a_class(tmp_
         (["0.png"], None, "no class folders and no CSV"),
         (["a/0.png", "b/0.png"], "file,label\n", "both folders and t.csv"),
         ([f"seg_{split}/{kind}/0.png" for split in ("train", "test") for kind in "ab"], None, "look like splits"),
+        ([f"seg_{split}/seg_{split}/a/0.png" for split in ("train", "test")], None, "look like splits"),
         (["0.png", "1.png"], 'file,label\n0.png,"a\n1.png,b\n', "line 3 needs one file and one label"),
         (["0.png"], "id,score\n0.png,1\n", "needs the columns 'file' and 'label'"),
         (["0.png"], "file,label\n0.png,\n", "line 2 needs one file and one label"),
