@@ -88,7 +88,8 @@ def follow(
             )
         if seen:
             warn(
-                f"Leaving {len(seen):,} cases out of {split} ({examples(seen)}): the checkpoint was trained on them, or on their group."
+                f"Leaving {len(seen):,} cases out of {split} ({examples(seen)}): "
+                "the checkpoint was trained on them, or on their group."
             )
             rows = [row for row in rows if row.split != split or row.name not in seen]
     if any(_contents(rows, split) != _contents(stored, split) for split in anew - {"test"}):
