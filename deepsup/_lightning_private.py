@@ -144,6 +144,23 @@ def around_validation(trainer: Any, wrapper: Callable[..., Any]) -> AbstractCont
     return around(trainer.fit_loop.epoch_loop.val_loop, "run", wrapper)
 
 
+def around_epoch_start(trainer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Where an epoch may make its loaders anew, and calls ``on_train_epoch_start``."""
+    return around(trainer.fit_loop, "on_advance_start", wrapper)
+
+
+def reload_if_due(trainer: Any) -> None:
+    """A resume has made the loaders already, from other random numbers than this epoch had."""
+    if (
+        every := trainer.reload_dataloaders_every_n_epochs
+    ) and trainer.current_epoch % every == 0 < trainer.current_epoch:
+        trainer.fit_loop._last_train_dl_reload_epoch = trainer.current_epoch - every
+
+
+def cycles_short_loaders(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._combined_loader._mode == "max_size_cycle")
+
+
 def around_first_batch(trainer: Any, wrapper: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
     """Where an epoch starts its loaders, after ``on_train_epoch_start``."""
     return around(trainer.fit_loop.epoch_loop, "on_run_start", lambda start, fetcher: wrapper(partial(start, fetcher)))

@@ -4,6 +4,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -26,14 +27,29 @@ class StandIn:
         object.__setattr__(self, name, value) if name.startswith("_") else setattr(self._inner, name, value)
 
 
-class Draws(StandIn):
+class SamplerStandIn(StandIn):
+    """It passes for the sampler in ``isinstance`` too, behind which users call ``set_epoch``."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        return self._inner.__class__  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return itemgetter(0), ([self._inner],)
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+
+class Draws(SamplerStandIn):
     """A sampler that knows the random state from which its present pass was drawn, and can draw that pass again.
 
     Samplers shuffle at their first draw, from the global generators or from a ``generator`` of their own.
     """
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: Any, loader: DataLoader[Any]) -> None:
         super().__init__(inner)
+        self._loader, self._settings = loader, dict(vars(loader))
         self._start: RandomState | None = None
         self._rest: Iterator[Any] | None = None
         self._seed: Callable[[], int] | None = None
@@ -43,9 +59,6 @@ class Draws(StandIn):
         """Itself, also through another stand-in."""
         return self
 
-    def __len__(self) -> int:
-        return len(self._inner)
-
     def __iter__(self) -> Iterator[Any]:
         rest, self._rest = self._rest, None
         if rest is None and self._seed is not None:
@@ -53,6 +66,11 @@ class Draws(StandIn):
                 seed_generators(self._seed())
                 rest = self._begun(0)
         yield from self._begun(0) if rest is None else rest
+
+    def update(self, twin: DataLoader[Any]) -> None:
+        """Give the copy what has been set on the user's own loader since, such as another ``collate_fn``."""
+        before, self._settings = self._settings, dict(vars(self._loader))
+        vars(twin).update({k: v for k, v in self._settings.items() if k[0] != "_" and v is not before.get(k)})
 
     def draw_from(self, seed: Callable[[], int]) -> None:
         """Shuffle by this seed, so that ranks whose generators differ divide the same order between them."""
@@ -78,7 +96,7 @@ class Draws(StandIn):
     def _begun(self, skipped: int) -> Iterator[Any]:
         """A pass that has made its first draw."""
         self._start = random_state(gpus=False) | self._own_state()
-        batches = iter(self._inner)
+        batches = iter(self._inner if self._seed is None else list(self._inner))  # all under the shared seed
         return chain(deque(islice(batches, skipped or 1), maxlen=0 if skipped else 1), batches)
 
     def _own_state(self) -> dict[str, Any]:
@@ -102,7 +120,7 @@ def with_draws(loader: Any) -> Any:
     if not isinstance(sampler := getattr(loader, name), Sized):
         return loader
     twin = without_workers(copy.copy(loader))
-    vars(twin)[name] = Draws(sampler)  # the loader refuses an assignment
+    vars(twin)[name] = Draws(sampler, loader)  # the loader refuses an assignment
     return twin
 
 

@@ -120,7 +120,7 @@ def test_a_resume_that_is_another_run_is_refused_with_the_line_that_starts_one(t
     before = (tmp_path / LAST).read_bytes()
     refused = command(tmp_path, "train", *noisy(tmp_path, change, "trainer.max_epochs=4"))
     (line,) = (each for each in refused.err.splitlines() if each.startswith("  deepsup-train"))
-    assert "Starting from 4 of" in succeed(tmp_path, "train", "--config-dir=conf", *shlex.split(line)[1:])
+    assert "Starting from 4 of" in succeed(tmp_path, "train", *shlex.split(line)[1:])
     assert (tmp_path / LAST).read_bytes() == before
 
 

@@ -66,27 +66,6 @@ def test_a_stray_checkpoint_of_lightnings_is_not_taken_under_slurm(tmp_path):
     assert scores_of(tmp_path / "new") == scores_of(tmp_path / "good")
 
 
-def test_a_resume_on_other_data_leaves_its_source_alone(tmp_path):
-    write_samples(tmp_path / "easy")
-    write_samples(tmp_path / "hard", noise=9)
-    options = (*FILES, "run_dir=run", "ckpt_path=last", "callbacks=early_stopping", "scheduler=plateau")
-    succeed(tmp_path, "train", *options, "data.root=easy")
-    before = contents(tmp_path / "run")
-    out = succeed(tmp_path, "train", *options, "data.root=hard", "trainer.max_epochs=6")
-    assert re.search(r"not the checkpoint's \('data.root'\).*init_from", out)
-    assert f"Best checkpoint (step 12): {tmp_path}/run_2/" in out
-    assert f"scores are on Files data.root={tmp_path}/hard" in out
-    assert scores_of(tmp_path / "run_2")["val/loss"] > scores_of(tmp_path / "run")["val/loss"]
-    last = load(tmp_path / "run_2/checkpoints/last.ckpt")
-    assert [state["wait_count"] for state in last["callbacks"].values() if "wait_count" in state] == [0]
-    # The same command again goes on with the branch.
-    assert "Resuming" in succeed(tmp_path, "train", *options, "data.root=hard", "trainer.max_epochs=7")
-    assert load(tmp_path / "run_2/checkpoints/last.ckpt")["global_step"] == 14
-    succeed(tmp_path, "train", "ckpt_path=run/checkpoints/last.ckpt", *DISCS[:2], "data.root=hard")
-    assert contents(tmp_path / "run") == before
-    assert not (tmp_path / "run_3").exists()
-
-
 def test_data_that_has_moved_is_the_same_and_other_data_in_its_place_is_not(tmp_path):
     write_samples(tmp_path / "scratch1")
     options = (*FILES, "run_dir=run", "ckpt_path=last", "+data.scratch=${run_dir}/scratch")
@@ -96,7 +75,7 @@ def test_data_that_has_moved_is_the_same_and_other_data_in_its_place_is_not(tmp_
     assert load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == 6
     shutil.rmtree(tmp_path / "scratch2")
     write_samples(tmp_path / "scratch3")
-    assert "not the checkpoint's" in succeed(tmp_path, "train", *options, "data.root=scratch3")
+    assert "'data.root' would change" in command(tmp_path, "train", *options, "data.root=scratch3").err
 
 
 def test_an_older_checkpoint_does_not_overwrite_the_newer_one_of_its_folder(tmp_path):
@@ -190,11 +169,10 @@ def test_a_layout_of_the_users_own_comes_later_and_so_counts(tmp_path):
     assert [Layout.FromString(e.tensor_proto.string_val[0]).category[0].title for e in stored] == ["Heads", "Mine"]
 
 
-def test_a_fixed_dirpath_keeps_its_best_and_is_not_given_to_other_data(tmp_path):
+def test_a_fixed_dirpath_keeps_its_best(tmp_path):
     store = [f"callbacks.{name}.dirpath={tmp_path}/store" for name in ("checkpoint", "last")]
     succeed(tmp_path, "train", *DISCS, *store, "monitor_mode=max", "trainer.max_epochs=2")
     resume = (*DISCS[:2], "ckpt_path=store/last.ckpt", "trainer.max_epochs=3")
-    assert "would overwrite the checkpoints" in command(tmp_path, "train", *resume, "data.count=32").err
     assert "Best checkpoint (step 6)" in succeed(tmp_path, "train", *resume)
 
 
@@ -251,7 +229,7 @@ def test_a_checkpoint_goes_on_in_an_emptied_folder_and_after_a_requeue(tmp_path)
     shutil.move(tmp_path / "out/checkpoints/last.ckpt", tmp_path / "in.ckpt")
     shutil.rmtree(tmp_path / "out")
     resume = (*DISCS[:2], "ckpt_path=in.ckpt", "trainer.max_epochs=2")
-    assert "Best checkpoint" in succeed(tmp_path, "train", *resume, "run_dir=out", "data.count=32")
+    assert "Resuming" in succeed(tmp_path, "train", *resume, "run_dir=out")
     for restarts in "01":
         out = command(tmp_path, "train", *resume, prepare=setting(SLURM_JOB_ID="7", SLURM_RESTART_COUNT=restarts)).ok
     (folder,) = (tmp_path / "runs/discs").iterdir()

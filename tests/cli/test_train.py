@@ -15,7 +15,7 @@ from tests.cli.commands import DISCS, ROOT, command, load, succeed
 
 
 def without_extras():
-    sys.modules.update(dict.fromkeys(["timm", "scipy", "monai", "nibabel", "matplotlib", "torchjd", "onnxruntime"]))
+    sys.modules.update(dict.fromkeys(["timm", "monai", "nibabel", "matplotlib", "torchjd", "onnxruntime"]))
 
 
 def test_the_default_run_needs_no_extra_and_says_what_it_did(tmp_path):
@@ -89,13 +89,12 @@ def test_no_run_overwrites_another(tmp_path):
 def test_a_moved_run_keeps_its_best_and_takes_a_new_optimizer_and_groups(tmp_path):
     succeed(tmp_path, "train", *DISCS, "trainer.max_epochs=2", "trainer.accumulate_grad_batches=2", "run_dir=old")
     shutil.move(tmp_path / "old", tmp_path / "new")
-    changes = ("optimizer=sgd", "optimizer.lr=5", "scheduler=none", "trainer=default", "balance=anneal")
+    changes = ("optimizer=sgd", "optimizer.lr=5", "scheduler=none", "trainer=default")
     succeed(tmp_path, "train", *DISCS[:2], "ckpt_path=new/checkpoints/last.ckpt", "trainer.max_epochs=3", *changes)
     best, last = (load(tmp_path / f"new/checkpoints/{name}.ckpt") for name in ("best", "last"))
     assert (best["global_step"], last["global_step"]) == (6, 9)
     (group,) = last["optimizer_states"][0]["param_groups"]
     assert (group["lr"], group["momentum"]) == (5, 0.9)
-    assert last["deepsup"]["config"]["criterion"]["side_weight"]["end"] == 0
 
 
 def test_text_stays_text_in_paths(tmp_path):
@@ -160,7 +159,7 @@ def bad_files(tmp_path_factory):
         ("train trainer.max_epoch=1", "nearest are 'max_epochs'"),
         ("train trainer.precision=17", "17"),
         ("train optimizer.lr=-1", "learning rate"),
-        ("train monitor=val/relaxed_f", "monitor_mode=max"),
+        ("train monitor=val/sharpness", "monitor_mode=max"),
         ("train experiment=hourglass data.root=nowhere", "FileNotFoundError"),
         ("evaluate ckpt_path=good.ckpt data.num_classes=9", "trained with num_classes=5"),
         ("evaluate ckpt_path=good.ckpt criterion.main=9", "'9' in main"),
@@ -175,7 +174,8 @@ def bad_files(tmp_path_factory):
         ("train ckpt_path=text.ckpt", "is no checkpoint"),
         ("train ckpt_path=objects.ckpt", "weights-only"),
         ("train ckpt_path=newer.ckpt", "format 99"),
-        ("train ckpt_path=good.ckpt model.widths=[3,3]", "another model"),
+        ("train ckpt_path=good.ckpt model.widths=[3,3]", "init_from="),
+        ("evaluate ckpt_path=good.ckpt model.widths=[3,3]", "another model"),
         ("train ckpt_path=good.ckpt sed=1", "sed"),
         ("evaluate", "ckpt_path="),
         ("evaluate ckpt_path=good.ckpt split=dev", "no split 'dev'"),

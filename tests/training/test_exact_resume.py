@@ -10,7 +10,7 @@ import pytorch_lightning as pl
 import torch
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, WeightedRandomSampler, default_collate
 
 from deepsup import Anneal, DeepSupervisionModule, SampleRanking
 from tests.ranks import on_ranks
@@ -49,7 +49,8 @@ class Stopper(pl.callbacks.Checkpoint):
 
     def count(self, fit, *_):
         is_between_steps = not fit.fit_loop.epoch_loop._should_accumulate()
-        self.calls -= is_between_steps and not fit.sanity_checking
+        is_over = fit.global_step == fit.max_steps or fit.fit_loop.epoch_progress.current.processed == fit.max_epochs
+        self.calls -= is_between_steps and not (fit.sanity_checking or is_over)
         if self.calls == 0:
             fit.save_checkpoint(self.path)
             raise Stopped
@@ -85,10 +86,8 @@ def unbroken_and_resumed(seed, folder, **more):
             try:
                 fit.fit(module, DataLoader(dataset, 2, **sampler), loader(4), ckpt_path=path if life else None)
             except Stopped:
-                if fit.global_step != fit.max_steps:
-                    curves |= fit.logger.curves.get("val/loss", {})
-                    continue
-                return None  # Lightning enters no run that has reached its max_steps
+                curves |= fit.logger.curves.get("val/loss", {})
+                continue
             rates = [group["lr"] for group in fit.optimizers[0].param_groups]
             counts = fit.global_step, fit.current_epoch, stopper.wait_count
             return weights_of(module), rates, counts, ranking.worst(8), curves | fit.logger.curves["val/loss"]
@@ -107,10 +106,7 @@ def assert_same(unbroken, resumed):
 @pytest.mark.filterwarnings("ignore:ReduceLROnPlateau conditioned on metric")
 @pytest.mark.parametrize("seed", range(60))
 def test_a_run_that_is_stopped_anywhere_ends_as_the_unbroken_one(tmp_path, seed):
-    unbroken, resumed = unbroken_and_resumed(seed, tmp_path)
-    if resumed is None:
-        pytest.skip("it was stopped at its very end")
-    assert_same(unbroken, resumed)
+    assert_same(*unbroken_and_resumed(seed, tmp_path))
 
 
 class Numbering(DeepSupervisionModule):
@@ -173,8 +169,45 @@ def test_a_stream_says_that_it_starts_again(tmp_path):
     fit.callbacks.append(Stopper(tmp_path / "stop.ckpt", "on_train_batch_end", 2))
     with pytest.raises(Stopped):
         fit.fit(regressor(), DataLoader(Stream(), 2))
-    with pytest.warns(UserWarning, match="A stream can't be resumed in mid-epoch"):
+    with pytest.warns(UserWarning, match="can't place a loader in mid-epoch"):
         trainer().fit(regressor(), DataLoader(Stream(), 2), ckpt_path=tmp_path / "stop.ckpt")
+
+
+class Hooked(DeepSupervisionModule):
+    """Draws each epoch's samples anew, and halves its rate, as do fine-tuning callbacks."""
+
+    def train_dataloader(self):
+        return DataLoader(Subset(Augmented(), torch.randperm(8)[:6].tolist()), 2)
+
+    def on_train_epoch_start(self):
+        self.trainer.optimizers[0].param_groups[0]["lr"] /= 2
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_what_an_epochs_start_draws_and_changes_is_as_in_the_unbroken_run(tmp_path, stop):
+    def fit(seed, resume=None, *callbacks):
+        module, run = regressor(module_class=Hooked), trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1)
+        pl.seed_everything(seed, verbose=False)
+        run.callbacks += callbacks
+        with suppress(Stopped):
+            run.fit(module, ckpt_path=resume)
+        return weights_of(module)
+
+    fit(0, None, Stopper(tmp_path / "stop.ckpt", "on_train_batch_end", stop))
+    assert_close(fit(1, tmp_path / "stop.ckpt"), fit(0), rtol=0, atol=0)
+
+
+def test_the_users_own_loader_and_sampler_are_still_theirs():
+    data, sizes = loader(), []
+
+    def swap(fit, _):
+        assert isinstance(fit.train_dataloader.batch_sampler, BatchSampler)
+        data.collate_fn = lambda samples: default_collate(samples[:1])
+
+    noting = lambda _, __, batch, ___: sizes.append(len(batch[0]))  # noqa: E731
+    callback = pl.callbacks.LambdaCallback(on_train_epoch_end=swap, on_train_batch_start=noting)
+    trainer(max_epochs=2, callbacks=[callback]).fit(regressor(), data)
+    assert (sizes, type(data.batch_sampler)) == ([4] * 4 + [1] * 4, BatchSampler)
 
 
 def on_each_rank(folder):

@@ -53,7 +53,7 @@ def open_run(composed: DictConfig, line: CommandLine, *, leads: bool) -> Iterato
             asked = _asked_folder(composed)
             run = start(own) if (own := _before_requeue(asked.folder)) else run
         if own is None:
-            _place(run, asked, may_make=leads)
+            _place(run, asked, is_newest=composed.ckpt_path == "last", may_make=leads)
             _refuse_other_job(run, line)
         else:
             run.folder, run.is_at_home = own.parent.parent, True
@@ -129,7 +129,7 @@ def _choose(composed: DictConfig, start: Start, asked: _Asked) -> Run:
     return start(newest_in(asked.folder))  # one command both starts a job and continues it
 
 
-def _place(run: Run, asked: _Asked, *, may_make: bool) -> None:
+def _place(run: Run, asked: _Asked, *, is_newest: bool, may_make: bool) -> None:
     home = None if run.resumed is None else run.resumed.parent.parent
     if asked.is_stated:
         is_own = home in (asked.folder, *_folders.branches(asked.folder))
@@ -138,7 +138,7 @@ def _place(run: Run, asked: _Asked, *, may_make: bool) -> None:
         is_own = home is not None and (home / "config.yaml").exists()
         is_free = asked.folder == _hydras_folder() and not _folders.starts_in(asked.folder)  # Hydra has just made it
     # From an older checkpoint, it would overwrite what the run has reached.
-    if home is not None and is_own and newest_in(home) == run.resumed:
+    if home is not None and is_own and (is_newest or newest_in(home) == run.resumed):
         run.folder, run.is_at_home = home, True
     else:
         run.folder = asked.folder if is_free or not may_make else _folders.unused(asked.folder)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from ...supervision._errors import listing
@@ -18,7 +19,10 @@ from ._pretrained import settle_pretraining
 from ._weights import init_from
 
 # The command fills these in.
-_SETTLED = ("run_dir.", "init_from.", "criterion.combine.shape.", "data.mean.", "data.std.", "data.ignore_index.")
+_SETTLED = (
+    *("run_dir.", "init_from.", "monitor_mode.", "criterion.combine.shape."),
+    *("data.mean.", "data.std.", "data.ignore_index."),
+)
 
 
 @dataclass
@@ -65,7 +69,9 @@ def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[st
 def _refuse_another_run(run: Run, keys: list[str]) -> None:
     """With other data, another network or another criterion, the best score so far would stand against other scores."""
     if keys := [key for key in keys if f"{key}." not in _SETTLED or OmegaConf.select(run.config, key) is not None]:
-        kept = [each for each in run.overrides if key_of(each) not in ("ckpt_path", "run_dir", "init_from")]
+        sources = HydraConfig.get().runtime.config_sources
+        kept = list({f"--config-dir={each.path}": None for each in sources if each.provider == "command-line"})
+        kept += [each for each in run.overrides if key_of(each) not in ("ckpt_path", "run_dir", "init_from")]
         raise ValueError(
             f"A resume goes on with the same data, network and criterion, but {listing(keys)} would change. To start "
             f"another run from these weights:\n  deepsup-train {shlex.join([*kept, f'init_from={run.resumed}'])}"

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -171,14 +171,15 @@ class CaseData(LightningDataModule, ABC):
         def rows(cases: list[Case]) -> list[Row]:
             return [Row(case.name, str(case.split), str(case.group), *now[case.name]) for case in cases]
 
-        def split_anew() -> list[Row]:
-            return rows(split(self._with_stated_splits(), now, self._folding, seen))
+        def split_anew(splits: Set[str]) -> list[Row]:
+            cases = [case for case in self._with_stated_splits() if (case.split or "train") in splits]
+            return rows(split(cases, now, self._folding, seen))
 
         seen = set(self._found.get("seen", "").split())
         if "cases" in self._stored:
             return follow(rows_in(self._stored), self._stored["keys"], self._keys, now, split_anew, seen)
         if not self._stored:
-            return Table(split_anew())
+            return Table(split_anew({*_SPLITS}))
         typed, cases = _format_1.typed_splits(self._stored, self._keys), self._with_stated_splits(as_format_1=True)
         if self._stored.get("has_changed"):
             _format_1.require_a_split(cases)

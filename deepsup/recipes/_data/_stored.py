@@ -37,7 +37,7 @@ def follow(
     before: Mapping[str, Any],
     keys: Mapping[str, Any],
     now: Mapping[str, Digests],
-    split_anew: Callable[[], list[Row]],
+    split_anew: Callable[[Set[str]], list[Row]],
     seen_before: Set[str],
 ) -> Table:
     """The stored rows, but for the splits whose settings have changed. Nothing that was trained on is held out.
@@ -46,6 +46,7 @@ def follow(
         before: The settings that chose the stored cases.
         keys: Those of now.
         now: The cases that are there now, by name.
+        split_anew: Splits the cases that are stated for these splits.
         seen_before: The digests of the images that the run's first weights were trained on.
     """
     changed = [key for key, value in keys.items() if before.get(key) != value]
@@ -65,7 +66,8 @@ def follow(
             f"Leaving out {len(new):,} cases that the checkpoint's run did not have: {examples(new)}. To score them, "
             "name them as the test split."
         )
-    rows = kept + [row for row in (split_anew() if anew else ()) if row.split in anew]
+    made = split_anew(anew | {"train", "test"} if is_refolded else anew) if anew else []
+    rows = kept + [row for row in made if row.split in anew]
 
     settings = ", ".join(f"data.{key}" for key in changed)
     trained = [row for row in stored if row.split == "train"]

@@ -13,7 +13,7 @@ from ..._random_state import random_state_kept
 from ..._torch_private import without_workers
 from ...supervision._errors import SupervisionError
 from ...supervision._nested import is_listed, items_of, tensors_in
-from .._draws import StandIn, with_draws
+from .._draws import SamplerStandIn, StandIn, with_draws
 from .._packages import is_a
 
 _TRIALS = 8  # batches on which a collate function is tried
@@ -89,7 +89,7 @@ def _is_monais(collate: object) -> bool:
     return str(getattr(getattr(collate, "func", collate), "__module__", "")).startswith("monai.")
 
 
-class _Noting(StandIn):
+class _Noting(SamplerStandIn):
     """A batch sampler that keeps what it has drawn. It runs in the main process, ahead of the workers."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -100,9 +100,6 @@ class _Noting(StandIn):
             return batch
 
         return map(note, self._inner)
-
-    def __len__(self) -> int:
-        return len(self._inner)
 
     @property
     def drawn(self) -> deque[list[Any]]:
