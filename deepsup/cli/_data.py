@@ -14,11 +14,6 @@ from omegaconf.errors import InterpolationResolutionError
 
 from ._paths import exists, leaves
 
-# For a comparison, which must also read the runs of earlier releases.
-LOADING = re.compile(
-    r"batch_size|workers|pin_memory|prefetch|shuffle|drop_last|cache|augment|verify"
-    r"|^data\.(download|flip|flip_axes|warp|zoom|zoom_jitter|degrees|shift|brightness)$"
-)
 # How samples are loaded: the cases and their preparation stay what they were.
 _LOADING = {"num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "shuffle", "drop_last", "download"}
 _LOADING |= {f"{split}batch_size" for split in ("", "train_", "val_", "test_", "eval_")}

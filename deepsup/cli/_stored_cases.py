@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -33,9 +33,17 @@ def take_up_cases(data: Any, config: DictConfig, checkpoint: dict[str, Any] | No
     elif checkpoint is not None:
         data.load_state_dict(checkpoint.get(type(data).__qualname__, {}))
     elif config.get("init_from") is not None and not data.synthetic:
-        with suppress(Exception):  # a file of plain weights; a broken one is named when they are loaded
-            parts = torch.load(config.init_from, map_location="cpu", weights_only=True, mmap=True).values()
-            start_after(data, next(part for part in parts if isinstance(part, dict) and {"cases", "found"} <= {*part}))
+        for state in _states_in(config.init_from):
+            start_after(data, state)
+
+
+def _states_in(file: str) -> list[dict[str, Any]]:
+    """The data module's, if the file is a recipe's checkpoint."""
+    try:
+        parts = torch.load(file, map_location="cpu", weights_only=True, mmap=True).values()
+    except Exception:  # weights in another form; a broken file is named when they are loaded
+        return []
+    return [part for part in parts if isinstance(part, dict) and {"cases", "found"} <= part.keys()]
 
 
 @contextmanager

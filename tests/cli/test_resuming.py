@@ -15,6 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, WeightedRandomSampler, random_split
 
+from deepsup.cli import _saving
 from tests.cli.commands import DISCS, ROOT, command, launched, load, succeed
 from tests.cli.test_cases import SMALL, pets
 from tests.ranks import free_port
@@ -133,6 +134,27 @@ def test_the_mode_follows_the_score_unless_it_is_typed(tmp_path, options, mode):
     assert any(f"'mode': '{mode}'" in key and "val/" in key for key in load(tmp_path / LAST)["callbacks"])
     succeed(tmp_path, "train", f"ckpt_path={LAST}", "monitor=val/accuracy/layer1", "trainer.max_epochs=2")
     assert load(tmp_path / LAST)["deepsup"]["config"]["monitor_mode"] == "max"
+
+
+class Killing(pl.Callback):
+    """As torchrun does, when the second validation outlasts its patience."""
+
+    def on_validation_batch_start(self, trainer, *_):
+        if trainer.current_epoch == 1 and os.environ.get("STOP_AT"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def with_long_validations():
+    _saving._LONG_VALIDATION = 0
+    stop_at(-1)
+
+
+def test_a_kill_in_a_long_validation_loses_no_step(tmp_path):
+    arguments = noisy(tmp_path, f"+callbacks.killing._target_={__name__}.Killing")
+    assert command(tmp_path, "train", *arguments, prepare=with_long_validations).code == -signal.SIGKILL
+    assert load(tmp_path / LAST)["global_step"] == 16
+    succeed(tmp_path, "train", *arguments)
+    assert len((tmp_path / "rank0.txt").read_text().splitlines()) == 24
 
 
 def test_a_short_runs_average_is_near_its_last_weights(tmp_path):

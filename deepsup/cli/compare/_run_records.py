@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from ...recipes._data.files._text import read_text
 from ...supervision._errors import first_line, listing
-from .._data import LOADING
+from .._data import only_loads
 from .._paths import leaves
 
 ABOUT, ERROR = "about.json", "error.txt"
@@ -110,11 +110,8 @@ def changes_to_scoring(about: dict[str, Any], config: dict[str, Any], digests: d
     before["data.fold"], now["data.fold"] = trained["data"].get("fold"), config["data"].get("fold")
     changed = [key for key in before | now if _SCORES.match(key) and before.get(key) != now.get(key)]
     counts_batches = any(key.startswith("trainer.limit_") for key in now)
-    return [key for key in changed if not _only_loads(key) or (counts_batches and "batch_size" in key)]
-
-
-def _only_loads(key: str) -> bool:
-    return key.startswith("data.") and LOADING.search(key) is not None
+    loading = {key for key in changed if key.startswith("data.") and only_loads(key, now.get("data._target_"))}
+    return [key for key in changed if key not in loading or (counts_batches and "batch_size" in key)]
 
 
 def _given(config: dict[str, Any]) -> dict[str, Any]:

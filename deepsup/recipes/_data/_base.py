@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from deepsup.recipes._data import _format_1
-from deepsup.recipes._data._case import HELD_OUT, Case, Listing
+from deepsup.recipes._data._case import HELD_OUT, Case, Listing, without_collecting
 from deepsup.recipes._data._digests import digests_of
 from deepsup.recipes._data._look import SAMPLES, Marks, Measures, draw_samples, tables_of
 from deepsup.recipes._data._split import Folding, split
@@ -154,6 +154,7 @@ class CaseData(LightningDataModule, ABC):
         return found
 
     @cached_property
+    @without_collecting()
     def _listings(self) -> dict[str, Listing]:
         keys = [key for key in self._sources if key.partition("_")[0] in ("root", *HELD_OUT)]
         return {key: self._list(key) for key in keys if self._sources[key] is not None}
@@ -163,6 +164,7 @@ class CaseData(LightningDataModule, ABC):
         return {case.name: case for listing in self._listings.values() for case in listing.cases}
 
     @cached_property
+    @without_collecting()
     def _table(self) -> Table:
         if self.synthetic:
             return Table([])
@@ -192,6 +194,7 @@ class CaseData(LightningDataModule, ABC):
         return json.dumps(self._table.rows)
 
     @cached_property
+    @without_collecting()
     def _splits(self) -> dict[str, list[Case]]:
         splits: dict[str, list[Case]] = {}
         self._say_what_is_unused()

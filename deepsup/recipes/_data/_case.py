@@ -1,6 +1,8 @@
 """What every reader lists."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import gc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,3 +45,15 @@ class Listing(NamedTuple):
 def in_order(cases: Iterable[Case]) -> list[Case]:
     """Sorted by path, folder by folder."""
     return sorted(cases, key=lambda case: case.images[0].parts)
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """While many cases are made, Python's collector of cycles walks them over and over, for a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
