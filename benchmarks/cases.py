@@ -35,7 +35,8 @@ def _layouts(root: Path, count: int) -> dict[str, Callable[[], Any]]:
     """The files hold a few bytes each: without ``verify``, none is decoded."""
     names = [f"p{index // _PER_PATIENT}/{index}" for index in range(count)]
     for index, name in enumerate(names):
-        for path in (f"seg/images/{name}.png", f"seg/masks/{name}_mask.png", f"classes/c{index % 100}/{index}.png"):
+        in_a_class = f"classes/c{index // 10 % 100}/{index}.png"
+        for path in (f"seg/images/{name}.png", f"seg/masks/{name}_mask.png", in_a_class):
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             (root / path).write_text(name)
     (root / "labels.csv").write_text(

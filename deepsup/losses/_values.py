@@ -63,6 +63,4 @@ class ValueCheck:
 
 
 def _is_captured(values: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not (values.is_cuda and torch.backends.cuda.is_built()):
-        return False
-    return torch.cuda.is_current_stream_capturing()
+    return not torch.compiler.is_compiling() and values.is_cuda and torch.cuda.is_current_stream_capturing()

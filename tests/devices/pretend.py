@@ -247,6 +247,7 @@ def install():
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device=) then shows as a copy
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # a parameter can't change class in place
     torch.autograd.set_multithreading_enabled(False)  # backward stays on the stack that has deepsup's lines
+    torch.cuda.is_current_stream_capturing = lambda: False  # its tensors say is_cuda, and there is no driver to ask
     torch.accelerator.is_available = lambda: False  # else optimizers and loaders ask for streams and pinned memory
 
 

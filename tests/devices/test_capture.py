@@ -15,15 +15,12 @@ from tests.devices.pretend import DEVICE, PretendDevice
 def test_targets_are_not_read_during_a_capture_and_are_checked_after_it(kind, channels):
     tensors = torch.randn(2, channels, 4, 4), torch.randint(0, 2, (2, 4, 4)), torch.rand(2, 4, 4)
     loss, expected = kind(), kind()(*tensors)
-    with PretendDevice() as device, mock.patch("torch.backends.cuda.is_built", return_value=True):
+    with PretendDevice() as device:
         head, target, mask = (tensor.to(DEVICE) for tensor in tensors)
         device.syncs.clear()
         with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True):
             value = loss(head, target, mask)
         assert not device.syncs
         assert_close(value.cpu(), expected)
-        with (
-            mock.patch("torch.cuda.is_current_stream_capturing", return_value=False),
-            pytest.raises(SupervisionError, match="holds the value 7"),
-        ):
+        with pytest.raises(SupervisionError, match="holds the value 7"):
             loss(head, target * 7, mask)

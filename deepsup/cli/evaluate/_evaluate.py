@@ -58,6 +58,8 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
     if cases_file is None and worst and output is not None:
         cases_file = output.with_name(f"{output.stem}-cases.csv")
     module, data, config, record = restore(composed, with_data=True)
+    if isinstance(data, CaseData):
+        data.prepare_data()  # its splits are asked for before the Trainer would fetch them
     data.setup = SameSplit(data, record)
     check_facts(data, record["from_data"])
     split = composed.split or ("test" if has_loader(data, "test") else "val")

@@ -79,8 +79,7 @@ class GridLoss(nn.Module):
         sound = ((boxes >= 0) & (boxes <= 1)).all(-1) & (boxes[:, :2] <= boxes[:, 2:]).all(-1)
         sound &= (labels >= 0) & (labels < self.num_classes)
         if not (boxes.is_cpu or may_wait):
-            is_captured = boxes.is_cuda and torch.backends.cuda.is_built() and torch.cuda.is_current_stream_capturing()
-            if is_captured or not self._waits_left:
+            if not self._waits_left or (boxes.is_cuda and torch.cuda.is_current_stream_capturing()):
                 return sound
             self._waits_left -= 1
         if not sound.all():
