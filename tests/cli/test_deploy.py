@@ -121,7 +121,7 @@ def test_check_exits_1_on_problems(tmp_path):
     assert result.code == 1
     assert "no head reaches 'model.coarse_head.weight'" in result.out
     assert "No problems found." in succeed(tmp_path, "check")
-    assert list(tmp_path.iterdir()) == []
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["samples.png"]
 
 
 @pytest.mark.parametrize("experiment", sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml")))
