@@ -1,5 +1,8 @@
 """The commands, on heads that come in training only, and on inputs that come by name."""
 
+import re
+import shlex
+
 import numpy as np
 import pytest
 import pytorch_lightning as pl
@@ -101,18 +104,17 @@ def test_eval_heads_can_be_given_for_a_checkpoint_that_was_trained_without(tmp_p
     assert_close(torch.export.load(tmp_path / "side.pt2").module()(x), side)
 
 
-def test_a_refusal_at_the_first_validation_costs_no_training(tmp_path):
+def test_a_refusal_at_the_first_validation_keeps_the_trained_weights(tmp_path):
     config = STACKED.replace("  stack_dim: 1\n", "")
     options = *configured(tmp_path, config.replace(".Stacked", ".Decoding")), "trainer.max_epochs=2", "scheduler=none"
     refused = command(tmp_path, "train", *options, "trainer.num_sanity_val_steps=0", "run_dir=run")
     assert "which training did not" in refused.err
     assert load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] > 0
 
-    for run in ("run", "unbroken"):
-        succeed(tmp_path, "train", *options, "+criterion.heads=[0,1]", f"run_dir={run}", "ckpt_path=last")
-    resumed, unbroken = (load(tmp_path / run / "checkpoints/last.ckpt") for run in ("run", "unbroken"))
-    assert resumed["global_step"] == unbroken["global_step"]
-    assert_close(resumed["state_dict"], unbroken["state_dict"])
+    offer = command(tmp_path, "train", *options, "+criterion.heads=[0,1]", "run_dir=run", "ckpt_path=last").err
+    (line,) = re.findall(r"^  deepsup-train (.*init_from=.*)", offer, re.MULTILINE)
+    succeed(tmp_path, "train", *shlex.split(line), "optimizer.lr=0", "run_dir=next")
+    assert_close(*(load(tmp_path / run / "checkpoints/last.ckpt")["state_dict"] for run in ("next", "run")))
 
 
 def test_the_export_of_dynunets_side_head_is_checked_at_other_sizes(tmp_path):
