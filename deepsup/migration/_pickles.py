@@ -79,6 +79,7 @@ def _term(term: Term) -> None:
 @_upgrades(DeepSupervisionLoss)
 def _criterion_of(criterion: DeepSupervisionLoss) -> None:
     state = vars(criterion)
+    state.setdefault("_side_share", None)
     if "_engine" not in state:  # 0.1
         main, layout = state.pop("_main"), state.pop("_seen")
     elif isinstance(state["_engine"].layout, SimpleNamespace):  # 0.2

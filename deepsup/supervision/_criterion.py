@@ -25,6 +25,8 @@ class DeepSupervisionLoss(nn.Module):
         combine: A module from the vector of weighted losses to the scalar, in place of their sum in training.
         side_weight: A factor on every head but ``main`` and the finest of each other task: a number, or a
             callable of progress. 0 turns deep supervision off.
+        side_share: Before that factor, scale each task's side heads so that their weights keep their proportions and
+            sum to this multiple of its main head's: a number, or a callable of progress.
         **term_options: With a single loss, the arguments of its :class:`Term`.
 
     Attributes:
@@ -43,6 +45,7 @@ class DeepSupervisionLoss(nn.Module):
         main: str | int | None = None,
         combine: nn.Module | None = None,
         side_weight: Weight = 1.0,
+        side_share: Weight | None = None,
         **term_options: Any,
     ) -> None:
         super().__init__()
@@ -59,6 +62,7 @@ class DeepSupervisionLoss(nn.Module):
         self.combine = combine
         self.progress = 0.0
         self.side_weight = side_weight
+        self.side_share = side_share
 
     def forward(self, outputs: Any, targets: Any = None) -> Tensor:
         return self.breakdown(outputs, targets).total
@@ -77,6 +81,14 @@ class DeepSupervisionLoss(nn.Module):
     @side_weight.setter
     def side_weight(self, weight: Weight) -> None:
         self._side_weight = as_weight(weight)
+
+    @property
+    def side_share(self) -> Weight | None:
+        return self._side_share
+
+    @side_share.setter
+    def side_share(self, share: Weight | None) -> None:
+        self._side_share = None if share is None else as_weight(share)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "loss":  # torch would register a module, past any property

@@ -13,7 +13,7 @@ from ._errors import SupervisionError, Warn, WarnOnce
 from ._ranks import from_every_rank, ranks_agree, world_size
 from ._term import spec_of
 from ._tree import Node, walk
-from ._weights import Weight
+from ._weights import SideWeights, Weight
 from .planning._blueprint import Blueprint, form_of
 from .planning._eval_plan import make_eval_plan
 from .planning._layout import Layout
@@ -61,7 +61,13 @@ class Settings(Protocol):
     @property
     def side_weight(self) -> Weight: ...
     @property
+    def side_share(self) -> Weight | None: ...
+    @property
     def progress(self) -> float: ...
+
+
+def sides_of(settings: Settings) -> SideWeights:
+    return SideWeights(settings.side_weight, settings.side_share)
 
 
 Listener = Callable[[Step], None]
@@ -185,7 +191,7 @@ class Engine:
 
     def _request(self, settings: Settings, nodes: list[Node], targets: Targets) -> Request:
         terms = list(settings.terms)
-        return Request(nodes, targets, terms, list(map(spec_of, terms)), self.main, settings.side_weight)
+        return Request(nodes, targets, terms, list(map(spec_of, terms)), self.main, sides_of(settings))
 
     def _plan(self, request: Request, progress: float) -> Plan:
         if not request.targets.training:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._errors import SupervisionError, listing
 from ._patterns import as_index, covered, no_match
@@ -19,22 +19,36 @@ WeightSpec = float | str | Mapping[Any, Weight] | Sequence[Any] | Callable[..., 
 
 @dataclass(frozen=True)
 class Anneal:
-    """A weight that moves in a straight line from ``start`` to ``end`` as training progresses from 0 to 1.
+    """A weight that moves in a straight line from ``start`` to ``end``, which it reaches at the progress ``until``.
 
-    >>> Anneal(1.0, 0.0)(0.25)
-    0.75
+    >>> Anneal(1.0, 0.0)(0.25), Anneal(1.0, 0.0, until=0.5)(0.25), Anneal(1.0, 0.0, until=0.5)(0.75)
+    (0.75, 0.5, 0.0)
     """
 
     start: float
     end: float
+    until: float = 1.0
 
     def __post_init__(self) -> None:
         _number(self.start)
         _number(self.end)
+        if not (isinstance(self.until, Real) and 0 < self.until <= 1):
+            raise SupervisionError(f"until is a share of the run, above 0 and at most 1, but got {self.until!r}.")
 
     def __call__(self, progress: float) -> float:
-        progress = min(max(progress, 0.0), 1.0)
+        progress = min(max(progress / self.until, 0.0), 1.0)
         return self.start * (1 - progress) + self.end * progress
+
+
+class SideWeights(NamedTuple):
+    """The criterion's ``side_weight`` and ``side_share``."""
+
+    factor: Weight
+    share: Weight | None
+
+    @property
+    def move(self) -> bool:
+        return callable(self.factor) or callable(self.share)
 
 
 def _halving(nodes: Sequence[Node]) -> list[float]:

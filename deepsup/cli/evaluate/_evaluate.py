@@ -69,7 +69,8 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         _validate_on_training(data)
     options = CommandOptions(metric_heads=as_patterns(composed.heads, "heads"))
     set_command_options(module, options)
-    module.criterion.side_weight = 1.0  # the table shows unweighted losses, of heads that were switched off too
+    # The table shows unweighted losses, of heads that were switched off too.
+    module.criterion.side_weight, module.criterion.side_share = 1.0, None
     costs, intervals, cases = HeadCosts(options), Intervals(), CaseScores()
     trainer = build_trainer(composed, module, last=[costs, intervals, *([cases] if worst or cases_file else [])])
     results = (trainer.test if split == "test" else trainer.validate)(module, datamodule=data, verbose=False)

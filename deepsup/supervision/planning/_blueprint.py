@@ -11,7 +11,7 @@ from ._select import Selection
 
 def form_of(request: Request) -> list[Any]:
     """All that a plan with fixed weights depends on."""
-    return [request.specs, request.side_weight, [(n.path, getattr(n.value, "shape", None)) for n in request.nodes]]
+    return [request.specs, request.sides, [(n.path, getattr(n.value, "shape", None)) for n in request.nodes]]
 
 
 class Blueprint(NamedTuple):
@@ -25,7 +25,7 @@ class Blueprint(NamedTuple):
     @classmethod
     def of(cls, plan: Plan, request: Request) -> "Blueprint | None":
         """``None`` where weights come from a callable, heads are cut from stacks or containers, or one teaches."""
-        if callable(request.side_weight) or not all(s.weights.are_fixed and s.stack_dim is None for s in request.specs):
+        if request.sides.move or not all(s.weights.are_fixed and s.stack_dim is None for s in request.specs):
             return None
         places = {node: i for i, node in enumerate(request.nodes)}
         if plan.selection.teachers or not all(entry.node in places for entry in plan.entries):

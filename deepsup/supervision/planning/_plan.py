@@ -8,12 +8,12 @@ from .._errors import SupervisionError, listing
 from .._patterns import covered
 from .._term import Term, TermSpec
 from .._tree import Node
-from .._weights import Weight, weight_at
+from .._weights import SideWeights
 from ..scoring._entry import Entry
 from ..scoring._targets import Targets
 from ._layout import Layout
 from ._select import Selection, default_main, head_names, hugging_face_extras, one, select
-from ._tasks import main_heads_of_tasks
+from ._tasks import weigh_side_heads
 
 
 class Request(NamedTuple):
@@ -24,7 +24,7 @@ class Request(NamedTuple):
     terms: list[Term]
     specs: list[TermSpec]
     main: str | None
-    side_weight: Weight
+    sides: SideWeights
 
 
 @dataclass(slots=True)
@@ -90,14 +90,14 @@ def make_plan(request: Request, progress: float, before: Layout) -> Plan:
                 "Return the main head first, or use weights='halving'."
             )
     weigh(plan, request, weights, progress)
-    if not any(entry.weight for entry in plan.entries) and not weights_move(request.specs, request.side_weight):
+    if not any(entry.weight for entry in plan.entries) and not weights_move(request.specs, request.sides):
         names = listing(entry.name for entry in plan.entries)
         raise SupervisionError(f"Every head has weight 0 ({names}). Give one a positive weight.")
     return plan
 
 
 def weigh(plan: Plan, request: Request, weights: list[list[float]], progress: float) -> None:
-    """Give the plan its entries: each term's ``weights``, times ``side_weight``."""
+    """Give the plan its entries: each term's ``weights``, under ``side_share`` and ``side_weight``."""
     entries: dict[str, Entry] = {}
     for spec, teacher in plan.selection.teachers.items():
         request.targets.set_teacher(spec.target, teacher.value)
@@ -113,18 +113,15 @@ def weigh(plan: Plan, request: Request, weights: list[list[float]], progress: fl
                 raise SupervisionError(f"Two entries are both named {name!r}. Give each of their terms its own name=.")
             entries[name] = Entry(spec.prefix + node.label, node, term, spec, weight, request.targets)
     plan.entries = list(entries.values())
-    if request.side_weight == 1 or not entries:
+    if request.sides == (1, None) or not entries:
         return
     if len(plan.selection.losses) > 1 and request.main is None:
         raise SupervisionError(
-            "side_weight can't tell which precomputed losses are those of side heads. Leave it at 1, and give "
-            "their term weights= by name."
+            "side_weight and side_share can't tell which precomputed losses are those of side heads. Leave them "
+            "unset, and give their term weights= by name."
         )
-    spared = main_heads_of_tasks(plan.entries, [] if plan.main is None else plan.main_entries())
-    factor = weight_at(request.side_weight, progress)
-    for entry in plan.entries:
-        entry.weight *= 1 if entry in spared else factor
+    weigh_side_heads(plan.entries, [] if plan.main is None else plan.main_entries(), request.sides, progress)
 
 
-def weights_move(specs: Sequence[TermSpec], side_weight: Weight) -> bool:
-    return callable(side_weight) or any(spec.weights.anneals for spec in specs)
+def weights_move(specs: Sequence[TermSpec], sides: SideWeights) -> bool:
+    return sides.move or any(spec.weights.anneals for spec in specs)

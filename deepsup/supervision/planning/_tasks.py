@@ -1,28 +1,50 @@
-"""Which entries are the main heads of their tasks, and which are side heads."""
+"""Which entries are the main heads of their tasks, and what the side heads weigh beside them."""
 
 from typing import Any
 
 from .._errors import SupervisionError, listing
+from .._weights import SideWeights, weight_at
 from ..scoring._entry import Entry
 from ._select import finest
 
 
-def main_heads_of_tasks(entries: list[Entry], main: list[Entry]) -> set[Entry]:
-    """The entries that ``side_weight`` spares: the main head's, and those of the finest head of each other task."""
-    names = {entry.node.name for entry in main}
+def weigh_side_heads(entries: list[Entry], main: list[Entry], sides: SideWeights, progress: float) -> None:
+    """Scale each task's side heads to their share of its main head's weight, and then by the common factor."""
     tasks = _by_task(entries)
+    spared, factor = _main_heads_of_tasks(tasks, main), weight_at(sides.factor, progress)
+    for task in [entries] if sides.share is None else _with_students(tasks, entries, main):
+        side_heads, scale = [entry for entry in task if entry not in spared], factor
+        if sides.share is not None and (total := sum(entry.weight for entry in side_heads)):
+            scale *= weight_at(sides.share, progress) * sum(e.weight for e in task if e in spared) / total
+        for entry in side_heads:
+            entry.weight *= scale
+
+
+def _with_students(tasks: list[list[Entry]], entries: list[Entry], main: list[Entry]) -> list[list[Entry]]:
+    """An entry with a teacher joins the task that scores its head, or else the main head's."""
+    tasks = [list(task) for task in tasks] or [[]]
+    of_main = next((task for task in tasks if not set(main).isdisjoint(task)), tasks[0])
+    by_head = {entry.node.name: task for task in reversed(tasks) for entry in task}
+    for entry in filter(Entry.is_teacher, entries):
+        by_head.get(entry.node.name, of_main).append(entry)
+    return tasks
+
+
+def _main_heads_of_tasks(tasks: list[list[Entry]], main: list[Entry]) -> set[Entry]:
+    """The main head's entries, and those of the finest head of each other task."""
+    names = {entry.node.name for entry in main}
     for task in (task for task in tasks if set(main).isdisjoint(task)):
         spared = {node.name for node in finest([entry.node for entry in task])}
         if _comes_from_labels_of(task[0], main):
             raise SupervisionError(
-                f"The target= of head {task[0].name!r} is made from the main head's labels, so side_weight can't tell "
-                "whether that is a side head or a task. For a side head, leave side_weight at 1 and give its term "
-                "weights=; for a task, put its labels into the batch."
+                f"The target= of head {task[0].name!r} is made from the main head's labels, so side_weight and "
+                "side_share can't tell whether that is a side head or a task. For a side head, leave them unset and "
+                "give its term weights=; for a task, put its labels into the batch."
             )
         if len(spared) > 1:
             raise SupervisionError(
-                f"side_weight spares the finest head of each task, but {listing(sorted(spared))} tie for that. Name "
-                "one, as with main='-1', or leave side_weight at 1 and give their term weights=."
+                f"side_weight and side_share spare the finest head of each task, but {listing(sorted(spared))} tie "
+                "for that. Name one, as with main='-1', or leave them unset and give their term weights=."
             )
         names |= spared
     return {*main, *(entry for task in tasks for entry in task if entry.node.name in names)}

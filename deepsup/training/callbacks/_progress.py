@@ -3,6 +3,7 @@
 import math
 
 from ...supervision._criterion import DeepSupervisionLoss, specs_of
+from ...supervision._engine import sides_of
 from ...supervision.planning._plan import weights_move
 from .._optimizers import Schedule, total_steps
 from .._packages import Trainer
@@ -26,7 +27,7 @@ class Progress:
 
     def tell(self, criterion: DeepSupervisionLoss) -> None:
         trainer = self._trainer
-        if not 0 <= self._steps < math.inf and weights_move(specs_of(criterion), criterion.side_weight):
+        if not 0 <= self._steps < math.inf and weights_move(specs_of(criterion), sides_of(criterion)):
             total_steps(trainer, "A weight that moves")
         if trainer.lightning_module.automatic_optimization:
             done = (trainer.global_step + self._offset) / self._steps if self._steps > 0 else 0.0
