@@ -19,6 +19,7 @@ from .supervision._rescale import rescale
 from .supervision._term import Term
 from .supervision._tree import gather
 from .supervision._weights import Anneal
+from .supervision.deferred._head import Deferred
 
 if TYPE_CHECKING:
     from ._pytorch_lightning import (
@@ -36,6 +37,7 @@ __all__ = [
     "Breakdown",
     "DeepSupervisionLoss",
     "DeepSupervisionModule",
+    "Deferred",
     "EarlyExit",
     "GradientLogger",
     "PerSampleBackward",

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._random_state import random_state_kept
+from ._random_state import RandomState, random_state, random_state_kept, set_random_state
 
 
 @contextmanager
 def values_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Afterwards the tensors hold what they hold now."""
-    # An expanded tensor, such as a coordinate grid, can't be written to by anyone.
-    writable = [t for t in tensors if t.layout == torch.strided and 0 not in t.stride() and not t.is_inference()]
+    writable = _writable(tensors)
     copies = [tensor.detach().clone() for tensor in writable]
     try:
         yield
@@ -36,6 +35,27 @@ def buffers_kept() -> Iterator[None]:
             stack.enter_context(values_kept(module.buffers(recurse=False)))
 
         with nn.modules.module.register_module_forward_pre_hook(keep):
+            yield
+
+
+class Repeatable:
+    """Lets a function run again as it did at first, and without a trace: the same random numbers and buffers."""
+
+    def __init__(self, function: object) -> None:
+        self._buffers = _writable(function.buffers()) if isinstance(function, nn.Module) else None
+        self._first: tuple[RandomState, list[Tensor]] | None = None
+
+    @contextmanager
+    def run(self) -> Iterator[None]:
+        if self._first is None:
+            self._first = random_state(), [buffer.detach().clone() for buffer in self._buffers or ()]
+            yield
+            return
+        state, values = self._first
+        with random_state_kept(), buffers_kept() if self._buffers is None else values_kept(self._buffers):
+            set_random_state(state)
+            for buffer, value in zip(self._buffers or (), values, strict=True):
+                buffer.data.copy_(value)
             yield
 
 
@@ -74,6 +94,11 @@ def preserved(*roots: nn.Module, weights: bool = True) -> Iterator[None]:
             vars(module).update(before)
         for module, training in zip(modules, modes, strict=True):
             module.training = training
+
+
+def _writable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """An expanded tensor, such as a coordinate grid, can't be written to by anyone."""
+    return [t for t in tensors if t.layout == torch.strided and 0 not in t.stride() and not t.is_inference()]
 
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:

@@ -10,8 +10,11 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
+from torch.utils import _pytree
 
 _NATIVE = torch._C
+
+pytree = _pytree  # DDP takes a network's output apart with it
 
 
 def is_view(tensor: Tensor) -> bool:

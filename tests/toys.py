@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule
+from deepsup import DeepSupervisionLoss, DeepSupervisionModule, Deferred
 
 
 class Pyramid(nn.Module):
@@ -86,3 +86,35 @@ def gradient_of(loss, parameters):
     parameters = [parameter for parameter in parameters if parameter.requires_grad]
     found = torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True, materialize_grads=True)
     return torch.cat([gradient.to_dense().flatten() for gradient in found])
+
+
+class LanguageModel(nn.Module):
+    """One output layer, tied to the embedding, as a deferred head after each of three blocks."""
+
+    def __init__(self, way="linear", words=11):
+        super().__init__()
+        torch.manual_seed(2)
+        self.way, self.embedding, self.out = way, nn.Embedding(words, 6), nn.Linear(6, words)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(3))
+        self.out.weight = self.embedding.weight
+        self.wrapped = nn.Sequential(self.out) if way == "module" else None
+
+    def forward(self, ids):
+        x, heads = self.embedding(ids), []
+        for block in self.blocks:
+            x = block(x)
+            heads.append(self.head(x))
+        return heads
+
+    def head(self, x):
+        if self.way == "functional":
+            return Deferred(nn.functional.linear, x, self.out.weight, self.out.bias)
+        if self.way == "closure":
+            return Deferred(lambda x: self.out(x), x)
+        return self.out(x) if self.way == "tensor" else Deferred(self.wrapped if self.way == "module" else self.out, x)
+
+
+def tokens(count=4, length=5):
+    """Inputs and labels, of which each sample has another number ignored."""
+    ids, labels = torch.randint(11, (2, count, length), generator=torch.Generator().manual_seed(0))
+    return ids, labels.masked_fill(torch.arange(length) < torch.arange(count)[:, None] % 4, -100)

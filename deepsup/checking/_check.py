@@ -15,7 +15,7 @@ from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_cri
 from ..supervision._engine import NO_GRADIENT, ScoreFunction, Step
 from ..supervision._errors import SupervisionError, first_line, listing
 from ..supervision._inputs import call
-from ..supervision._nested import map_tensors, tensors_in
+from ..supervision._nested import computed, map_tensors, tensors_in
 from ..supervision._ranks import this_rank_only
 from ..supervision._traits import loss_name
 from ..supervision.scoring._entry import Entry, HeadLoss
@@ -84,7 +84,7 @@ class _DrySteps:
 
     def _forward(self) -> tuple[Any, Any]:
         inputs, targets = map_tensors(lambda tensor: tensor.detach().clone(), self._batch)
-        return call(self._model, inputs), targets
+        return computed(call(self._model, inputs)), targets
 
     def _first_step(self) -> tuple[Tensor, list[tuple[Row, Tensor]]] | None:
         """The total, and the weighted loss of each head that could be scored."""

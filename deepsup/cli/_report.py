@@ -12,11 +12,12 @@ from rich import box
 from rich.cells import cell_len
 from rich.table import Column, Table
 from rich.text import Text
-from torch import Tensor, nn
+from torch import nn
 
 from ..supervision._criterion import engine_of
 from ..supervision._engine import Step
 from ..supervision._traits import loss_name
+from ..supervision.deferred._head import UNKNOWN_SHAPE
 from ._data import describe
 
 
@@ -114,11 +115,12 @@ class RunReport(pl.Callback):
             return
         self._has_shown_heads, main, rows = True, step.plan.main, []
         for entry in step.plan.entries:
-            value, mode = entry.node.value, entry.prepared().mode if entry.weight else ""
+            node, mode = entry.node, entry.prepared().mode if entry.weight else ""
+            is_known = node.is_leaf and node.known_shape != UNKNOWN_SHAPE
             rows.append(
                 [
                     entry.name + (" (main)" if main is not None and main.name == entry.node.name != "main" else ""),
-                    str(tuple(value.shape)) if isinstance(value, Tensor) else type(value).__name__,
+                    str(tuple(node.shape)) if is_known else type(node.value).__name__,
                     loss_name(entry.term.loss),
                     mode if isinstance(mode, str) else loss_name(mode),
                     number(float(step.breakdown.weights[entry.name])),

@@ -104,18 +104,19 @@ class _Shared(NamedTuple):
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Tensor, done: _Pass, shared: _Shared, index: int) -> Tensor:
-        ctx.size, ctx.shared, ctx.index, ctx.kept = done.size, shared, index, done.kept
+        ctx.size, ctx.shared, ctx.index, ctx.is_spent = done.size, shared, index, False
         # Autograd gets the kernel's tensors, so that it frees them after the backward.
         ctx.kind, ctx.rest = type(done.kernel), [None if isinstance(part, Tensor) else part for part in done.kernel]
         if ctx.needs_input_grad[0]:
-            ctx.save_for_backward(head, *map(_savable, done.kernel))
+            ctx.save_for_backward(head, done.kept, *map(_savable, done.kernel))
         return shared.losses[index].clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        head, *tensors = ctx.saved_tensors
+        head, kept, *tensors = ctx.saved_tensors
         kernel = ctx.kind(*(rest if tensor is None else tensor for tensor, rest in zip(tensors, ctx.rest, strict=True)))
-        kept, ctx.kept, gradient = ctx.kept, None, None
+        # The first backward overwrites the buffer: through .data, or autograd would refuse a second.
+        kept, ctx.is_spent, gradient = None if ctx.is_spent or kept is None else kept.data, True, None
         # Under vmap and is_grads_batched, one buffer can't serve.
         if torch.is_grad_enabled() or in_func_transform() or is_batched_gradient(grad):
             gradient = _gradient_by_formula(_as_torch(kernel, head), head, ctx.size, ctx.shared, ctx.index, grad)

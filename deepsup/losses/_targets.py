@@ -107,7 +107,7 @@ def _fix(head: Tensor, target: Tensor, advice: str) -> str:
     if target.shape[:1] != head.shape[:1] or head.ndim > target.ndim + 1:
         return "Both start with the batch axis; if the head is a stack of heads, set stack_dim."
     if target.shape == head.shape[:-1]:
-        return "If the classes are on the last axis, as for tokens, return logits.movedim(-1, 1)."
+        return "If the classes are on the last axis, as for tokens, give the criterion class_dim=-1."
     if target.ndim > head.ndim:
         return "If the head has no channel axis, give it one with unsqueeze(1)."
     if target.shape[target.ndim - head.ndim + 2 :] != head.shape[2:]:

@@ -19,7 +19,7 @@ from ..supervision import _criterion
 from ..supervision._criterion import DeepSupervisionLoss
 from ..supervision._derived import Derived
 from ..supervision._engine import Engine
-from ..supervision._term import Term, TermSpec
+from ..supervision._term import OPTIONS, Term, TermSpec
 from ._layouts import layout_of_format_1
 
 _State = dict[str, Any]
@@ -74,12 +74,13 @@ def _term(term: Term) -> None:
         old = {field.name: state.pop(f"_{field.name}") for field in fields(TermSpec) if field.default is MISSING}
         old.update({name: Derived(old[name]) for name in ("target", "mask") if callable(old[name])})
         state["_spec"] = TermSpec(**old)
+    state.update(OPTIONS | state)
 
 
 @_upgrades(DeepSupervisionLoss)
 def _criterion_of(criterion: DeepSupervisionLoss) -> None:
     state = vars(criterion)
-    state.setdefault("_side_share", None)
+    state.update(OPTIONS | {"_side_share": None} | state)
     if "_engine" not in state:  # 0.1
         main, layout = state.pop("_main"), state.pop("_seen")
     elif isinstance(state["_engine"].layout, SimpleNamespace):  # 0.2
@@ -96,3 +97,4 @@ def _side_heads(wrapper: WithSideHeads) -> None:
     if "_readers" not in (state := vars(wrapper)):  # 0.1
         taps = [Tap(name, name) for name in state["_taps"]]
         state.update(_taps=taps, _readers=[None] * len(taps), _detach=False, _seeds=None)
+    state.setdefault("_defer", False)

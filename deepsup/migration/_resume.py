@@ -24,11 +24,11 @@ def has_new_meaning(record: dict[str, Any], criterion: DeepSupervisionLoss, sett
     losses = [Traits(term.loss) for term in criterion.terms]
     if tag.startswith(("val/loss", "head_loss/val/")):
         return not record.get("by_pixels") or any(map(_is_averaged_anew, losses, specs_of(criterion)))
-    if not tag.startswith("val/") or settings.metrics is None or "layout" not in record:
+    if not tag.startswith("val/") or not settings.metrics or "layout" not in record:
         return False
     has_void = any(traits.ignore_index not in (None, TORCH_IGNORE_INDEX) for traits in losses)
     counted_void = settings.own_inputs is None and not all(
-        hasattr(m, "ignore_index") for m in settings.metrics.values()
+        hasattr(m, "ignore_index") for metrics in settings.metrics.values() for m in metrics.values()
     )
     layout = layout_of_format_1(record, criterion)
     heads = [head for head in layout.heads if head.path == layout.main or tag.endswith(f"/{name_of(head.path)}")]

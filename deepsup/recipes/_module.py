@@ -1,6 +1,7 @@
 """What the recipes' LightningModules share."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ class RecipeModule(DeepSupervisionModule):
         given: Any = super().configure_metrics(stage)
         if not given:
             return MetricCollection({**self._own_metrics(stage)})
+        if isinstance(given, Mapping):  # some are for a task
+            return {**self._own_metrics(stage), **given}
         both: MetricCollection = given.clone()
         members = dict(given.items(keep_base=True))
         # One that goes by its class's name returns a dict, and is logged by the keys of that.

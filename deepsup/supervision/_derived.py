@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._random_state import random_state_kept
-from ._nested import map_tensors, tensors_in
+from ._nested import computed, map_tensors, tensors_in
+from .deferred._head import HEAD_TYPES, Deferred, call_of
 
 # These take no more from a head than its shape, dtype and device.
 _FORM_ONLY = {"__get__", "__len__", "size", "dim", "numel", "is_floating_point", "is_contiguous", "to"}
@@ -41,23 +42,30 @@ class Derived:
 
     def __call__(self, outputs: Any, targets: Any) -> Any:
         with torch.no_grad():
-            return map_tensors(Tensor.detach, self.function(outputs, targets))
+            return map_tensors(Tensor.detach, computed(self.function(outputs, targets)))
 
     def reads(self, outputs: Any, targets: Any, *, training: bool) -> Reads:
         """One extra call shows it. The answer is kept, for training and for eval mode apart."""
         if training not in self._reads:
             labels = {id(tensor): i for i, tensor in enumerate(tensors_in(targets))}
             # A network may hand its labels through, and those are no teacher.
-            own = {id(tensor): i for i, tensor in enumerate(tensors_in(outputs)) if id(tensor) not in labels}
+            heads = enumerate(tensors_in(outputs, HEAD_TYPES))
+            own = {id(tensor): i for i, head in heads for tensor in _behind(head) if id(tensor) not in labels}
             try:
                 with random_state_kept(), torch.no_grad(), _Watch() as watch:
-                    result = self.function(outputs, targets)
+                    result = computed(self.function(outputs, targets))
             except Exception:
                 return Reads(frozenset(own.values()), frozenset())  # if its term is scored, the error comes there
             seen = watch.seen | set(map(id, tensors_in(result)))
             of_outputs, of_targets = (frozenset(ids[i] for i in seen & ids.keys()) for ids in (own, labels))
             self._reads[training] = Reads(of_outputs, of_targets, labels.get(id(result)))
         return self._reads[training]
+
+
+def _behind(head: Tensor | Deferred) -> list[Tensor]:
+    """The tensors that are read when the head is."""
+    tensors = call_of(head).tensors if isinstance(head, Deferred) else [head]
+    return [tensor for tensor in tensors if tensor is head or not isinstance(tensor, nn.Parameter)]
 
 
 class _Watch(TorchFunctionMode):

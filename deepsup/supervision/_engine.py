@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,16 +11,23 @@ from torch import Tensor
 
 from ._combine import Combiner
 from ._errors import SupervisionError, Warn, WarnOnce
-from ._ranks import from_every_rank, ranks_agree, world_size
+from ._nested import computed, map_tensors
+from ._ranks import world_size
 from ._term import spec_of
 from ._tree import Node, walk
 from ._weights import SideWeights, Weight
+from .deferred._call import DeferredCall
+from .deferred._head import Deferred, Skipped, call_of
+from .deferred._memory import Memory
+from .planning._agreement import agreed_plan
 from .planning._blueprint import Blueprint, form_of
 from .planning._eval_plan import make_eval_plan
 from .planning._layout import Layout
 from .planning._plan import Plan, Request, make_plan
 from .planning._untrained import Hints
-from .scoring._entry import Entry, HeadLoss, scores_of
+from .scoring._anchors import anchor
+from .scoring._entry import Entry, HeadLoss
+from .scoring._step import score_step, weighted_sum
 from .scoring._targets import Targets
 
 
@@ -104,30 +112,37 @@ class Engine:
         self._hints = Hints()
         self._always_trains = False
         self._blueprint: Blueprint | None = None
+        self._memory = Memory()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(Engine(self.main)) | {"layout": self.layout, "combiner": self.combiner}
 
     def step(self, settings: Settings, outputs: Any, targets: Any) -> Step:
         nodes = _heads_of(outputs)
-        tensors = [node.value for node in nodes if isinstance(node.value, Tensor)]
-        training = self._always_trains or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
-        device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
+        heads = [node.value for node in nodes if node.is_leaf]
+        calls = {node.name: call_of(node.value) for node in nodes if isinstance(node.value, Deferred)}
+        training = self._always_trains or (torch.is_grad_enabled() and any(head.requires_grad for head in heads))
+        like = next(t for head in heads for t in (call_of(head).tensors if isinstance(head, Deferred) else [head]))
+        device = "cpu" if like.is_cpu else like.device.type
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             with torch.autocast(device, enabled=False):
                 return self.step(settings, outputs, targets)
 
+        request = self._request(settings, nodes, Targets(outputs, targets, training=training, has_deferred=bool(calls)))
+        if calls:
+            self._recall_shapes(request, calls)
         together = training and world_size() > 1
-        request = self._request(settings, nodes, Targets(outputs, targets, training=training))
-        plan = (self._agreed_plan if together else self._plan)(request, settings.progress)
-        self.layout = plan.layout or self.layout
+        make = partial(self._plan, request, settings.progress)
+        plan = agreed_plan(make) if together else make()
+        for entry in plan.skipped() if calls else ():
+            entry.weight = 0.0
         # Losses may sum over ranks, so all take the heads in one order, whatever their dicts' orders.
-        queue = sorted(plan.entries, key=lambda entry: entry.name) if together else plan.entries
-        if training and self._scorer is not None:
-            scores, total = self._scorer(queue)
-        else:
-            scores, total = scores_of([entry for entry in queue if entry.weight]), None
-        step = Step(plan, scores, self._reduce(plan, scores, total, tensors[0]))
+        scores, total = self._score(sorted(plan.entries, key=lambda e: e.name) if together else plan.entries, training)
+        if calls:  # their shapes are known by now
+            self._memory.note_shapes(calls, training=training)
+            plan.layout = plan.layout and Layout.of(plan.selection, plan.main, request.targets.shape(), self.layout)
+        self.layout = plan.layout or self.layout
+        step = Step(plan, scores, self._reduce(plan, scores, total, like))
         for listener in (*self._listeners, *_collectors):
             listener(step)
         return step
@@ -202,22 +217,21 @@ class Engine:
         self._blueprint = Blueprint.of(plan, request)
         return plan
 
-    def _agreed_plan(self, request: Request, progress: float) -> Plan:
-        """Plan, and raise on every rank unless all will score the same heads: else some would wait for ever."""
-        failure = None
-        try:
-            plan = self._plan(request, progress)
-            view = ", ".join(sorted(repr(e.name) + ("" if e.weight else " (weight 0)") for e in plan.entries))
-        except SupervisionError as error:
-            failure, view = error, str(error)
-        if not ranks_agree(view):
-            views = "".join(f"\n  rank {rank}: {text}" for rank, text in enumerate(from_every_rank(view)))
-            raise SupervisionError(
-                f"The ranks came with different heads. Return the same heads on every rank in a step.{views}"
-            )
-        if failure is not None:
-            raise failure
-        return plan
+    def _recall_shapes(self, request: Request, calls: dict[str, DeferredCall]) -> None:
+        self._memory.recall_shapes(calls, training=request.targets.training)
+        for node in request.nodes:
+            if isinstance(node.value, Skipped):
+                calls[node.name].shape = self.layout.shape_of(node.path, request.targets.shape())
+
+    def _score(self, entries: list[Entry], training: bool) -> tuple[dict[str, HeadLoss], Tensor | None]:
+        counted = [entry for entry in entries if entry.weight]
+        if not training or self._scorer is None:
+            return score_step(counted, summed=self.combiner is None)
+        if any(entry.targets.has_deferred for entry in counted):  # a scorer gets tensors, one for all of a head's terms
+            compute = cache(computed)
+            for entry in counted:
+                entry.node = replace(entry.node, value=map_tensors(compute, entry.node.value, Deferred)).computed()
+        return self._scorer(entries)
 
     def _reduce(self, plan: Plan, scores: dict[str, HeadLoss], total: Tensor | None, like: Tensor) -> Breakdown:
         losses, parts = {}, {}
@@ -235,8 +249,8 @@ class Engine:
         if self.combiner is not None and plan.training and active:
             total, slopes = self.combiner(list(weights), {e.name: losses[e.name] * e.weight for e in active})
             weights.update({entry.name: slopes[entry.name] * entry.weight for entry in active})
-        elif total is None:
-            total = _weighted_sum(active, losses)
+        elif total is None and active:
+            total = weighted_sum(active, losses)
         # A loss may return a constant, which is on the CPU and perhaps an integer.
         if total is None or not total.requires_grad or total.is_cpu != like.is_cpu:
             zero = like.new_zeros((), dtype=torch.float32).as_subclass(Tensor)
@@ -247,23 +261,9 @@ class Engine:
                     f"Head {entry.name!r} is supervised, but {'its loss' if entry.has_gradient() else 'it'} "
                     f"{NO_GRADIENT}. Look for a detach(), no_grad or NumPy step, or exclude it."
                 )
-            if entry.has_gradient():
-                total = total + entry.anchor()
+        if unreached and (tie := anchor(unreached, active, self._memory)) is not None:
+            total = total + tie
         return Breakdown(total, losses, weights, parts)
-
-
-def _weighted_sum(entries: list[Entry], losses: dict[str, Tensor]) -> Tensor | None:
-    """Always a new tensor, which a training step may change in place."""
-    total = None
-    for entry in entries:
-        loss = losses[entry.name]
-        if total is not None:
-            total = total.add(loss, alpha=entry.weight)
-        elif entry.weight != 1:
-            total = loss * entry.weight
-        else:
-            total = loss if len(entries) > 1 else loss.clone()
-    return total
 
 
 def _heads_of(outputs: Any) -> list[Node]:

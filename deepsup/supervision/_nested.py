@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ._errors import SupervisionError, describe
+from .deferred._head import HEAD_TYPES, Deferred
 
 DROP: Any = object()
 """In :func:`rebuild`, the value that removes an item."""
@@ -21,8 +22,8 @@ def is_listed(value: Any) -> bool:
 
 
 def is_list_of_one(value: Any) -> bool:
-    """Whether it is one tensor in a list or tuple."""
-    return is_listed(value) and len(value) == 1 and isinstance(value[0], Tensor)
+    """Whether it is one tensor, or one deferred head, in a list or tuple."""
+    return is_listed(value) and len(value) == 1 and isinstance(value[0], HEAD_TYPES)
 
 
 def items_of(value: Any) -> list[tuple[Any, Any]] | None:
@@ -31,7 +32,7 @@ def items_of(value: Any) -> list[tuple[Any, Any]] | None:
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if isinstance(value, Mapping):
         return list(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value) and not isinstance(value, (type, Deferred)):
         return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     return None
 
@@ -58,22 +59,36 @@ def rebuild(container: Any, items: list[tuple[Any, Any]]) -> Any:
     return twin
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """``value`` with ``function`` applied to each tensor in it. Unchanged containers are not copied."""
-    if isinstance(value, Tensor):
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
+    """``value`` with ``function`` applied to each tensor, or other ``kind``, in it. Unchanged parts are not copied."""
+    if isinstance(value, kind):
         return function(value)
     items = items_of(value) or []
-    mapped = [(key, map_tensors(function, item)) for key, item in items]
+    mapped = [(key, map_tensors(function, item, kind)) for key, item in items]
     if all(new is old for (_, new), (_, old) in zip(mapped, items, strict=True)):
         return value
     return rebuild(value, mapped)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: Any, kind: Any = Tensor) -> list[Tensor]:
     """The tensors in ``value``, in the order that :func:`map_tensors` visits them."""
-    if isinstance(value, Tensor):
+    if isinstance(value, kind):
         return [value]
-    return [tensor for _, item in items_of(value) or () for tensor in tensors_in(item)]
+    return [tensor for _, item in items_of(value) or () for tensor in tensors_in(item, kind)]
+
+
+def deferred_in(value: Any) -> list[Deferred]:
+    return cast(list[Deferred], tensors_in(value, Deferred))
+
+
+def computed(value: Any) -> Any:
+    """``value`` with the tensor of each deferred head in its place."""
+    return map_tensors(lambda head: head(), value, Deferred)
+
+
+def classes_first(value: Any) -> Any:
+    """``value`` with the last axis of each head as axis 1."""
+    return map_tensors(lambda t: t.movedim(-1, 1) if t.ndim > 2 and t.is_floating_point() else t, value)
 
 
 def widen(tensor: Tensor) -> Tensor:

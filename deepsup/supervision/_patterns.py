@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from torch import Tensor
-
 from ._errors import SupervisionError, listing
 from ._tree import Node, Path
 
@@ -32,10 +30,10 @@ def find(pattern: str, nodes: Sequence[Node]) -> list[Node]:
     if pattern == ".":
         return list(nodes[:1])
     if pattern == "**":
-        return [node for node in nodes if isinstance(node.value, Tensor)]
+        return [node for node in nodes if node.is_leaf]
     found = [node for node in nodes if matches(pattern, node.path)]
     if pattern.endswith("/**"):
-        return [node for node in found if isinstance(node.value, Tensor)]
+        return [node for node in found if node.is_leaf]
     if len(found) > 1 and "*" not in pattern:  # a key that reads "-1" goes before the last item
         return [node for node in found if node.name == pattern] or found
     return found or (list(nodes[:1]) if nodes and pattern == nodes[0].name else [])
@@ -44,7 +42,7 @@ def find(pattern: str, nodes: Sequence[Node]) -> list[Node]:
 def covered(pattern: str, heads: Sequence[Node]) -> list[int]:
     """The positions of the scored heads that ``pattern`` matches, or that lie in an unscored container that it does."""
     direct = [head for head in heads if head.name == pattern] or [h for h in heads if matches(pattern, h.path)]
-    wholes = [head for head in direct if not isinstance(head.value, Tensor)]
+    wholes = [head for head in direct if not head.is_leaf]
     below = "**" if pattern == "." else f"{pattern}/**"
     chosen = set(direct)
     for head in heads:

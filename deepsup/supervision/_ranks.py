@@ -2,7 +2,7 @@
 
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from ._errors import SupervisionError, describe
 T = TypeVar("T")
 
 _alone = ContextVar("alone", default=False)
+_exchange: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("exchange", default=None)
 _groups: list[Any] = []  # the last one holds; no ContextVar, which autograd's threads would not see
 _host_groups: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -78,10 +79,29 @@ def over_ranks(group: "dist.ProcessGroup") -> Iterator[None]:
         _groups.pop()
 
 
+@contextmanager
+def exchanges_kept(totals: list[Tensor]) -> Iterator[None]:
+    """Inside, sums over ranks are noted in ``totals``; or if it has some, read from there, with no other rank."""
+    noted = iter(totals.copy())
+
+    def exchange(values: Tensor) -> Tensor:
+        if (total := next(noted, None)) is None:
+            totals.append(total := _all_reduce(values))
+        return total.clone()
+
+    token = _exchange.set(exchange)
+    try:
+        yield
+    finally:
+        _exchange.reset(token)
+
+
 def sum_over_ranks(values: Tensor) -> Tensor:
     """The element-wise sum over ranks, without a gradient. ``values`` is left as it was."""
-    if world_size() == 1:
-        return values.detach()
+    return values.detach() if world_size() == 1 else (_exchange.get() or _all_reduce)(values)
+
+
+def _all_reduce(values: Tensor) -> Tensor:
     total = values.detach().clone(memory_format=torch.contiguous_format)
     if total.is_cpu and _needs_pickles():
         return torch.stack(from_every_rank(total)).sum(0, dtype=total.dtype)

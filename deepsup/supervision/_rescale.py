@@ -1,6 +1,7 @@
 """Targets at the size of a head."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,7 +58,15 @@ def checked_mode(mode: Any) -> Mode:
     return mode  # type: ignore[no-any-return]
 
 
-def resize(target: Tensor, size: Size, mode: str, ignore_index: int | None, counted: Tensor | None = None) -> Tensor:
+def resize(
+    target: Tensor,
+    size: Size,
+    mode: str,
+    ignore_index: int | None,
+    counted: Tensor | None = None,
+    *,
+    align_corners: bool = False,
+) -> Tensor:
     """:func:`rescale` on checked arguments. Pixels where the boolean ``counted`` is false are ignored too."""
     if mode in ("area", "linear") and not target.is_floating_point():
         target = target.float()
@@ -80,7 +89,7 @@ def resize(target: Tensor, size: Size, mode: str, ignore_index: int | None, coun
         peaks = _max(target.masked_fill(~counted, _lowest(target.dtype)), size)
         return peaks.masked_fill(~_max(counted, size), fill)
 
-    blend = _area if mode == "area" else _linear
+    blend = _area if mode == "area" else partial(_linear, align_corners=align_corners)
     values = target.to(torch.promote_types(target.dtype, torch.float32))
     if counted is None:
         return blend(values, size).to(target.dtype)
@@ -180,13 +189,15 @@ def _area_by_axis(values: Tensor, size: Size) -> Tensor:
     return values
 
 
-def _linear(values: Tensor, size: Size) -> Tensor:
-    return _interpolate(values, size, ("linear", "bilinear", "trilinear")[len(size) - 1])
+def _linear(values: Tensor, size: Size, align_corners: bool) -> Tensor:
+    return _interpolate(values, size, ("linear", "bilinear", "trilinear")[len(size) - 1], align_corners)
 
 
-def _interpolate(values: Tensor, size: Size, mode: str) -> Tensor:
+def _interpolate(values: Tensor, size: Size, mode: str, align_corners: bool | None = None) -> Tensor:
     if values.ndim == len(size) + 2:
-        resized: Tensor = F.interpolate(values, size, mode=mode)
+        resized: Tensor = F.interpolate(values, size, mode=mode, align_corners=align_corners)
         return resized
     leading, spatial = values.shape[: -len(size)], values.shape[-len(size) :]
-    return _interpolate(values.reshape(leading.numel(), 1, *spatial), size, mode).reshape(*leading, *size)
+    return _interpolate(values.reshape(leading.numel(), 1, *spatial), size, mode, align_corners).reshape(
+        *leading, *size
+    )

@@ -42,6 +42,8 @@ class TermSpec:
     per_sample: bool
     prefix: str
     takes_losses: bool = False
+    class_dim: int = 1
+    align_corners: bool = False
 
     @property
     def takes_all(self) -> bool:
@@ -62,7 +64,7 @@ class Term(nn.Module):
         exclude: Patterns of heads to leave out.
         target: A key or index into the targets, or a callable ``(outputs, targets)``, whose result is detached.
             A callable that reads ``outputs`` is a teacher: ``side_weight`` applies to it, and metrics don't use it.
-        mask: Like ``target``. It reaches the loss as ``mask=``.
+        mask: Like ``target``. It reaches the loss as ``mask=``. One of torch's then is the mean over what it counts.
         weights: A number; ``"equal"``, ``"halving"``, ``"monai"`` or ``"nnunet"``; a list, flat or nested; a dict
             ``{pattern: weight}``; or a callable with a parameter ``heads`` that returns a list. A single
             weight may be a callable of training progress.
@@ -74,6 +76,9 @@ class Term(nn.Module):
         teacher: In place of ``target``, a pattern of one head. That head is detached, pooled to each student's size,
             and left out of this term's heads. In eval mode the term is passed over where teacher or student is
             absent. ``name`` is then ``"distill"`` by default.
+        class_dim: ``-1`` for heads with their classes last, as ``(B, T, V)``. The loss and the metrics get them on
+            axis 1, and so a target or a mask that has as many axes.
+        align_corners: As in ``F.interpolate``, for ``rescale="output"`` and ``"linear"``, and for the metrics.
 
     >>> term = Term(nn.L1Loss(), heads="depth/*", target="depth", rescale="area", weights="halving")
     """
@@ -92,24 +97,31 @@ class Term(nn.Module):
         per_sample: bool = False,
         name: str | None = None,
         teacher: str | int | None = None,
+        class_dim: int = 1,
+        align_corners: bool = False,
     ) -> None:
         super().__init__()
         if isinstance(loss, type):
             raise SupervisionError(f"The loss is the class {loss.__name__}. Call it: {loss.__name__}().")
         if not callable(loss):
             raise SupervisionError(f"A loss must be a callable (head, target), but got {describe(loss)}.")
-        if mask is not None and not takes_mask(loss):
+        if mask is not None and not (takes_mask(loss) or Traits(loss).scores_elements):
             raise SupervisionError(
                 f"The term has a mask, but {loss_name(loss)} takes no mask= argument. "
-                "Use a loss from deepsup.losses, or a function (head, target, mask)."
+                "Use an element-wise loss of torch's, one from deepsup.losses, or a function (head, target, mask)."
             )
         if stack_dim is not None and type(stack_dim) is not int:
             raise SupervisionError(f"stack_dim must be an axis such as 0 or 1, but got {stack_dim!r}.")
+        if class_dim not in (1, -1):
+            raise SupervisionError(
+                f"class_dim must be 1, or -1 for heads with their classes last, but is {class_dim!r}."
+            )
         if teacher is not None and name is None:
             name = "distill"  # its students have a term with labels too
         self.loss = loss
         vars(self).update(heads=heads, exclude=exclude, target=target, mask=mask, weights=weights, rescale=rescale)
         vars(self).update(stack_dim=stack_dim, per_sample=per_sample, name=name, teacher=teacher)
+        vars(self).update(class_dim=class_dim, align_corners=align_corners)
         self._spec = TermSpec(
             heads=as_patterns(heads, "heads"),
             exclude=as_patterns(exclude, "exclude"),
@@ -121,6 +133,8 @@ class Term(nn.Module):
             per_sample=per_sample,
             prefix="" if name is None else f"{name}/",
             takes_losses=Traits(loss).takes_losses,
+            class_dim=class_dim,
+            align_corners=bool(align_corners),
         )
 
     def extra_repr(self) -> str:

@@ -37,6 +37,7 @@ stand_ins: list[StandIn] = []  # from deepsup.losses, which lies above this pack
 class _Stock(NamedTuple):
     target: Literal["labels", "same shape", "other"]
     activation: Activation | None = None
+    by_element: bool = True
 
 
 _STOCK = {
@@ -45,7 +46,7 @@ _STOCK = {
         (nn.CrossEntropyLoss, F.cross_entropy, _Stock("labels", "softmax")),
         (nn.NLLLoss, F.nll_loss, _Stock("labels")),
         (nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits, _Stock("same shape", "sigmoid")),
-        (nn.MultiLabelSoftMarginLoss, F.multilabel_soft_margin_loss, _Stock("same shape", "sigmoid")),
+        (nn.MultiLabelSoftMarginLoss, F.multilabel_soft_margin_loss, _Stock("same shape", "sigmoid", False)),
         (nn.SoftMarginLoss, F.soft_margin_loss, _Stock("same shape", "sigmoid")),
         (nn.MSELoss, F.mse_loss, _Stock("same shape")),
         (nn.L1Loss, F.l1_loss, _Stock("same shape")),
@@ -55,8 +56,8 @@ _STOCK = {
         (nn.KLDivLoss, F.kl_div, _Stock("same shape")),
         (nn.PoissonNLLLoss, F.poisson_nll_loss, _Stock("same shape")),
         (nn.HingeEmbeddingLoss, F.hinge_embedding_loss, _Stock("same shape")),
-        (nn.MultiMarginLoss, F.multi_margin_loss, _Stock("other")),
-        (nn.MultiLabelMarginLoss, F.multilabel_margin_loss, _Stock("other")),
+        (nn.MultiMarginLoss, F.multi_margin_loss, _Stock("other", None, False)),
+        (nn.MultiLabelMarginLoss, F.multilabel_margin_loss, _Stock("other", None, False)),
     ]
     for function in (getattr(module, "forward", None), twin)
 }
@@ -151,6 +152,16 @@ class Traits:
         return self.is_torchs and self._option("reduction", "mean") != "none"
 
     @property
+    def scores_elements(self) -> bool:
+        """Whether it is one of torch's with a loss for each element or label, so that a mask can weigh those."""
+        return self.scores_samples and self._stock is not None and self._stock.by_element
+
+    @property
+    def temperature(self) -> float | None:
+        """If it is our ``Distill``."""
+        return getattr(self.loss, "temperature", None) if self.is_ours else None
+
+    @property
     def spans_batch(self) -> bool:
         """Whether it is batch Dice, which MONAI calls ``batch``."""
         return any(getattr(p, "batch_dice", False) or getattr(p, "batch", None) is True for p in self._parts())
@@ -159,10 +170,10 @@ class Traits:
         """What torch's cross-entropy divides by on these labels; ``None`` for any other loss or target."""
         if not self.takes_labels or self.sums or not isinstance(target, Tensor) or target.is_floating_point():
             return None
-        weights = self._label_weights(target)
+        weights = self.label_weights(target)
         return weights.count_nonzero() if self.class_weight is None else weights.sum()
 
-    def _label_weights(self, labels: Tensor) -> Tensor:
+    def label_weights(self, labels: Tensor) -> Tensor:
         """What each label counts in that divisor."""
         counted, weight = labels.long().ne(self._option("ignore_index", TORCH_IGNORE_INDEX)), self.class_weight
         return (
@@ -189,19 +200,29 @@ class Traits:
             return None
         return next(filter(None, (stand_in(self, head, target) for stand_in in stand_ins)), None)
 
-    def sample_scores(self, head: Tensor, target: Tensor) -> SampleScores:
-        """For a loss of torch's. They have a graph."""
+    def sample_scores(self, head: Tensor, target: Tensor, mask: Tensor | None = None) -> SampleScores:
+        """For a loss of torch's. They have a graph. The mask has the head's axes, each of its length or of 1."""
         if isinstance(self.loss, nn.Module):
             unreduced: Any = copy.copy(self.loss)
             unreduced.reduction = "none"
         else:
             unreduced = partial(self.loss, reduction="none")
-        values = _rows(unreduced(head, target))
-        total = values.sum(1)
-        if self.takes_labels and not target.is_floating_point():
-            count = _rows(self._label_weights(target)).sum(1).to(total.dtype)
+        has_labels = self.takes_labels and not target.is_floating_point()
+        if mask is not None:  # what is masked may be NaN, or no class
+            counted = mask != 0
+            head, target = head.where(counted, 0), target.where(counted[:, 0] if has_labels else counted, 0)
+        values = _by_rows(unreduced, head, target) if has_labels else unreduced(head, target)
+        counts = self.label_weights(target) if has_labels else None
+        if mask is not None:
+            weights = bare(mask).to(values.dtype).expand_as(head)[:, 0 if values.ndim < head.ndim else slice(None)]
+            values, counts = values * weights, weights if counts is None else counts * weights
+        total = _rows(values).sum(1)
+        if self._option("reduction", "") == "batchmean":
+            count = torch.ones_like(total)
+        elif counts is None:
+            count = torch.full_like(total, _rows(values).shape[1])
         else:
-            count = torch.full_like(total, 1 if self._option("reduction", "") == "batchmean" else values.shape[1])
+            count = _rows(counts).sum(1).to(total.dtype)
         return SampleScores.of_pixels(total, count, is_sum=self.sums)
 
     def _option(self, name: str, default: Any) -> Any:
@@ -228,6 +249,13 @@ def takes_mask(function: Callable[..., Any], *, by_name: bool = False) -> bool:
             parameters["mask"].default is free for free in (None, inspect.Parameter.empty)
         )
     return "mask" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _by_rows(loss: Callable[..., Tensor], head: Tensor, labels: Tensor) -> Tensor:
+    """Where the classes lie last in memory, torch's losses are several times as fast on ``(N, C)``."""
+    if head.ndim < 3 or not head.movedim(1, -1).is_contiguous():
+        return loss(head, labels)
+    return loss(head.movedim(1, -1).flatten(0, -2), labels.flatten()).view_as(labels)
 
 
 def _rows(values: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ._errors import SupervisionError, describe
-from ._nested import is_listed, items_of, tensors_in
+from ._nested import classes_first, computed, deferred_in, is_listed, items_of, tensors_in
+from .deferred._head import HEAD_TYPES, UNKNOWN_SHAPE, Deferred, Skipped, call_of
 
 MAX_DEPTH = 32
 MAX_HEADS = 10_000
@@ -52,6 +53,7 @@ class Node:
         depth: In eval mode, how many levels of the path the output really has.
         trained_shape: In eval mode, its shape in training; for a container, that of its largest head.
         is_absent: It stands in for a part of the training output that eval mode lacks, and has no values.
+        class_dim: The axis of ``value`` that holds the classes.
     """
 
     value: Any
@@ -62,6 +64,41 @@ class Node:
     depth: int | None = None
     trained_shape: tuple[int, ...] | None = None
     is_absent: bool = False
+    class_dim: int = 1
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether it is one head, and no container."""
+        return isinstance(self.value, HEAD_TYPES)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """A head's, with the classes on axis 1."""
+        return self.ordered(self.value.shape)
+
+    @property
+    def known_shape(self) -> tuple[int, ...]:
+        """That of ``value``, if it takes no computing."""
+        shape = call_of(self.value).known_shape() if isinstance(self.value, Deferred) else self.value.shape
+        return UNKNOWN_SHAPE if shape is None else shape
+
+    def ordered(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if self.class_dim == 1 or len(shape) < 3 else (shape[0], shape[-1], *shape[1:-1])
+
+    def computed(self) -> "Node":
+        """With tensors for its deferred heads, and the classes on axis 1."""
+        value = computed(self.value)
+        if self.class_dim == 1:
+            return self if value is self.value else replace(self, value=value)
+        trained = self.trained_shape and self.ordered(self.trained_shape)
+        return replace(self, value=classes_first(value), trained_shape=trained, class_dim=1)
+
+    def read_with(self, class_dim: int) -> "Node":
+        """As a term with this ``class_dim`` sees it. Nothing is computed."""
+        if class_dim == self.class_dim == 1:
+            return self
+        node = replace(self, class_dim=class_dim)
+        return node if deferred_in(node.value) else node.computed()
 
     @property
     def label(self) -> str:
@@ -78,18 +115,21 @@ def gather(outputs: Any) -> dict[str, Tensor]:
     """Name every floating-point tensor in ``outputs`` by its path, in order.
 
     Walks lists, tuples, dicts, named tuples and dataclasses. A bare tensor is the head ``"main"``.
-    ``None``, numbers, strings, and integer or boolean tensors are not heads.
+    ``None``, numbers, strings, and integer or boolean tensors are not heads. A :class:`Deferred` is computed.
 
     >>> import torch
     >>> x = torch.zeros(2, 3)
     >>> list(gather({"out": x, "aux": [x, None, x], "index": x.long()}))
     ['out', 'aux/0', 'aux/2']
     """
-    return {node.name: node.value for node in walk(outputs) if isinstance(node.value, Tensor)}
+    heads = [node for node in walk(outputs) if node.is_leaf and not isinstance(node.value, Skipped)]
+    return {node.name: computed(node.value) for node in heads}
 
 
 def is_head(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    if isinstance(value, Tensor):
+        return value.is_floating_point() or value.is_complex()
+    return isinstance(value, Deferred)
 
 
 def name_of(path: Path) -> str:
@@ -98,11 +138,9 @@ def name_of(path: Path) -> str:
 
 def resolution(node: Node) -> int:
     """The pixels of a head, or of a container's largest tensor. Class logits have one."""
-    if node.trained_shape is not None and (pixels := math.prod(node.trained_shape[2:])):
+    if node.trained_shape is not None and (pixels := math.prod(node.ordered(node.trained_shape)[2:])):
         return pixels
-    if isinstance(node.value, Tensor):
-        return math.prod(node.value.shape[2:])
-    return max(math.prod(tensor.shape[2:]) for tensor in tensors_in(node.value))
+    return max(math.prod(node.ordered(head.shape)[2:]) for head in tensors_in(node.value, HEAD_TYPES))
 
 
 def check_count(heads: int) -> None:
@@ -114,7 +152,7 @@ def check_count(heads: int) -> None:
 
 def walk(outputs: Any) -> list[Node]:
     """All heads and the containers that hold them, each container before its contents."""
-    if isinstance(outputs, Tensor):
+    if isinstance(outputs, HEAD_TYPES):
         return [Node(outputs, "main", BARE)] if is_head(outputs) else []
     walker = _Walker()
     walker.visit(outputs, "", ())
@@ -132,7 +170,7 @@ def unstack(node: Node, dim: int) -> list[Node]:
         )
     check_count(node.value.shape[dim])
     prefix, path = ("", ()) if node.path is BARE else (f"{node.name}/", node.path)
-    slices = node.value.unbind(dim)
+    slices = computed(node.value).unbind(dim)
     return [
         Node(value, f"{prefix}{i}", (*path, Level(str(i), i - len(slices), True)), (dim, i))
         for i, value in enumerate(slices)
@@ -143,7 +181,7 @@ def _hides_heads(value: Any) -> bool:
     """Whether it is a kind of container that is not walked. Looking into an iterator would use it up."""
     contents = vars(value).values() if isinstance(value, SimpleNamespace) else value
     if isinstance(contents, ValuesView | deque):
-        return any(map(is_head, tensors_in(list(contents))))
+        return any(map(is_head, tensors_in(list(contents), HEAD_TYPES)))
     return isinstance(value, Iterator)
 
 
@@ -169,7 +207,7 @@ class _Walker:
         for from_end, (key, item) in enumerate(items, -len(items)):
             text, before = str(key), len(self.nodes)
             child = (*path, Level(text, from_end, listed))
-            if not isinstance(item, Tensor):
+            if not isinstance(item, HEAD_TYPES):
                 self.visit(item, prefix + text, child)
             elif is_head(item):
                 self._add_head(Node(item, prefix + text, child))

@@ -19,7 +19,7 @@ from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_cri
 from ..supervision._engine import Step, steps_inside
 from ..supervision._errors import NotYetKnown, SupervisionError
 from ..supervision._inputs import call, forward_of
-from ..supervision._nested import as_arguments, tensors_in
+from ..supervision._nested import as_arguments, computed, tensors_in
 from ..supervision._patterns import Patterns, as_patterns
 from ..supervision._tree import Node
 from ..supervision.planning._layout import Layout
@@ -33,7 +33,8 @@ from ._packages import ModuleBase, is_a, is_overridden, package_of
 from ._sharding import gathered_once, shard
 from .callbacks._bookkeeping import BookkeepingMixin
 from .metrics._evaluation import as_in_training
-from .metrics._loader_scores import Metrics, MetricSettings, as_collection
+from .metrics._loader_scores import MetricSettings
+from .metrics._tasks import Metrics, by_task, checked
 
 
 class CommandOptions(NamedTuple):
@@ -66,6 +67,7 @@ class ModuleMixin(ModuleBase):
         scheduler_interval: When the scheduler steps. By default at each step if it spans the run or is cyclic,
             and else at each epoch.
         metrics: torchmetrics or MONAI's, for the main head: one, a list, a dict or a collection.
+            ``{pattern: {name: metric}}`` is for one task: the pattern's main or finest head.
         metric_heads: Patterns of further heads to score with ``metrics``.
         metrics_at: ``"target"`` enlarges a coarse head to its labels for the metrics. ``"head"`` shrinks the labels,
             as for the loss, which flatters it.
@@ -110,7 +112,7 @@ class ModuleMixin(ModuleBase):
         self._make_scheduler = scheduler
         self._scheduler_interval = scheduler_interval
         self._scheduler: Any = None
-        self._metrics = (as_collection(metrics),)  # in a tuple, to stay out of the state dict
+        self._metrics = (checked(metrics),)  # in a tuple, to stay out of the state dict
         self._metric_heads = as_patterns(() if metric_heads is None else metric_heads, "metric_heads")
         self._metrics_at = metrics_at
         self._eval_heads = EvalHeads(eval_heads)
@@ -179,8 +181,9 @@ class ModuleMixin(ModuleBase):
         return self._predicted_head(as_arguments(self.split_batch(batch)[0]))
 
     def _predicted_head(self, arguments: tuple[Any, ...], *, whole: bool = False) -> Any:
-        outputs = inferred(self, arguments, all_heads=self._command_options.picks_any, whole=whole)
-        return self._command_options.pick(heads_of(self, outputs, arguments)).value
+        picks_any = self._command_options.picks_any
+        outputs = inferred(self, arguments, all_heads=picks_any, whole=whole, deferred=not picks_any)
+        return computed(self._command_options.pick(heads_of(self, outputs, arguments)).value)
 
     def configure_callbacks(self) -> Any:
         trainer: Any = self.trainer
@@ -227,7 +230,7 @@ class ModuleMixin(ModuleBase):
     def _scoring_of_stage(self, stage: str) -> MetricSettings:
         return MetricSettings(
             stage,
-            as_collection(self.configure_metrics(stage)),
+            by_task(self.configure_metrics(stage)),
             self._metric_heads if self._command_options.metric_heads is None else self._command_options.metric_heads,
             self._metrics_at,
             None if type(self).metric_inputs is ModuleMixin.metric_inputs else self.metric_inputs,
@@ -255,7 +258,8 @@ class ModuleMixin(ModuleBase):
         real = batch if trainer is None else _batches.without_padding(self, batch, batch_idx, dataloader_idx)
         inputs, targets = self.split_batch(batch if real is None else real)
         targets = _batches.only_labels(targets, self.criterion)
-        outputs = inferred(self, as_arguments(inputs), all_heads=True)  # on padding too: under FSDP all ranks must run
+        # On padding too: under FSDP all ranks must run.
+        outputs = inferred(self, as_arguments(inputs), all_heads=True, deferred=True)
         if real is None:
             return None
         try:
@@ -309,15 +313,23 @@ def _hints(module: ModuleMixin, inputs: Any) -> Hints:
 # What the commands need of a module. They are functions, since any method without an underscore would be public.
 
 
-def inferred(module: ModuleMixin, arguments: tuple[Any, ...], *, all_heads: bool, whole: bool = False) -> Any:
-    """What ``infer`` returns, or with ``whole``, ``forward``. ``all_heads`` applies the module's ``eval_heads``."""
+def inferred(
+    module: ModuleMixin, arguments: tuple[Any, ...], *, all_heads: bool, whole: bool = False, deferred: bool = False
+) -> Any:
+    """What ``infer`` returns, or with ``whole``, ``forward``.
+
+    Args:
+        all_heads: Apply the module's ``eval_heads``.
+        deferred: Leave deferred heads as they are.
+    """
     run = partial(call, module, arguments) if whole else partial(module.infer, *arguments)
     if all_heads:
         run = partial(_inputs_and_eval_heads(module)[1].run, module, _network(module), run)
     # An infer of one's own, such as a sliding window, may call the network more often on one rank than on another.
     we_shard = getattr(vars(module).get("configure_model"), "func", None) is shard
     with gathered_once(module) if we_shard and type(module).infer is not ModuleMixin.infer else nullcontext():
-        return _outputs(module, run, arguments)
+        outputs = _outputs(module, run, arguments)
+        return outputs if deferred else computed(outputs)
 
 
 def heads_of(module: ModuleMixin, outputs: Any, inputs: Any) -> Plan:

@@ -140,7 +140,7 @@ def test_torchs_cross_entropy_is_0_where_all_is_ignored():
         (Spy(), {"target": "seg"}, {"mask": 1}, "Head 'a'.*target='seg'.*keys 'mask'"),
         (nn.MSELoss(), {}, {"x": 1, "y": 2}, "Head 'a'.*target="),
         (nn.MSELoss(reduction="none"), {}, torch.zeros(2, 3, 8, 8), "Head 'a'.*scalar"),
-        (nn.MSELoss(), {"mask": "valid"}, None, "takes no mask="),
+        (nn.MultiMarginLoss(), {"mask": "valid"}, None, "takes no mask="),
         (
             Spy(),
             {"target": 0, "mask": 1},

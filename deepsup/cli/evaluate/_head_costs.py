@@ -135,13 +135,13 @@ def _answers(step: Step, heads: list[str]) -> list[Answers]:
     """Of the samples that count; none unless every head is scored against the main head's class numbers."""
     main = step.plan.main_entries()[0].prepared()
     labels, void = main.target, main.traits.ignore_index
-    scored = {entry.node.label: entry.node.value for entry in step.plan.entries if entry.prepared().target is labels}
+    scored = {entry.node.label: entry.node for entry in step.plan.entries if entry.prepared().target is labels}
     if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point() or set(heads) - set(scored):
         return []
     labels = labels.long() if void is None else labels.long().masked_fill(labels.long() == void, -1)
     if isinstance(main.mask, Tensor):
         labels = labels.masked_fill(main.mask.reshape(len(labels), -1).eq(0).all(1), -1)
-    return [Answers.of([scored[head] for head in heads], labels)]
+    return [Answers.of([scored[head].computed().value for head in heads], labels)]
 
 
 def draw_exits(table: dict[str, dict[str, float]], path: Path) -> None:

@@ -1,12 +1,11 @@
 """Which way the monitored score is better."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from torchmetrics import MetricCollection
 
 from ...recipes._module import RecipeModule
+from ...training.metrics._tasks import by_task
 from .._config import is_sweep, key_of, typed_overrides
 from .._scores import direction_of
 from ._start import Run
@@ -31,10 +30,7 @@ def _mode_of(tag: str, module: Any) -> str | None:
     name = "".join(tag.split("/")[1:2]) or tag
     if "loss" in name or tag.startswith("head_loss/"):
         return "min"
-    metrics = module.configure_metrics("val")
-    named = (
-        dict(metrics.items()) if isinstance(metrics, Mapping | MetricCollection) else {type(metrics).__name__: metrics}
-    )
+    named = {key: metric for task in by_task(module.configure_metrics("val")).values() for key, metric in task.items()}
     if (is_higher := getattr(named.get(name), "higher_is_better", None)) is not None:
         return "max" if is_higher else "min"
     return direction_of(tag) if isinstance(module, RecipeModule) else None  # their metrics give several scores each

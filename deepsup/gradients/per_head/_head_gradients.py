@@ -10,7 +10,7 @@ from ..._preserve import preserved
 from ..._torch_private import allow_second_backward, takes_float16
 from ...supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
 from ...supervision._errors import SupervisionError, describe
-from ...supervision._tree import gather
+from ...supervision._tree import walk
 from .._graph import leaves_of, nodes_below, refuse_hidden, refuse_reentrant
 from .._probing import probing
 from ._accumulator import HeadGradients, main_names, probe
@@ -43,7 +43,7 @@ def head_gradients(
     """
     require_criterion(criterion)
     trained = _trained(parameters)
-    if not torch.is_grad_enabled() or not any(head.requires_grad for head in gather(outputs).values()):
+    if not torch.is_grad_enabled() or not any(node.value.requires_grad for node in walk(outputs) if node.is_leaf):
         raise SupervisionError(f"{_WHO} needs outputs with a graph. Run the network, and it, outside no_grad.")
     allow_second_backward()
     engine = engine_of(criterion)

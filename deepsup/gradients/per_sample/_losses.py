@@ -15,7 +15,8 @@ from ...supervision._nested import map_tensors, sample_count, tensors_in, widen
 from ...supervision._ranks import from_every_rank, sum_over_ranks, this_rank_only, world_size
 from ...supervision._sample_scores import sums_over_ranks
 from ...supervision._traits import Traits, loss_name
-from ...supervision.scoring._entry import Entry, HeadLoss, scores_of
+from ...supervision.scoring._entry import Entry, HeadLoss
+from ...supervision.scoring._step import scores_of
 from ._loop import ToHeads, one_by_one
 
 MeanOver = Literal["batch", "sample"] | None
@@ -51,9 +52,13 @@ def sample_losses(entries: Sequence[Entry], mean_over: MeanOver) -> SampleLosses
     count = int(sum_over_ranks(torch.tensor(size, device="cpu")))
     known = [] if mean_over == "sample" else list(filter(_has_known_shares, entries))
     others = [entry for entry in entries if entry not in known]
-    found = _in_one_pass(known, count) | one_by_one(others)
+    found = _in_one_pass([entry for entry in known if not entry.is_local], count) | one_by_one(others)
+    if local := [entry for entry in known if entry.is_local]:
+        per_rank = count / world_size()
+        with this_rank_only():
+            found |= _in_one_pass(local, per_rank)
     if mean_over != "sample" and count > world_size():
-        _refuse_other_means(others)
+        _refuse_other_means([entry for entry in others if not entry.is_local])
     share = size * world_size() / count
     scores = {name: score._replace(loss=losses.mean() * share) for name, (losses, score) in found.items()}
     return SampleLosses({name: losses for name, (losses, _) in found.items()}, scores, share)
@@ -82,7 +87,7 @@ def _has_known_shares(entry: Entry) -> bool:
     return is_known and not entry.spec.per_sample and not any(tensor.requires_grad for tensor in inputs)
 
 
-def _in_one_pass(entries: list[Entry], count: int) -> dict[str, tuple[Tensor, HeadLoss]]:
+def _in_one_pass(entries: list[Entry], count: float) -> dict[str, tuple[Tensor, HeadLoss]]:
     """``Lᵢ`` is ``count`` times the sample's share of the batch's loss, whose gradient has a row for each sample."""
     heads = [entry.node.value for entry in entries]
     leaves = [widen(head.detach()).requires_grad_(head.requires_grad) for head in heads]

@@ -13,6 +13,7 @@ from ..._random_state import random_state_kept
 from ..._torch_private import running_backward
 from ...supervision._errors import SupervisionError, describe, listing
 from ...supervision._inputs import forward_of
+from ...supervision.deferred._head import Deferred, Skipped
 from ._fitting import fit_head
 from ._signature import ShowsSignature
 from ._survey import FIRST, LAST, answer_in, example_call, is_batch_first, survey
@@ -27,7 +28,8 @@ class WithSideHeads(nn.Module):
     """Puts a head on each named submodule of a network, with no change to the network.
 
     In training it returns ``{"main": <the network's output>, "<tap>": <its head's output>, ...}``. In eval mode it
-    returns the network's own output, and no head runs.
+    returns the network's own output, and no head runs. A tapped layer that a training step skips, as under
+    LayerDrop, has no loss in that step.
 
     Args:
         model: Any network.
@@ -43,6 +45,7 @@ class WithSideHeads(nn.Module):
         layout: Where the channels lie, for all taps or by tap. By default it is proven on the example.
         pool: How a classifier's default head reads the tokens that ``attention_mask`` counts.
         detach: The heads learn, and the network trains bit for bit as without them.
+        defer: In training, return the side heads as :class:`Deferred`.
 
     Raises:
         SupervisionError: If a tap is unknown, doesn't run once, or returns what no head fits.
@@ -64,6 +67,7 @@ class WithSideHeads(nn.Module):
         layout: Layout | Mapping[str, Layout] | None = None,
         pool: Literal["mean", "first", "last"] = "mean",
         detach: bool = False,
+        defer: bool = False,
     ) -> None:
         super().__init__()
         if not (head in (None, "conv") or callable(head)):
@@ -75,6 +79,7 @@ class WithSideHeads(nn.Module):
         self.model = model
         self.eval_heads = eval_heads
         self.heads = nn.ModuleDict()
+        self._defer = defer
         self._detach, self._readers, self._parameter_names = detach, [], list(_positional(model))
         # Only a head of the user's can draw random numbers, as dropout does.
         self._seeds = torch.Generator().manual_seed(torch.initial_seed()) if detach and callable(head) else None
@@ -94,12 +99,19 @@ class WithSideHeads(nn.Module):
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         if not (self.training or self.eval_heads):
             return self.model(*inputs, **named_inputs)
-        output, features = run_tapped(self.model, self._taps, inputs, named_inputs, self._copy)
+        output, features = run_tapped(self.model, self._taps, inputs, named_inputs, self._copy, self.training)
         outputs = {"main": output}
         for tap, head, reader, x in zip(self._taps, self.heads.values(), self._readers, features, strict=True):
+            if x is None:
+                outputs[tap.name] = Skipped()
+                continue
             if reader is not None:
                 x = reader.read(x, (inputs, named_inputs), self._mask(tap, reader, inputs, named_inputs))
-            outputs[tap.name] = _on_its_own_stream(head, x, self._seeds)
+            if self._seeds is not None and not torch.compiler.is_exporting():
+                head = _OnItsOwnStream(head, self._seeds)
+            outputs[tap.name] = (
+                Deferred(head, x) if self._defer and self.training and torch.is_grad_enabled() else head(x)
+            )
         return outputs
 
     @cached_property
@@ -154,18 +166,21 @@ def _stated(layout: Any, names: list[str]) -> dict[str, str]:
     return stated
 
 
-def _on_its_own_stream(head: nn.Module, x: Tensor, seeds: torch.Generator | None) -> Any:
+class _OnItsOwnStream(nn.Module):
     """A mere fork of the global stream would repeat the same dropout masks for as long as nothing else draws."""
-    if seeds is None or torch.compiler.is_exporting():
-        return head(x)
-    if running_backward() is not None and head.training:
-        raise SupervisionError(
-            "Under detach=True, a head of your own has a random stream that activation checkpointing can't replay. "
-            "Checkpoint the network's blocks, and not the whole wrapper."
-        )
-    seed = int(torch.randint(2**31, (), generator=seeds, device="cpu"))
-    with torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type):
-        torch.default_generator.manual_seed(seed)
-        if not x.is_cpu:
-            torch.get_device_module(x.device).manual_seed(seed)
-        return head(x)
+
+    def __init__(self, head: nn.Module, seeds: torch.Generator) -> None:
+        super().__init__()
+        if running_backward() is not None and head.training:
+            raise SupervisionError(
+                "Under detach=True, a head of your own has a random stream that activation checkpointing can't "
+                "replay. Checkpoint the network's blocks, and not the whole wrapper."
+            )
+        self.head, self._seed = head, int(torch.randint(2**31, (), generator=seeds, device="cpu"))
+
+    def forward(self, x: Tensor) -> Any:
+        with torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type):
+            torch.default_generator.manual_seed(self._seed)
+            if not x.is_cpu:
+                torch.get_device_module(x.device).manual_seed(self._seed)
+            return self.head(x)

@@ -42,9 +42,18 @@ def offered(output: Any) -> dict[str | None, Tensor]:
 
 
 def run_tapped(
-    model: nn.Module, taps: Sequence[Tap], inputs: Any, named: Any, keep: Callable[[Tap, Tensor], Any]
+    model: nn.Module,
+    taps: Sequence[Tap],
+    inputs: Any,
+    named: Any,
+    keep: Callable[[Tap, Tensor], Any],
+    may_skip: bool = False,
 ) -> tuple[Any, list[Any]]:
-    """The model's output, and ``keep`` of each tap's. The hooks last for this call only, so the model stays plain."""
+    """The model's output, and ``keep`` of each tap's. The hooks last for this call only, so the model stays plain.
+
+    Args:
+        may_skip: A tap that does not run, as under LayerDrop, gives ``None``.
+    """
     seen: list[list[Any]] = [[] for _ in taps]
     removers = []
     for tap, kept in zip(taps, seen, strict=True):
@@ -56,12 +65,12 @@ def run_tapped(
         for remove in reversed(removers):
             remove()
     for tap, kept in zip(taps, seen, strict=True):
-        if len(kept) != 1:
+        if len(kept) > 1 or not (kept or may_skip):
             raise SupervisionError(
                 f"The tap {tap.name!r} ran {len(kept)} times in one forward pass. Choose a submodule that is called "
                 "once, such as the block around it, and not a list of modules."
             )
-    return output, [kept[0] for kept in seen]
+    return output, [kept[0] if kept else None for kept in seen]
 
 
 def _read(

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from .._tree import Node
+from ..deferred._head import Deferred, call_of
 from ..scoring._entry import Entry
 from ._layout import Layout
 from ._plan import Plan, Request
@@ -11,7 +12,11 @@ from ._select import Selection
 
 def form_of(request: Request) -> list[Any]:
     """All that a plan with fixed weights depends on."""
-    return [request.specs, request.sides, [(n.path, getattr(n.value, "shape", None)) for n in request.nodes]]
+    return [request.specs, request.sides, [(node.path, _form(node.value)) for node in request.nodes]]
+
+
+def _form(value: Any) -> Any:
+    return (Deferred, call_of(value).form()) if isinstance(value, Deferred) else getattr(value, "shape", None)
 
 
 class Blueprint(NamedTuple):
@@ -28,9 +33,11 @@ class Blueprint(NamedTuple):
         if request.sides.move or not all(s.weights.are_fixed and s.stack_dim is None for s in request.specs):
             return None
         places = {node: i for i, node in enumerate(request.nodes)}
-        if plan.selection.teachers or not all(entry.node in places for entry in plan.entries):
+        scored = [node for nodes in plan.selection.by_term for node in nodes]
+        if plan.selection.teachers or not all(node in places for node in scored):
             return None
-        entries = [(e.name, places[e.node], request.terms.index(e.term), e.weight) for e in plan.entries]
+        pairs = zip(plan.entries, scored, strict=True)
+        entries = [(e.name, places[node], request.terms.index(e.term), e.weight) for e, node in pairs]
         return cls(form_of(request), entries, None if plan.main is None else places[plan.main], plan.layout)
 
     def plan(self, request: Request) -> Plan:
@@ -39,6 +46,8 @@ class Blueprint(NamedTuple):
         entries = []
         for name, node, term, weight in self.entries:
             by_term[term].append(nodes[node])
-            entries.append(Entry(name, nodes[node], terms[term], specs[term], weight, targets))
+            entries.append(
+                Entry(name, nodes[node].read_with(specs[term].class_dim), terms[term], specs[term], weight, targets)
+            )
         main = None if self.main is None else nodes[self.main]
         return Plan(entries, Selection(nodes, by_term), True, self.layout, main)

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch import Tensor
-
 from .._errors import NotYetKnown, SupervisionError, describe, listing
 from .._nested import is_list_of_one
 from .._patterns import find
@@ -86,7 +84,10 @@ def _entries(plan: Plan, request: Request, replay: Replay, lone: Node | None) ->
     entries = list(filter(came, plan.entries))
     if lone is not None and not entries:  # a loss that takes a container whole also gets the tensor that replaces it
         around = [entry for entry in plan.entries if lone.lies_in(entry.node) and entry.spec.teacher is None]
-        entries = [replace(entry, name=entry.spec.prefix + lone.label, node=lone) for entry in around]
+        entries = [
+            replace(entry, name=entry.spec.prefix + lone.label, node=lone.read_with(entry.spec.class_dim))
+            for entry in around
+        ]
     derived = [entry for entry in entries if replay.is_rearranged and entry.weight and callable(entry.spec.target)]
     if taught := [entry.name for entry in derived if entry.is_teacher()]:
         raise SupervisionError(
@@ -118,7 +119,7 @@ def _are_other_heads(came: Selection, layout: Layout, request: Request) -> bool:
 def _lone_head(request: Request, came: Selection) -> Node | None:
     """The one tensor that came. Its tags have the name in ``main=``."""
     root, heads = request.nodes[0].value, came.heads()
-    if len(heads) != 1 or not (isinstance(root, Tensor) or is_list_of_one(root)):
+    if len(heads) != 1 or not (request.nodes[0].is_leaf or is_list_of_one(root)):
         return None
     if request.main is not None:
         heads[0].came = None
@@ -159,9 +160,9 @@ def _refuse_extra_outputs(request: Request, came: Selection, replay: Replay, lay
 
 
 def _has_other_channels(node: Node) -> bool:
-    shape = node.trained_shape or ()
-    is_known = isinstance(node.value, Tensor) and len(shape) > 1 and shape[1] > 0
-    return is_known and shape[:1] != shape[1:] and shape[1] != node.value.shape[1]  # (B, B) compares the samples
+    shape = node.ordered(node.trained_shape or ())
+    is_known = node.is_leaf and len(shape) > 1 and shape[1] > 0
+    return is_known and shape[:1] != shape[1:] and shape[1] != node.shape[1]  # (B, B) compares the samples
 
 
 def _treats_alike(plan: Plan, container: Node) -> bool:

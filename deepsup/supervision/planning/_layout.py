@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Size
+
 from .._tree import BARE, Level, Node, Path
 from ._select import Selection
 
@@ -40,11 +42,16 @@ class Layout:
     @classmethod
     def of(cls, selection: Selection, main: Node | None, target_shape: tuple[int, ...], before: "Layout") -> "Layout":
         heads = [
-            TrainedHead(() if node.path is BARE else node.path, node.value.shape, node.stack and node.stack[0])
+            TrainedHead(() if node.path is BARE else node.path, node.known_shape, node.stack and node.stack[0])
             for node in selection.heads()
         ]
         names = before.earlier.union([node.name for node in selection.nodes])
         return cls(heads, None if main is None else main.path, target_shape, names)
+
+    def shape_of(self, path: Path, target_shape: tuple[int, ...]) -> Size | None:
+        """What a head would measure, if the images have the size that they had."""
+        shapes = [Size(head.shape) for head in self.heads if head.path == path and self.target_shape == target_shape]
+        return next(iter(shapes), None)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Layout":

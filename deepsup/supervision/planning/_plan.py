@@ -9,6 +9,7 @@ from .._patterns import covered
 from .._term import Term, TermSpec
 from .._tree import Node
 from .._weights import SideWeights
+from ..deferred._head import Skipped
 from ..scoring._entry import Entry
 from ..scoring._targets import Targets
 from ._layout import Layout
@@ -63,6 +64,11 @@ class Plan:
     def is_main(self, node: Node) -> bool:
         return isinstance(self._main, Node) and self._main.name == node.name
 
+    def skipped(self) -> list[Entry]:
+        """The entries whose head or teacher this step left out."""
+        untaught = [spec for spec, node in self.selection.teachers.items() if isinstance(node.value, Skipped)]
+        return [entry for entry in self.entries if isinstance(entry.node.value, Skipped) or entry.spec in untaught]
+
     def lacks(self, patterns: Sequence[str]) -> list[str]:
         """The names of the absent heads that the patterns match."""
         return [self.absent[i].name for i in sorted({i for pattern in patterns for i in covered(pattern, self.absent)})]
@@ -111,7 +117,9 @@ def weigh(plan: Plan, request: Request, weights: list[list[float]], progress: fl
         for node, weight in zip(heads, values, strict=True):
             if (name := spec.prefix + node.name) in entries:
                 raise SupervisionError(f"Two entries are both named {name!r}. Give each of their terms its own name=.")
-            entries[name] = Entry(spec.prefix + node.label, node, term, spec, weight, request.targets)
+            entries[name] = Entry(
+                spec.prefix + node.label, node.read_with(spec.class_dim), term, spec, weight, request.targets
+            )
     plan.entries = list(entries.values())
     if request.sides == (1, None) or not entries:
         return

@@ -20,11 +20,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from .._nested import is_list_of_one, is_listed
 from .._patterns import matches
 from .._tree import BARE, Level, Node, Path, name_of, unstack, walk
+from ..deferred._head import UNKNOWN_SHAPE
 from ._layout import Layout
 
 
@@ -107,14 +107,14 @@ class Replay:
         """The items of what came, if it is the kind of container that training had here."""
         if not place.parts:
             return None
-        if not isinstance(came.value, Tensor):
+        if not came.is_leaf:
             return self._items[came.path] if is_listed(came.value) == place.example.listed else None
         is_stack = place.stack_dim is not None and came.value.ndim == len(place.shape) + 1
         return unstack(came, place.stack_dim or 0) if is_stack else None
 
     def _as_one_head(self, place: _Place, came: Node) -> Node | None:
         head = self._items[came.path][0] if is_list_of_one(came.value) else came
-        if isinstance(head.value, Tensor) and (place.parts or head.value.ndim == len(place.shape)):
+        if head.is_leaf and (place.parts or place.shape == UNKNOWN_SHAPE or head.value.ndim == len(place.shape)):
             return head
         self._add_extra(came)
         return None
@@ -162,7 +162,7 @@ class Replay:
     def _add_extra(self, node: Node) -> None:
         self.nodes.append(node)
         self.extras.add(node)
-        for item in () if isinstance(node.value, Tensor) else self._items[node.path]:
+        for item in () if node.is_leaf else self._items[node.path]:
             self._add_extra(item)
 
 
@@ -188,7 +188,7 @@ def _main_path(root: _Place, stated: str | None, trained: Path | None) -> Path |
 
 def _lies_under_main(came: list[Node], root: _Place) -> bool:
     """In eval mode ``WithSideHeads`` returns the network's own output, which in training lies under ``main``."""
-    if isinstance(came[0].value, Tensor) or "main" not in root.parts or not root.parts["main"].parts:
+    if came[0].is_leaf or "main" not in root.parts or not root.parts["main"].parts:
         return False
     keys = {node.path[0].key for node in came[1:]}
     return "main" not in keys and (is_listed(came[0].value) or not keys <= root.parts.keys())

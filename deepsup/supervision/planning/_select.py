@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
-
 from .._errors import SupervisionError, listing
 from .._nested import DROP, items_of, rebuild, tensors_in
 from .._patterns import find, no_match
 from .._term import TermSpec
 from .._tree import Node, check_count, is_head, resolution, unstack
+from ..deferred._head import HEAD_TYPES
 
 Unstack = Callable[[Node, int], list[Node] | None]
 """The heads that a tensor stacks on an axis, or ``None`` if it is one head."""
@@ -39,7 +38,7 @@ class Selection:
     losses: set[Node] = field(default_factory=set)
 
     def heads(self) -> list[Node]:
-        return [node for node in self.nodes if isinstance(node.value, Tensor) and node not in self.stacks]
+        return [node for node in self.nodes if node.is_leaf and node not in self.stacks]
 
     def scored(self) -> dict[str, Node]:
         """By name. Where terms share a container, it is as the first of them sees it."""
@@ -63,6 +62,8 @@ def select(nodes: list[Node], specs: Sequence[TermSpec], *, strict: bool, cut: U
         if spec.takes_losses:  # eval mode may return predictions in their place
             heads = [node for node in heads if strict or getattr(node.value, "ndim", None) == 0]
             selection.losses.update(heads)
+        for node in heads if spec.class_dim != 1 else ():
+            node.class_dim = spec.class_dim
         selection.by_term.append(heads)
     return selection
 
@@ -117,7 +118,7 @@ def hugging_face_extras(spec: TermSpec, heads: list[Node], main: str | None) -> 
 
 
 def head_names(nodes: Sequence[Node]) -> list[str]:
-    return [node.label for node in nodes if isinstance(node.value, Tensor)]
+    return [node.label for node in nodes if node.is_leaf]
 
 
 def _for_term(selection: Selection, spec: TermSpec, strict: bool, cut: Unstack) -> list[Node]:
@@ -131,7 +132,7 @@ def _for_term(selection: Selection, spec: TermSpec, strict: bool, cut: Unstack) 
         selection.nodes = [*selection.nodes, *(n for parts in stacks.values() for n in parts if n.name not in known)]
         selection.stacks = stacks | selection.stacks
     elif spec.heads == ("**",) and spec.takes_all:
-        return [node for node in nodes if isinstance(node.value, Tensor)]
+        return [node for node in nodes if node.is_leaf]
 
     def found(argument: str, patterns: Sequence[str]) -> set[Node]:
         hits: set[Node] = set()
@@ -154,11 +155,11 @@ def _for_term(selection: Selection, spec: TermSpec, strict: bool, cut: Unstack) 
         if taught_by:
             raise SupervisionError(f"teacher={spec.teacher!r} has no student among its term's heads. Widen heads=.")
         raise SupervisionError(f"exclude={list(spec.exclude)} leaves the term no head. Narrow it.")
-    return [node if isinstance(node.value, Tensor) else _remainder(node, chosen | excluded) for node in kept]
+    return [node if node.is_leaf else _remainder(node, chosen | excluded) for node in kept]
 
 
 def _one_teacher(spec: TermSpec, matched: set[Node], nodes: list[Node]) -> Node:
-    heads = [node for node in nodes if isinstance(node.value, Tensor) and any(map(node.lies_in, matched))]
+    heads = [node for node in nodes if node.is_leaf and any(map(node.lies_in, matched))]
     if len(heads) > 1:
         raise SupervisionError(
             f"teacher={spec.teacher!r} must match one head, but matches {listing(head_names(heads))}. Narrow it."
@@ -172,7 +173,7 @@ def _with_stacks(
     """The nodes, with each stack that the patterns reach followed by its heads."""
     parents = [pattern.rpartition("/")[0] or "." for pattern in patterns]
     reached = {node for pattern in (*patterns, *parents) for node in find(pattern, nodes)}
-    tensors = [node for node in nodes if isinstance(node.value, Tensor)]
+    tensors = [node for node in nodes if node.is_leaf]
     stacks, count = {}, len(tensors)
     for node in tensors:
         if node in reached and (parts := cut(node, dim)) is not None:
@@ -188,7 +189,7 @@ def _remainder(container: Node, taken: set[Node]) -> Node:
     inside = [node for node in taken if node is not container and node.lies_in(container) and not node.is_absent]
     paths = [node.as_it_came().path[len(container.path) :] for node in inside]
     rest = _without(container.value, [[level.key for level in path] for path in paths])
-    if not any(map(is_head, tensors_in(rest))):
+    if not any(map(is_head, tensors_in(rest, HEAD_TYPES))):
         raise SupervisionError(
             f"Nothing is left of head {container.label!r} once its excluded and separately matched parts are taken "
             "out. Remove its pattern from heads=."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._errors import NotYetKnown, describe, listing
-from .._nested import is_list_of_one, is_listed
+from .._nested import computed, is_list_of_one, is_listed
 from .._patterns import EVERYTHING, as_index, covered
 from .._term import TermSpec
 from .._tree import BARE, Level, Node, name_of, walk
@@ -99,9 +99,9 @@ class Untrained:
         nodes, specs, main = self._request.nodes, self._request.specs, self._request.main
         came, root = nodes[-1], nodes[0].value
         stacking = [index for index, spec in enumerate(specs) if spec.stack_dim is not None]
-        if isinstance(root, Tensor):
+        if nodes[0].is_leaf:
             stacking = [index for index in stacking if specs[index].teacher is None] or stacking
-            if not all(self._is_one_head(index, root) for index in stacking):
+            if not all(self._is_one_head(index, computed(root)) for index in stacking):
                 return None
         elif stacking or not main or any("." in spec.heads for spec in specs) or not is_list_of_one(root):
             return None

@@ -1,9 +1,8 @@
 """One term on one head: its target, and its loss."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,10 +15,11 @@ from .._errors import SupervisionError, describe
 from .._nested import is_listed, items_of, map_tensors, split_head, split_target, tensors_in, widen
 from .._ranks import this_rank_only, world_size
 from .._rescale import resize
-from .._sample_scores import SampleScores, losses_over_ranks
+from .._sample_scores import SampleScores
 from .._term import Term, TermSpec
 from .._traits import Stages, loss_name
 from .._tree import Node
+from ..deferred._head import HEAD_TYPES
 from ._shapes import choose_one
 from ._targets import PreparedTarget, Targets
 
@@ -45,7 +45,12 @@ class HeadLoss(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """A line of the breakdown. Its target is made on first use, so that weight 0 costs nothing."""
+    """A line of the breakdown. Its target is made on first use, so that weight 0 costs nothing.
+
+    Attributes:
+        node: The head as the term reads it: unless it is deferred, with the classes on axis 1.
+        is_local: Another rank has skipped the head, so its loss is this rank's alone.
+    """
 
     name: str
     node: Node
@@ -53,6 +58,11 @@ class Entry:
     spec: TermSpec
     weight: float
     targets: Targets
+    is_local: bool = False
+
+    def computed(self) -> "Entry":
+        node = self.node.computed() if self.targets.has_deferred else self.node
+        return self if node is self.node else replace(self, node=node)
 
     def prepared(self) -> PreparedTarget:
         try:
@@ -62,24 +72,26 @@ class Entry:
 
     def pair(self) -> tuple[Any, Any]:
         """The head and the target as the loss sees them."""
-        prepared = self.prepared()
-        return as_scored(self.node.value, prepared), prepared.target
+        entry = self.computed()
+        return as_scored(entry.node.value, prepared := entry.prepared()), prepared.target
 
     def is_teacher(self) -> bool:
         """Whether its target is made from the network's own outputs."""
         return bool(self.targets.teachers(self.spec.target))
 
     def score(self) -> HeadLoss:
+        entry = self.computed()
         if not self.spec.per_sample:
-            return self.score_on(self.node.value, self.prepared())
+            return self.score_on(entry.node.value, entry.prepared())
         with this_rank_only():  # the ranks may have different numbers of samples
-            return mean_of([self.score_on(value, prepared) for value, prepared in self.samples()])
+            return mean_of([self.score_on(value, prepared) for value, prepared in entry.samples()])
 
     def samples(self) -> list[tuple[Any, PreparedTarget]]:
         """Each sample of the head with its own target."""
-        prepared, unlisted = self.prepared(), self.spec.per_sample
+        entry = self.computed()
+        prepared, unlisted = entry.prepared(), self.spec.per_sample
         try:
-            values = split_head(self.node.value)
+            values = split_head(entry.node.value)
             targets = split_target(prepared.target, len(values), unlisted=unlisted)
             masks = split_target(prepared.mask, len(values), unlisted=unlisted)
         except SupervisionError as error:
@@ -88,13 +100,16 @@ class Entry:
 
     def score_on(self, value: Any, prepared: PreparedTarget) -> HeadLoss:
         """The loss on the head, or on some of its samples."""
+        if prepared.aligns_corners:
+            value = as_scored(value, prepared)
         if (stages := self.stages(value, prepared)) is not None:
-            return _staged_loss(prepared, *stages.together([(stages, value)])[0])
+            return staged_loss(prepared, *stages.together([(stages, value)])[0])
         traits = prepared.traits
         if not (traits.scores_samples and isinstance(value, Tensor)):
             return self._call_foreign(value, prepared)
         by_sample = partial(self._sample_scores, value, prepared)
-        if not self.targets.training or world_size() > 1:
+        is_plain = prepared.mask is None and self.spec.class_dim == 1 and not self.targets.has_deferred
+        if not (is_plain and self.targets.training and world_size() == 1):
             return HeadLoss.of(by_sample())
         # Torch's own mean is faster than its losses by element.
         counts = None if prepared.divisor is None else prepared.divisor > 0  # where nothing does, it is 0/0
@@ -104,15 +119,11 @@ class Entry:
             value = torch.where(counts, value, 0)
         return HeadLoss(torch.where(counts, self._call(value, prepared).loss, 0), {}, by_sample)
 
-    def anchor(self) -> Tensor:
-        """A zero that depends on the head and its loss, whatever they hold, so that DDP sees their parameters used."""
-        tensors = [*tensors_in(self.node.value), *self.term.parameters()]
-        empty = [tensor[None][:0].sum().real for tensor in tensors if tensor.requires_grad]
-        return torch.stack([widen(zero) for zero in empty]).sum()
-
     def has_gradient(self) -> bool:
         value = self.node.value
-        return value.requires_grad if isinstance(value, Tensor) else any(t.requires_grad for t in tensors_in(value))
+        if isinstance(value, Tensor):
+            return value.requires_grad
+        return any(head.requires_grad for head in tensors_in(value, HEAD_TYPES))
 
     def stages(self, value: Any, prepared: PreparedTarget) -> Stages | None:
         """A loss of ours bound to the target: the term's own, or a stand-in that spares enlarging the head."""
@@ -122,18 +133,18 @@ class Entry:
         if not prepared.traits.is_ours and _is_traced(value):
             return None
         if prepared.stages is None:
-            if size is not None:  # only its shape, dtype and device are read
-                value = value.new_empty(()).expand(*value.shape[:2], *size)
+            if size is not None or self.targets.has_deferred:  # only its shape, dtype and device are read
+                value = value.new_empty(()).expand(*value.shape[:2], *(size or value.shape[2:]))
             try:
                 prepared.stages = prepared.traits.stages(value, prepared.target, prepared.mask)
             except Exception:
-                with self._explained(value, prepared):
+                with self.explained(value, prepared):
                     raise
         return prepared.stages
 
     def _sample_scores(self, value: Tensor, prepared: PreparedTarget) -> SampleScores:
-        with self._explained(value, prepared):
-            return prepared.traits.sample_scores(as_scored(value, prepared), prepared.target)
+        with self.explained(value, prepared):
+            return prepared.traits.sample_scores(as_scored(value, prepared), prepared.target, prepared.mask)
 
     def _call_foreign(self, value: Any, prepared: PreparedTarget) -> HeadLoss:
         if not isinstance(target := prepared.target, Tensor) or target.is_inference():
@@ -152,7 +163,7 @@ class Entry:
             loss, target, mask = self.term.loss, prepared.target, prepared.mask
             result = loss(value, target) if mask is None else loss(value, target, mask=mask)
         except Exception:
-            with self._explained(value, prepared):
+            with self.explained(value, prepared):
                 raise
         parts: Mapping[str, Any] = {}
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
@@ -163,7 +174,7 @@ class Entry:
         )
 
     @contextmanager
-    def _explained(self, value: Any, prepared: PreparedTarget) -> Iterator[None]:
+    def explained(self, value: Any, prepared: PreparedTarget | None = None) -> Iterator[None]:
         """Raise a loss's error again, with the head's name and the likeliest fix."""
         try:
             yield
@@ -174,6 +185,7 @@ class Entry:
         except Exception as error:
             if type(error).__module__ == "torch.utils.checkpoint":
                 raise  # that is how it ends a recomputation early
+            prepared = prepared or self.prepared()
             raise SupervisionError(
                 f"Head {self.name!r}: {loss_name(self.term.loss)} failed on {describe(value)} with the target "
                 f"{describe(prepared.target)}: {type(error).__name__}: {str(error).rstrip('.')}. "
@@ -208,38 +220,7 @@ class Entry:
         return type(error)(f"Head {self.name!r}: {error}")
 
 
-def scores_of(entries: Sequence[Entry]) -> dict[str, HeadLoss]:
-    """Each entry's score. Our losses do the small sums of a term's heads together, and exchange them at once."""
-    scores: dict[str, HeadLoss] = {}
-    groups: dict[Hashable, list[tuple[Entry, PreparedTarget, Stages]]] = defaultdict(list)
-    for entry in entries:
-        if entry.spec.per_sample:
-            scores[entry.name] = entry.score()
-            continue
-        head, prepared = entry.node.value, entry.prepared()
-        stages = entry.stages(head, prepared)
-        # Given targets may differ in their number of samples on some ranks only, which would then group differently.
-        if stages is None or (prepared.mode == "given" and world_size() > 1):
-            scores[entry.name] = entry.score_on(head, prepared)
-        else:
-            groups[entry.spec, stages.group(head)].append((entry, prepared, stages))
-    for group in groups.values():
-        scored = group[0][2].together([(stages, entry.node.value) for entry, _, stages in group])
-        for (entry, prepared, _), result in zip(group, scored, strict=True):
-            scores[entry.name] = _staged_loss(prepared, *result)
-    if world_size() > 1 and entries and entries[0].targets.training:
-        scores |= _over_ranks({entry.name: scores[entry.name] for entry in entries})
-    return scores
-
-
-def _over_ranks(scores: dict[str, HeadLoss]) -> dict[str, HeadLoss]:
-    """The losses that are normalised over this rank alone, now over all, in one exchange."""
-    local = {name: score.by_sample() for name, score in scores.items() if score.needs_other_ranks and score.by_sample}
-    losses = zip(local, losses_over_ranks(list(local.values())), strict=True)
-    return {name: scores[name]._replace(loss=loss, needs_other_ranks=False) for name, loss in losses}
-
-
-def _staged_loss(prepared: PreparedTarget, loss: Tensor, by_sample: Callable[[], SampleScores]) -> HeadLoss:
+def staged_loss(prepared: PreparedTarget, loss: Tensor, by_sample: Callable[[], SampleScores]) -> HeadLoss:
     if prepared.traits.is_ours:
         return HeadLoss(loss, {}, by_sample)
     # A stand-in gives the sum, and only that has a graph. It joins the samples' scores as a summand of 0.
@@ -276,4 +257,5 @@ def mean_of(samples: list[HeadLoss]) -> HeadLoss:
 def as_scored(value: Any, prepared: PreparedTarget) -> Any:
     """A head in at least float32, and enlarged if its target says so."""
     value = map_tensors(widen, value)
-    return value if prepared.enlarge_to is None else resize(value, prepared.enlarge_to, "linear", None)
+    size = prepared.enlarge_to
+    return value if size is None else resize(value, size, "linear", None, align_corners=prepared.aligns_corners)

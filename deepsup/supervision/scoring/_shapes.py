@@ -10,10 +10,7 @@ from .._traits import Traits, loss_name
 
 Shape = tuple[int, ...]
 
-CLASSES_LAST = (
-    "The classes seem to be on the last axis: return logits.movedim(-1, 1), which is (B, C, T) for tokens, or give "
-    "the criterion {name: head.movedim(-1, 1) for name, head in deepsup.gather(outputs).items()}."
-)
+CLASSES_LAST = "The classes seem to be on the last axis. Give the criterion, or the Term, class_dim=-1."
 
 
 def check_target(traits: Traits, shape: Shape, target: Any, stack: tuple[int, int] | None) -> None:
@@ -67,6 +64,20 @@ def check_mask(head: Tensor, target: Tensor, mask: Any) -> None:
                 f"its mask {describe(mask)} fits neither it, {describe(head)}, nor its target {describe(target)}. "
                 "For a weight per channel, give the mask an axis of size 1 for each spatial one."
             )
+
+
+def element_mask(traits: Traits, shape: Shape, mask: Any) -> Tensor:
+    """The mask for a loss of torch's, with the axes of a head of this shape."""
+    fitted = mask.unsqueeze(1) if isinstance(mask, Tensor) and 0 < mask.ndim == len(shape) - 1 else mask
+    full = (shape[0], 1, *shape[2:]) if traits.takes_labels else shape
+    if not (isinstance(fitted, Tensor) and fitted.ndim == len(full)) or any(
+        length not in (1, whole) for length, whole in zip(fitted.shape, full, strict=True)
+    ):
+        raise SupervisionError(
+            f"it has shape {shape}, so {loss_name(traits.loss)} needs a mask of shape {full}, or one without axis 1, "
+            f"but got {describe(mask)}. Any axis may have size 1. If the channels come last, set class_dim=-1."
+        )
+    return fitted
 
 
 def accepts(traits: Traits, shape: Shape, target: Tensor, *, resized: bool) -> bool:

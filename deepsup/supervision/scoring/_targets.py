@@ -1,6 +1,6 @@
 """The targets of one step: chosen for each term, and made once for each size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from .._derived import Derived, Reads
 from .._errors import SupervisionError, describe, listing
-from .._nested import items_of, map_tensors, tensors_in, widen
+from .._nested import computed, items_of, map_tensors, tensors_in, widen
 from .._rescale import POOLING, Mode, Size, checked_mode, resize
 from .._term import Source, Teacher, Term, TermSpec, spec_of
 from .._traits import TORCH_IGNORE_INDEX, Stages, Traits, loss_name, takes_mask
 from .._tree import Node
+from ..deferred._head import HEAD_TYPES, Deferred
 from ._given import given_for
-from ._shapes import CLASSES_LAST, accepts, check_axes, check_mask, check_target, has_classes_last
+from ._shapes import CLASSES_LAST, accepts, check_axes, check_mask, check_target, element_mask, has_classes_last
 
 
 @dataclass(slots=True)
@@ -25,6 +26,7 @@ class PreparedTarget:
         mode: How the target met the head.
         enlarge_to: Under ``rescale="output"``, the size at which the head is scored.
         divisor: What torch's cross-entropy divides by.
+        aligns_corners: It is enlarged with ``align_corners``, which only torch does.
         stages: A loss of ours, bound to this target by the first head that needs it.
     """
 
@@ -34,11 +36,12 @@ class PreparedTarget:
     mode: Mode
     enlarge_to: Size | None = None
     divisor: Tensor | None = None
+    aligns_corners: bool = False
     stages: Stages | None = None
 
     def with_only(self, target: Any, mask: Any) -> "PreparedTarget":
         """The same for some of the samples."""
-        return PreparedTarget(self.traits, target, mask, self.mode, self.enlarge_to, self.traits.divisor(target))
+        return replace(self, target=target, mask=mask, divisor=self.traits.divisor(target), stages=None)
 
 
 def mode_for(spec: TermSpec, traits: Traits, ndim: int) -> Mode:
@@ -52,17 +55,18 @@ def mode_for(spec: TermSpec, traits: Traits, ndim: int) -> Mode:
 
 
 class Targets:
-    def __init__(self, outputs: Any, targets: Any, *, training: bool) -> None:
-        self.training = training
-        self.came_bare = isinstance(outputs, Tensor)
+    def __init__(self, outputs: Any, targets: Any, *, training: bool, has_deferred: bool = False) -> None:
+        self.training, self.has_deferred = training, has_deferred
+        self.came_bare = isinstance(outputs, HEAD_TYPES)
         self._outputs = outputs
         self._targets = targets
-        self._teachers: dict[Source, Tensor] = {}
+        self._teachers: dict[Source, Tensor | Deferred] = {}
         self._chosen: dict[Source, Any] = {}
+        self._moved: dict[Tensor, Tensor] = {}
         self._prepared: dict[tuple[Any, ...], PreparedTarget] = {}
         self._sizes: dict[tuple[Any, ...], dict[Size, Tensor]] = {}
 
-    def set_teacher(self, source: Source, head: Tensor) -> None:
+    def set_teacher(self, source: Source, head: Tensor | Deferred) -> None:
         self._teachers[source] = head
 
     def choose(self, source: Source, argument: str = "target") -> Any:
@@ -71,6 +75,14 @@ class Targets:
             chosen = self._targets if source is None else self._look_up(source, argument)
             self._chosen[source] = widen(chosen) if isinstance(chosen, Tensor) else chosen
         return self._chosen[source]
+
+    def as_the_head(self, given: Any, spec: TermSpec, node: Node) -> Any:
+        """Under ``class_dim=-1``, a target or mask that has the head's axes gets its classes first too."""
+        if spec.class_dim == 1 or not (
+            isinstance(given, Tensor) and node.is_leaf and given.ndim == node.value.ndim > 2
+        ):
+            return given
+        return self._moved.setdefault(given, given.movedim(-1, 1))  # its sizes are kept by its identity
 
     def reads(self, source: Source) -> Reads:
         """Which of the targets a term's target is made from; and for a callable, which of the outputs."""
@@ -85,12 +97,12 @@ class Targets:
             chosen = None
         return Reads(frozenset(), frozenset(places[id(t)] for t in tensors_in(chosen)), places.get(id(chosen)))
 
-    def teachers(self, source: Source) -> list[Tensor]:
+    def teachers(self, source: Source) -> list[Any]:
         """The outputs that a term's target is made from."""
         if isinstance(source, Teacher):
             return [self._teachers[source]]
         read = self.reads(source).outputs if isinstance(source, Derived) else ()
-        return [tensor for i, tensor in enumerate(tensors_in(self._outputs) if read else ()) if i in read]
+        return [tensor for i, tensor in enumerate(tensors_in(self._outputs, HEAD_TYPES) if read else ()) if i in read]
 
     def shape(self) -> tuple[int, ...]:
         """Of one sample of the first target: a measure of the images' size."""
@@ -98,6 +110,7 @@ class Targets:
 
     def prepare(self, term: Term, spec: TermSpec, node: Node) -> PreparedTarget:
         """The target and mask for this head, checked against the term's loss."""
+        node = _outlined(node)
         head = node.value
         key = (spec, head.shape, head.dtype) if isinstance(head, Tensor) else (spec, node.name)
         if key not in self._prepared:
@@ -107,12 +120,15 @@ class Targets:
                 key = (spec, head.shape[:2] + prepared.enlarge_to, head.dtype)
                 if key in self._prepared:
                     return self._prepared[key]
-            if getattr(term.loss, "_compares_classes", False) and has_classes_last(head, tensors_in(self._targets)):
+            compares_classes = spec.class_dim == 1 and getattr(term.loss, "_compares_classes", False)
+            if compares_classes and has_classes_last(head, tensors_in(self._targets)):
                 raise SupervisionError(f"{loss_name(term.loss)} takes its axis 1 for the classes. {CLASSES_LAST}")
             if traits.is_torchs and isinstance(head, Tensor):
                 shape = head.shape if prepared.enlarge_to is None else (*head.shape[:2], *prepared.enlarge_to)
                 check_target(traits, tuple(shape), prepared.target, node.stack)
                 prepared.divisor = traits.divisor(prepared.target)
+                if prepared.mask is not None and traits.scores_elements:
+                    prepared.mask = element_mask(traits, tuple(shape), prepared.mask)
             if prepared.mode == "given":
                 return prepared
             self._prepared[key] = prepared
@@ -120,11 +136,13 @@ class Targets:
 
     def fitted(self, traits: Traits, spec: TermSpec, node: Node, mode: Mode | None = None) -> PreparedTarget:
         """The target and mask brought together with this head, by the term's mode or by another."""
+        node = _outlined(node)
         head, target = node.value, self.choose(spec.target)
         mask = None if spec.mask is None else self.choose(spec.mask, "mask")
         mode = mode or mode_for(spec, traits, head.ndim if isinstance(head, Tensor) else 0)
         if mode == "given":
             return PreparedTarget(traits, *self._given(spec, node, target, mask), mode)
+        target, mask = self.as_the_head(target, spec, node), self.as_the_head(mask, spec, node)
         if mode == "none" or not isinstance(head, Tensor):
             return PreparedTarget(traits, target, mask, mode)
 
@@ -143,7 +161,7 @@ class Targets:
                 # First to the target's size, so that the two agree on which of its pixels count.
                 mask = self._resized_mask(mask, full, "nearest")
         if mode == "output":
-            return PreparedTarget(traits, target, mask, mode, full)
+            return PreparedTarget(traits, target, mask, mode, full, aligns_corners=spec.align_corners)
         blends = mode in POOLING or callable(mode)
         if blends and full != size and (hidden := traits.hidden_ignore_index) is not None:
             raise SupervisionError(
@@ -151,7 +169,7 @@ class Targets:
                 f"into other labels. Give the loss itself the attribute ignore_index = {hidden}, or use "
                 "rescale='nearest'."
             )
-        resized = self._resized(target, size, mode, traits.ignore_index if blends else None, mask)
+        resized = self._resized(target, size, mode, traits.ignore_index if blends else None, mask, spec.align_corners)
         return PreparedTarget(traits, resized, self._resized_mask(mask, size, mode), mode)
 
     def readings_accepted(self, term: Term, tensor: Tensor) -> tuple[bool, bool]:
@@ -177,7 +195,8 @@ class Targets:
     def _look_up(self, source: Source, argument: str) -> Any:
         targets = self._targets
         if isinstance(source, Teacher):
-            return self._teachers[source].detach()
+            with torch.no_grad():
+                return computed(self._teachers[source]).detach()
         if isinstance(source, Derived):
             try:
                 return source(self._outputs, targets)
@@ -202,13 +221,15 @@ class Targets:
 
     def _given(self, spec: TermSpec, node: Node, targets: Any, masks: Any) -> tuple[Any, Any]:
         def pick(given: Any) -> Any:
-            return map_tensors(widen, given_for(node, given, spec.stack_dim, training=self.training))
+            own = given_for(node, given, spec.stack_dim, training=self.training)
+            return self.as_the_head(map_tensors(widen, own), spec, node)
 
         target = pick(targets)
         if items_of(masks) is not None:
             return target, pick(masks)
         if not isinstance(node.value, Tensor):
             return target, masks
+        masks = self.as_the_head(masks, spec, node)
         if self._resized_mask(masks, tuple(node.value.shape[2:]), "given") is not masks:
             raise SupervisionError(
                 "under rescale='given' its target may hold masked values where a resized mask counts. "
@@ -216,23 +237,27 @@ class Targets:
             )
         return target, masks
 
-    def _resized(self, target: Tensor, size: Size, mode: Any, ignore_index: int | None, mask: Any) -> Tensor:
+    def _resized(
+        self, target: Tensor, size: Size, mode: Any, ignore_index: int | None, mask: Any, align_corners: bool = False
+    ) -> Tensor:
         if not callable(mode) and target.shape[-len(size) :] == size:
             return resize(target, size, mode, None)
         if not (callable(mode) or (mode in POOLING and _varies(mask, size))):
             mask = None
-        key = (id(target), len(size), id(mode) if callable(mode) else mode, ignore_index, id(mask))
+        key = (id(target), len(size), id(mode) if callable(mode) else mode, ignore_index, id(mask), align_corners)
         made = self._sizes.setdefault(key, {})
         if size in made:
             return made[size]
         if callable(mode):
             made[size] = self._by_callable(mode, target, size, ignore_index, mask)
         elif mask is not None:
-            made[size] = resize(target, size, mode, ignore_index, _counted(mask, target, len(size)))
+            made[size] = resize(
+                target, size, mode, ignore_index, _counted(mask, target, len(size)), align_corners=align_corners
+            )
         elif mode == "max" or (mode == "area" and ignore_index is None):
             made[size] = resize(_nearest_above(target, made, size), size, mode, ignore_index)
         else:
-            made[size] = resize(target, size, mode, ignore_index)
+            made[size] = resize(target, size, mode, ignore_index, align_corners=align_corners)
         return made[size]
 
     def _by_callable(self, function: Any, target: Tensor, size: Size, ignore_index: int | None, mask: Any) -> Any:
@@ -257,6 +282,13 @@ class Targets:
             return mask
         mode = mode if mode in ("nearest", "crop") else "max" if mask.dtype == torch.bool else "area"
         return self._resized(mask, size, mode, None, None)
+
+
+def _outlined(node: Node) -> Node:
+    """With a deferred head as a tensor that has its shape, and no values."""
+    if not isinstance(node.value, Deferred):
+        return node
+    return replace(node, value=torch.empty(node.shape, device="meta"), class_dim=1)
 
 
 def _is_spatial(mask: Any, size: Size) -> bool:

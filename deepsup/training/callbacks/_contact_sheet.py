@@ -22,7 +22,7 @@ _PALETTE = torch.tensor([(0.0, 0.0, 0.0), *(colorsys.hsv_to_rgb(i * 0.618 % 1, 0
 
 
 def is_drawable(head: Entry) -> bool:
-    return isinstance(head.node.value, Tensor) and head.node.value.ndim in (4, 5)
+    return head.node.is_leaf and head.node.value.ndim in (4, 5)
 
 
 def contact_sheet(image: Any, heads: Sequence[Entry], sample: int, title: str = "input") -> Any:

@@ -68,7 +68,7 @@ class SideOutputImagesMixin(CriterionCallback):
         image = as_arguments(split(batch)[0])[0] if split else None
         if isinstance(image, Mapping):
             image = max(tensors_in(image), key=torch.Tensor.dim, default=None)
-        for sample in range(min(len(heads[0].node.value), self._samples - self._drawn)):
+        for sample in range(min(heads[0].node.shape[0], self._samples - self._drawn)):
             sheet = contact_sheet(image, heads, sample)
             for writer in tensorboards(self._trainer):
                 writer.add_image(f"side_outputs/{self._drawn}", sheet, self._trainer.global_step, dataformats="HWC")

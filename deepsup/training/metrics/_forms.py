@@ -22,6 +22,10 @@ def updates_for(metric: Metric, inputs: MetricInputs) -> Iterator[tuple[Any, ...
         yield from _for_monai(metric, inputs.plain())
     elif receivers and all(_owner(each, "segmentation") for each in receivers):
         yield from _for_segmentation(receivers, inputs.plain())
+    elif any(map(_takes_images, receivers)):
+        if _without_void(receivers, inputs).mask is not None:
+            raise ValueError("it needs whole images, so it can't leave out the pixels that are masked or ignored.")
+        yield inputs.head, inputs.target
     elif (counted := _without_void(receivers, inputs).counted_pixels(flat=_want_one_column(receivers))) is not None:
         yield _as_classified(metric, receivers, counted)
 
@@ -47,6 +51,13 @@ def _owner(metric: Metric, package: str) -> str:
     """The class whose ``update`` the metric has, if that is in this package of torchmetrics."""
     update = type(metric).update
     return update.__qualname__.partition(".")[0] if update.__module__.startswith(f"torchmetrics.{package}") else ""
+
+
+def _takes_images(metric: Metric) -> bool:
+    """Whether it compares neighbourhoods, as SSIM does."""
+    if isinstance(metric, MonaiMetric):
+        return metric.takes_images
+    return _owner(metric, "image") not in ("", "PeakSignalNoiseRatio")
 
 
 def _without_void(receivers: list[Metric], inputs: MetricInputs) -> MetricInputs:
@@ -80,6 +91,8 @@ def _as_classified(metric: Metric, receivers: list[Metric], inputs: MetricInputs
         labels, is_exclusive = _by_channel(inputs.plain())
         is_logits = is_exclusive and inputs.form in (None, "softmax") and not inputs.is_changed
         return head.softmax(1) if is_logits else _probabilities(inputs), labels.float()
+    if receivers and all(_owner(each, "text") == "Perplexity" for each in receivers) and not inputs.is_changed:
+        return head.movedim(1, -1).reshape(1, -1, head.shape[1]), labels.reshape(1, -1)
     owners = [_owner(each, "classification") for each in receivers]
     if not (owners and head.is_floating_point()):
         return head, labels

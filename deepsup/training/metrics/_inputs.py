@@ -94,20 +94,24 @@ def inputs_for(node: Node, plan: Plan, metrics_at: MetricsAt, *, is_overridden: 
     if own:
         pure = [entry for entry in own if entry.is_teacher() and not entry.targets.reads(entry.spec.target).targets]
         teachers = {id(tensor) for entry in pure for tensor in entry.targets.teachers(entry.spec.target)}
-        nearby = own + [entry for entry in plan.entries if id(entry.node.value) in teachers]
+        names = {each.name for each in plan.selection.nodes if id(each.value) in teachers}
+        nearby = own + [entry for entry in plan.entries if entry.node.name in names]
     else:  # a container of heads, or an output that no term scores
         nearby = [entry for entry in plan.entries if entry.node.lies_in(node)] + plan.entries
     labelled = [entry for entry in nearby if not entry.is_teacher()]
     if not labelled and nearby[0].spec.teacher is not None:  # no term has labels for it, so the batch's are taken
-        return MetricInputs(node.value, nearby[0].targets.choose(None), form=Traits(nearby[0].term.loss).form)
+        head = node.read_with(nearby[0].spec.class_dim).computed().value
+        return MetricInputs(head, nearby[0].targets.choose(None), form=Traits(nearby[0].term.loss).form)
     entry = next((each for each in labelled if each in own and not each.spec.prefix), (labelled or nearby)[0])
     if not is_overridden and (doubt := _doubt(entry, own)):
         raise SupervisionError(
             f"Head {node.label!r}: {doubt}. Override metric_inputs(head, target, batch) to state what the metrics get."
         )
     if entry in own:
+        entry = entry.computed()
         node, prepared = entry.node, entry.prepared()
     else:
+        node = node.read_with(entry.spec.class_dim).computed()
         prepared = _borrowed(entry, node)
     if metrics_at != "head" and _is_resized(entry, node, prepared):
         if callable(prepared.mode):
@@ -158,5 +162,8 @@ def _is_resized(entry: Entry, node: Node, prepared: PreparedTarget) -> bool:
     """Whether the labels were resampled to the head's size."""
     if prepared.mode in ("none", "given", "output", "crop") or not isinstance(node.value, Tensor):
         return False
-    size = node.value.shape[2:]
-    return bool(entry.targets.choose(entry.spec.target).shape[-len(size) :] != size)
+    size, labels = (
+        node.value.shape[2:],
+        entry.targets.as_the_head(entry.targets.choose(entry.spec.target), entry.spec, node),
+    )
+    return bool(labels.shape[-len(size) :] != size)

@@ -2,54 +2,39 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import MetricCollection
 
 from ...supervision._engine import Step
 from ...supervision._errors import SupervisionError, Warn, listing
 from ...supervision._patterns import covered
 from ...supervision._ranks import from_every_rank, works_alone
+from ...supervision._tree import Node
+from ...supervision.planning._plan import Plan
 from ._forms import tell_void, updates_for
 from ._inputs import MetricInputs, MetricsAt, inputs_for
 from ._loss_means import LossMeans
-from ._monai import MonaiMetric, is_monais
 from ._ranks import merge_by_hand
+from ._tasks import heads_by_task
 
-
-class _Monais(Protocol):
-    def aggregate(self) -> Any: ...
-
-
-Metrics = Metric | _Monais | MetricCollection | Mapping[str, Metric | _Monais] | Sequence[Metric | _Monais]
-
-
-def as_collection(metrics: Metrics | None) -> MetricCollection | None:
-    if metrics is None or isinstance(metrics, MetricCollection):
-        return metrics
-    members: Any = dict(metrics) if isinstance(metrics, Mapping) else [metrics] if is_monais(metrics) else metrics
-    if isinstance(members, Sequence) and any(map(is_monais, members)):
-        if len(named := {type(member).__name__: member for member in members}) < len(members):
-            raise ValueError("Two of the metrics are of one class. Give them as a dict, with a name for each.")
-        members = named
-    if isinstance(members, dict):
-        members = {name: MonaiMetric(member) if is_monais(member) else member for name, member in members.items()}
-    return MetricCollection(members, compute_groups=False) if isinstance(members, Metric) or members else None
+_Place = tuple[str, str]  # a task, and a head
 
 
 class MetricSettings(NamedTuple):
     """How a module wants one stage scored.
 
     Attributes:
+        metrics: By task.
         heads: Patterns of the heads that get metrics beside the main one.
         own_inputs: The module's ``metric_inputs``, if it overrides that.
     """
 
     stage: str
-    metrics: MetricCollection | None
+    metrics: dict[str, MetricCollection]
     heads: tuple[str, ...]
     metrics_at: MetricsAt
     own_inputs: Callable[..., Any] | None
@@ -69,10 +54,10 @@ class LoaderScores:
         self.by_head: dict[str, dict[str, float]] = {}
         self._scoring = scoring
         self._losses = LossMeans(scoring.stage)
-        self._metrics: dict[str, MetricCollection] = {}
-        self._ignored: dict[str, int] = {}
+        self._metrics: dict[_Place, MetricCollection] = {}
+        self._ignored: dict[_Place, int] = {}
         self._updates: Counter[tuple[str, ...]] = Counter()
-        self._main: str | None = None
+        self._mains: dict[str, str] = {}  # by task
         self._matched: dict[str, None] = {}
         self._absent: dict[str, None] = {}
         self._used_patterns: set[str] = set()
@@ -90,49 +75,48 @@ class LoaderScores:
         matched = [entries[i].node for i in sorted(set().union(*hits.values()))]
         self._used_patterns.update(pattern for pattern in hits if hits[pattern])
         self._matched |= dict.fromkeys(node.label for node in matched)
-        if scoring.metrics is None:
-            return
-        main = step.plan.require_main()
-        if self._main not in (None, main.label):
-            raise SupervisionError(f"The main head was {self._main!r} and is now {main.label!r}. Name it with main=.")
-        self._main = main.label
-        for node in {node.label: node for node in (*reversed(matched), main)}.values():
-            inputs = MetricInputs(node.value, targets)
-            if entries:
-                inputs = inputs_for(node, step.plan, scoring.metrics_at, is_overridden=scoring.own_inputs is not None)
-            self._update(node.label, inputs, samples, batch)
+        for task, (main, *further) in heads_by_task(list(scoring.metrics), step.plan, matched).items():
+            if (before := self._mains.setdefault(task, main.label)) != main.label:
+                raise SupervisionError(f"The main head was {before!r} and is now {main.label!r}. Name it with main=.")
+            for node in {node.label: node for node in (*reversed(further), main)}.values():
+                self._update((task, node.label), self._inputs(node, step.plan, targets), samples, batch)
 
     def results(self) -> dict[str, float]:
         """Each tag's value over all ranks. Every rank calls this, and gets the same tags in the same order."""
         scoring, stage = self._scoring, self._scoring.stage
-        own = self._losses.read(), self._main, list(self._matched), self._used_patterns, self._updates, self._ignored
-        sums, mains, matches, patterns, updates, ignored = zip(*from_every_rank(own), strict=True)
-        for head, ignore_index in (item for rank in ignored for item in rank.items()):  # for a rank without batches
-            self._tell_void(head, ignore_index)
+        heads = self._mains, list(self._matched), list(self._metrics)
+        own = self._losses.read(), *heads, self._used_patterns, self._updates, self._ignored
+        sums, mains, matches, places, patterns, updates, ignored = zip(*from_every_rank(own), strict=True)
+        for place, ignore_index in (item for rank in ignored for item in rank.items()):  # for a rank without batches
+            self._tell_void(place, ignore_index)
         results = self._losses.results(sums)
         rows: dict[str, dict[str, float]] = defaultdict(dict)
         for entry, head in self._entries.items():
             if (tag := f"head_loss/{stage}/{entry}") in results:
                 rows[head][f"{entry.removesuffix(head)}loss"] = results[tag]
 
-        main = sorted({name for name in mains if name is not None})
+        main = {place for rank in mains for place in rank.items()}
         matched = list(dict.fromkeys(name for names in matches for name in names))
-        if len(main) > 1:
-            raise SupervisionError(f"The ranks disagree on the main head: {listing(main)}. Name it with main=.")
+        if len(main) > len(dict(main)):
+            names = listing(sorted(head for _, head in main))
+            raise SupervisionError(f"The ranks disagree on the main head: {names}. Name it with main=.")
         if main:
             self._check_patterns(set().union(*patterns))
         # torchmetrics' own exchange goes over all ranks, also where this one is scoring alone.
         is_even = not works_alone() and all(each == updates[0] for each in updates)
-        for head in dict.fromkeys([*main, *matched]) if scoring.metrics else ():
-            for metric, value in _scalars(self._computed(head, is_even=is_even)):
+        scored = {place for rank in places for place in rank}
+        order = [(task, head) for head in matched for task in scoring.metrics]
+        for place in dict.fromkeys([*sorted(main), *(place for place in order if place in scored)]):
+            _, head = place
+            for metric, value in _scalars(self._computed(place, is_even=is_even)):
                 if metric == "loss":
                     raise SupervisionError(f"A metric named 'loss' would hide {stage}/loss. Rename it.")
                 rows[head][metric] = value
-                if head in main:
+                if place in main:
                     results[f"{stage}/{metric}"] = value
                 if head in matched:
                     results[f"{stage}/{metric}/{head}"] = value
-            scoring.on_computed(stage, head, self._metrics[head])
+            scoring.on_computed(stage, head, self._metrics[place])
         self.by_head = {head: rows.get(head, {}) for head in matched}
         return results
 
@@ -149,15 +133,20 @@ class LoaderScores:
                 f"The heads {listing(self._absent)} get no scores, as the network returns them in training only. {fix}"
             )
 
-    def _update(self, head: str, inputs: MetricInputs, samples: int, batch: Any) -> None:
-        own, name = self._scoring.own_inputs, ""
+    def _inputs(self, node: Node, plan: Plan, targets: Any) -> MetricInputs:
+        if not plan.entries:
+            return MetricInputs(node.computed().value, targets)
+        return inputs_for(node, plan, self._scoring.metrics_at, is_overridden=self._scoring.own_inputs is not None)
+
+    def _update(self, place: _Place, inputs: MetricInputs, samples: int, batch: Any) -> None:
+        own, metrics, name, (_, head) = self._scoring.own_inputs, self._metrics_of(place), "", place
         try:
             arguments = inputs[:2] if own is None else own(inputs.head, inputs.target, batch)
             are_maps = arguments is not None and len(arguments) == 2 and all(map(torch.is_tensor, arguments))
             inputs = inputs.stated(*arguments) if are_maps and own is not None else inputs
             if are_maps and inputs.ignore_index is not None:
-                self._tell_void(head, inputs.ignore_index)
-            for name, metric in self._metrics_of(head).items(copy_state=False) if arguments is not None else ():
+                self._tell_void(place, inputs.ignore_index)
+            for name, metric in metrics.items(copy_state=False) if arguments is not None else ():
                 for each in updates_for(metric, inputs) if are_maps else [arguments]:
                     metric.update(*each)
                     self._updates.update({(head, name): 1, (head, name, "samples"): samples})
@@ -167,13 +156,13 @@ class LoaderScores:
                 "metric_inputs(head, target, batch) to give the metrics what they take; it gets masked pixels too."
             ) from error
 
-    def _tell_void(self, head: str, ignore_index: int) -> None:
-        self._ignored[head] = ignore_index
-        for metric in self._metrics_of(head).values(copy_state=False):
+    def _tell_void(self, place: _Place, ignore_index: int) -> None:
+        self._ignored[place] = ignore_index
+        for metric in self._metrics_of(place).values(copy_state=False):
             tell_void(metric, ignore_index)
 
-    def _computed(self, head: str, *, is_even: bool) -> dict[str, Any]:
-        metrics = self._metrics_of(head)
+    def _computed(self, place: _Place, *, is_even: bool) -> dict[str, Any]:
+        metrics = self._metrics_of(place)
         if is_even:
             return metrics.compute()
         merge_by_hand(metrics)
@@ -181,12 +170,11 @@ class LoaderScores:
             warnings.filterwarnings("ignore", ".*called before the ``update``")  # on a rank without batches
             return metrics.compute()
 
-    def _metrics_of(self, head: str) -> MetricCollection:
-        assert self._scoring.metrics is not None
-        if head not in self._metrics:
-            self._metrics[head] = self._scoring.metrics.clone().to(self._scoring.device)
-            self._metrics[head].reset()
-        return self._metrics[head]
+    def _metrics_of(self, place: _Place) -> MetricCollection:
+        if place not in self._metrics:
+            self._metrics[place] = self._scoring.metrics[place[0]].clone().to(self._scoring.device)
+            self._metrics[place].reset()
+        return self._metrics[place]
 
 
 def _scalars(results: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

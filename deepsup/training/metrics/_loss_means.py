@@ -9,6 +9,7 @@ from torch import Tensor
 from ...supervision._engine import Step
 from ...supervision._nested import bare
 from ...supervision._sample_scores import loss_of
+from ...supervision._traits import Traits
 
 _MOST_UNREAD = 200  # batches whose losses may wait on a GPU
 
@@ -47,7 +48,7 @@ class LossMeans:
         for entry in step.plan.entries:
             score = step.scores.get(entry.name)
             if score is not None and score.by_sample is not None and score.loss is named.get(entry.name):
-                row, traits = rows[1 + list(named).index(entry.name)], entry.prepared().traits
+                row, traits = rows[1 + list(named).index(entry.name)], Traits(entry.term.loss)
                 if entry.spec.per_sample or not (traits.sums or traits.spans_batch):
                     row[:4] = score.by_sample().sums()
                 elif traits.spans_batch:  # only its pixel term can be taken apart

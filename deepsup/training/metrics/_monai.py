@@ -46,6 +46,10 @@ class MonaiMetric(Metric):
         return not _monai_classes(self.metric).isdisjoint(_TAKE_PROBABILITIES)
 
     @property
+    def takes_images(self) -> bool:
+        return not _monai_classes(self.metric).isdisjoint(("SSIMMetric", "MultiScaleSSIMMetric"))
+
+    @property
     def counts_true_negatives(self) -> bool:
         return "ConfusionMatrixMetric" in _monai_classes(self.metric)
 

@@ -1,0 +1,1 @@
+"""Heads that are not computed yet."""

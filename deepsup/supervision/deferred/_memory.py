@@ -1,0 +1,44 @@
+"""What earlier steps showed of deferred heads, so that a head is computed only to be scored."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor, nn
+
+from .._ranks import world_size
+from ._call import DeferredCall
+
+
+class Memory:
+    """By the heads' names."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[tuple[str, bool], tuple[Hashable, torch.Size | None]] = {}
+        self._parameters: dict[str, list[Tensor]] = {}
+
+    def recall_shapes(self, calls: dict[str, DeferredCall], *, training: bool) -> None:
+        for name, call in calls.items():
+            form, shape = self._shapes.get((name, training), (None, None))
+            if call.known_shape() is None and form == call.form():
+                call.shape = shape
+
+    def note_shapes(self, calls: dict[str, DeferredCall], *, training: bool) -> None:
+        self._shapes |= {(name, training): (call.form(), call.shape) for name, call in calls.items()}
+
+    def parameters(self, name: str, call: DeferredCall) -> list[Tensor]:
+        """Those that DDP expects a gradient for. Only the graph of one call shows a plain function's."""
+        if isinstance(call.function, nn.Module) or world_size() == 1:
+            return call.parameters()
+        if name not in self._parameters:
+            self._parameters[name] = _leaves_between(call.run(), call.tensors)
+        return self._parameters[name]
+
+
+def _leaves_between(head: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    seen = {None, *(tensor.grad_fn for tensor in inputs)}
+    queue = [] if head.grad_fn in seen else [head.grad_fn]
+    for node in queue:
+        children = dict.fromkeys(child for child, _ in node.next_functions if child not in seen)  # type: ignore[union-attr]
+        seen.update(children)
+        queue += children
+    return [leaf for node in queue if isinstance(leaf := getattr(node, "variable", None), nn.Parameter)]
