@@ -52,6 +52,7 @@ nav:
       - Train from the command line: training.md
       - Come from MONAI or nnU-Net: migrating.md
       - Add side heads to a network: side-heads.md
+      - Save memory with deferred heads: deferred.md
       - Exit early: exits.md
       - Compare runs: compare.md
       - Find bad samples: ranking.md

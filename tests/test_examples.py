@@ -3,7 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from torch.testing import assert_close
+from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 from deepsup import DeepSupervisionLoss, check
 from deepsup.losses import BalancedBCE
@@ -50,3 +53,22 @@ def test_the_monai_pipeline_scores_as_monais_own_loop(example):
             metric(logits.argmax(1, keepdim=True), case["label"])
     assert names["trainer"].callback_metrics["val/dice"] == pytest.approx(float(metric.aggregate()), abs=1e-5)
     assert metric.aggregate() > 0.8
+
+
+def test_the_language_model_logs_each_blocks_perplexity(example, monkeypatch):
+    letters = {letter: index for index, letter in enumerate("abcdefgh ")}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE(letters, [])))
+    tokenizer.save_pretrained("gpt")
+    sizes = {"vocab_size": len(letters), "n_embd": 8, "n_layer": 2, "n_head": 2}
+    config = GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained("gpt")
+    Path("book.txt").write_text("abc defg h " * 30, encoding="utf-16")
+    monkeypatch.setattr("sys.argv", ["", "book.txt", "--model=gpt", "--steps=4", "--length=8"])
+    names = example("language_model.py")
+    ids, labels = names["val"].dataset.tensors
+    assert_close(ids[:, 1:], labels[:, :-1])
+    logits = names["module"].model.gpt.eval()(ids).logits
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).exp()
+    logged = names["trainer"].callback_metrics
+    assert_close(logged["val/perplexity/1"], expected.detach())
+    assert logged["val/perplexity/0"] != logged["val/perplexity/1"]

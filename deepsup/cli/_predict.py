@@ -21,7 +21,8 @@ from ..supervision._errors import SupervisionError, listing
 from ..supervision._rescale import resize
 from ..supervision._tree import Node, gather
 from ..supervision.planning._plan import Plan
-from ..training._module import CommandOptions, heads_of, inferred, set_command_options, trained_inputs
+from ..training._command_options import CommandOptions
+from ..training._module import heads_of, inferred, set_command_options, trained_inputs
 from . import _command
 from ._arguments import CommandLine
 from ._config import key_of, typed_overrides

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,36 +21,21 @@ from ..supervision._errors import NotYetKnown, SupervisionError
 from ..supervision._inputs import call, forward_of
 from ..supervision._nested import as_arguments, computed, tensors_in
 from ..supervision._patterns import Patterns, as_patterns
-from ..supervision._tree import Node
 from ..supervision.planning._layout import Layout
 from ..supervision.planning._plan import Plan
 from ..supervision.planning._untrained import Hints
 from . import _batches, _record
+from ._command_options import CommandOptions
 from ._eval_heads import EvalHeads
 from ._loading import PointingToLoad
 from ._optimizers import Schedule, check_factories, make_optimizer, make_scheduler
 from ._packages import ModuleBase, is_a, is_overridden, package_of
-from ._sharding import gathered_once, shard
+from ._setups import is_sharded
+from ._sharding import computed_on_all_ranks, gathered_once, shard
 from .callbacks._bookkeeping import BookkeepingMixin
 from .metrics._evaluation import as_in_training
 from .metrics._loader_scores import MetricSettings
 from .metrics._tasks import Metrics, by_task, checked
-
-
-class CommandOptions(NamedTuple):
-    """What a command asks of a module, beyond its arguments.
-
-    Attributes:
-        carried: Further fields of each checkpoint's record.
-        metric_heads: In place of the module's.
-        pick: The head that ``predict_step`` returns.
-        picks_any: That may be a side head.
-    """
-
-    carried: dict[str, Any] | None = None
-    metric_heads: tuple[str, ...] | None = None
-    pick: Callable[[Plan], Node] = Plan.require_main
-    picks_any: bool = False
 
 
 class ModuleMixin(ModuleBase):
@@ -260,6 +245,8 @@ class ModuleMixin(ModuleBase):
         targets = _batches.only_labels(targets, self.criterion)
         # On padding too: under FSDP all ranks must run.
         outputs = inferred(self, as_arguments(inputs), all_heads=True, deferred=True)
+        if trainer is not None and is_sharded(trainer):
+            outputs = computed_on_all_ranks(outputs)
         if real is None:
             return None
         try:

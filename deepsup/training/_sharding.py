@@ -7,6 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from ..supervision._nested import map_tensors
+from ..supervision.deferred._head import Deferred, call_of
+
 _SMALLEST_UNIT = 1_000_000  # parameters; gathering less at a time costs more than it saves
 
 
@@ -49,6 +52,11 @@ def gathered_once(module: nn.Module) -> Iterator[None]:
         for block in blocks:
             block.set_reshard_after_forward(True, recurse=False)
             block.reshard()
+
+
+def computed_on_all_ranks(outputs: Any) -> Any:
+    """A deferred head may have to gather its weights, which a rank with nothing to score would not join."""
+    return map_tensors(lambda head: head if call_of(head).projection() else head(), outputs, Deferred)
 
 
 class _FirstRanksBuffers:

@@ -166,6 +166,16 @@ def test_a_list_of_none_or_all_has_no_effect_and_a_missing_case_is_refused(tmp_p
         files_of(segmentation(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("name", "text"), [("val.txt", "case_a\n"), ("meta.csv", "id,split\ncase_a,val\ncase_b,train\n")]
+)
+def test_validation_cases_under_other_names_are_not_trained_on(tmp_path, name, text):
+    paired(tmp_path, numbered("abcde"))
+    write(tmp_path / name, text)
+    with pytest.raises(ValueError, match=f"{name} states a validation split, but names none of the cases"):
+        files_of(segmentation(tmp_path))
+
+
 def test_a_stated_fold_wins_over_a_list(tmp_path):
     paired(tmp_path, numbered("abcde"))
     write(tmp_path / "train.txt", "a\nb\n")

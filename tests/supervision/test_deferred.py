@@ -128,7 +128,9 @@ def test_combine_and_head_gradients(way):
     assert_same(criterion(model(ids), labels), expected.prod(), model.parameters())
     criterion.combine = None
     norms, _ = head_gradients(criterion, model(ids), labels, model.parameters())
-    assert list(norms.values()) == pytest.approx([gradient_of(each, model.parameters()).norm() for each in expected])
+    assert list(norms.values()) == pytest.approx(
+        [gradient_of(each, model.parameters()).norm().item() for each in expected]
+    )
 
 
 @pytest.mark.parametrize("way", ["linear", "closure"])

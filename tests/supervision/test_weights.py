@@ -162,3 +162,29 @@ def test_a_list_of_one_in_eval_is_the_main_head():
     criterion = DeepSupervisionLoss(mean, weights={"0": 0.1, "1": 0.3}, main="-1")
     criterion([head(), head(), head()])
     assert criterion.breakdown([head(grad=False)]).weights == {"2": 1}
+
+
+def test_side_share_keeps_the_proportions_in_each_task():
+    def head(side):
+        return torch.zeros(1, 2, side, side, requires_grad=True)
+
+    terms = [
+        Term(torch.nn.L1Loss(), heads="seg/*", target="seg", weights=[2, 3, 1]),
+        Term(torch.nn.L1Loss(), heads="depth/*", target="depth", weights=[0.5, 7]),
+        Term(torch.nn.L1Loss(), heads="depth/*", teacher="depth/0", weights=21),
+    ]
+    criterion = DeepSupervisionLoss(terms, main="seg/0", side_share=Anneal(2, 0, until=0.5), side_weight=0.5)
+    outputs = {"seg": [head(8), head(4), head(2)], "depth": [head(8), head(4)]}
+    targets = dict.fromkeys(outputs, torch.ones(1, 2, 8, 8))
+    for criterion.progress, share in [(0, 1), (0.25, 0.5), (0.5, 0), (0.9, 0)]:
+        sides = {"seg/1": 1.5, "seg/2": 0.5, "depth/1": 0.125, "distill/depth/1": 0.375}
+        expected = {"seg/0": 2, "depth/0": 0.5} | {name: weight * share for name, weight in sides.items()}
+        result = criterion.breakdown(outputs, targets)
+        assert result.weights == pytest.approx(expected)
+        assert result.losses.keys() == {name for name, weight in expected.items() if weight}
+
+
+@pytest.mark.parametrize("until", [0, 1.5, "half"])
+def test_a_fade_ends_within_the_run(until):
+    with pytest.raises(SupervisionError, match="until is a share of the run"):
+        Anneal(1, 0, until)

@@ -99,6 +99,12 @@ def trained_on_ranks():
                 if (way, name) != ("module", "fsdp"):  # FSDP can't split tied weights between two units
                     module, curves = fitted(way, strategy=strategy)
                     results[way, name] = weights_of(module), curves
+    with mock.patch.object(_sharding, "_SMALLEST_UNIT", 1):  # one rank's last batch is padding
+        data = DataLoader(TensorDataset(torch.ones(3, 3), torch.arange(3)))
+        for way in ("tensor", "linear"):
+            module = DeepSupervisionModule(DeepSupervisionLoss(F.cross_entropy), Heads(way))
+            results[way] = trainer(strategy=ModelParallelStrategy(2, 1)).validate(module, data, verbose=False)
+    assert_close(results.pop("linear"), results.pop("tensor"))
     return results
 
 

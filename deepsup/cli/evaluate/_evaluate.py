@@ -12,7 +12,8 @@ from ...recipes._data._base import CaseData
 from ...supervision._errors import first_line, listing
 from ...supervision._patterns import as_patterns
 from ...supervision._ranks import from_every_rank
-from ...training._module import CommandOptions, set_command_options
+from ...training._command_options import CommandOptions
+from ...training._module import set_command_options
 from ...training._packages import is_a
 from ...training.callbacks._bookkeeping import BookkeepingMixin
 from .. import _command

@@ -21,7 +21,8 @@ from ...supervision._nested import tensors_in
 from ...supervision._ranks import from_every_rank
 from ...supervision._tree import Node
 from ...supervision.planning._plan import Plan
-from ...training._module import CommandOptions, ModuleMixin, set_command_options
+from ...training._command_options import CommandOptions
+from ...training._module import ModuleMixin, set_command_options
 
 MAX_DROPS = (0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 

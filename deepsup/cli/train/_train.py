@@ -16,7 +16,8 @@ from torch import Tensor
 from ..._lightning_private import set_average
 from ...recipes._data._base import CaseData
 from ...supervision._errors import listing
-from ...training._module import CommandOptions, set_command_options
+from ...training._command_options import CommandOptions
+from ...training._module import set_command_options
 from ...training._packages import is_a
 from .. import _command, _data
 from .._arguments import CommandLine, quoted

@@ -69,7 +69,7 @@ class StatedSplits:
         return [case._replace(split=each) if each in wanted else case for case, each in zip(cases, found, strict=True)]
 
     def by_lists(self, cases: list[Case], patterns: Iterable[str], splits: Sequence[str]) -> list[Case]:
-        """``train.txt`` goes before ``train_aug.txt``. A list that names none or all of the cases has no effect."""
+        """``train.txt`` goes before ``train_aug.txt``. A list that names all of the cases has no effect."""
         wanted = set(splits) - {case.split for case in cases if case.is_held_out}
         files = [file for each in patterns for file in match_files(self._folder, each) if split_in(file.stem) in wanted]
         if not files:
@@ -79,8 +79,8 @@ class StatedSplits:
         for file in files:
             found = {name: index.find_in_line(name, file) for name in _names_in(file, index)}
             if not (count := len({case for each in found.values() for case in each})):
-                if split_in(file.stem) != "train" and split_of(file.stem):
-                    warn(f"{file} names none of the cases, such as {cases[0].name}, so it is not used.")
+                if found and split_of(file.stem) in ("val", "test"):
+                    self._pass_over(file, cases, states_val=split_of(file.stem) == "val")
             elif count < len(index):
                 lists[str(split_in(file.stem))][file] = found
         named: dict[str, set[str]] = {}
@@ -123,6 +123,15 @@ class StatedSplits:
             )
         return {case for cases in found.values() for case in cases}
 
+    def _pass_over(self, file: Path, cases: list[Case], *, states_val: bool) -> None:
+        """A file that names no case. Test cases often come without labels, but validation cases would be trained on."""
+        if states_val and not self._is_narrowed:
+            raise ValueError(
+                f"{file} states a validation split, but names none of the cases, such as {cases[0].name}. Write their "
+                "names in it, or move it away."
+            )
+        warn(f"{file} names none of the cases, such as {cases[0].name}, so it is not used.")
+
     def _with_rows(self, cases: list[Case]) -> list[Case]:
         """With their rows of the tables that have a column ``split``, or that of ``data.group``."""
         wanted = {"split", (self._folding.group or "split").lower()}
@@ -139,7 +148,8 @@ class StatedSplits:
                 for name, cells in found:
                     rows[name].update(zip(header, cells, strict=False))
                 if not found:
-                    warn(f"{file} names none of the cases, such as {cases[0].name}, so its columns are not used.")
+                    splits = (dict(zip(header, cells, strict=False)).get("split", "") for cells in lines)
+                    self._pass_over(file, cases, states_val="val" in map(split_in, splits))
         return [c._replace(row={**(c.row or {}), **rows[c.name]}) if c.name in rows else c for c in cases]
 
 

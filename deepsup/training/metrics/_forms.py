@@ -94,8 +94,8 @@ def _as_classified(metric: Metric, receivers: list[Metric], inputs: MetricInputs
     if receivers and all(_owner(each, "text") == "Perplexity" for each in receivers) and not inputs.is_changed:
         return head.movedim(1, -1).reshape(1, -1, head.shape[1]), labels.reshape(1, -1)
     owners = [_owner(each, "classification") for each in receivers]
-    if not (owners and head.is_floating_point()):
-        return head, labels
+    if not (any(owners) and head.is_floating_point()):
+        return head.contiguous(), labels.contiguous()  # some take a view of them
     if all(owner.startswith("Multiclass") for owner in owners) and head.ndim > 1 and head.shape[1] > 1:
         if labels.shape == (len(head), 1, *head.shape[2:]):
             labels = labels[:, 0]

@@ -23,7 +23,8 @@ from benchmarks.measure import Bench
 from deepsup import DeepSupervisionLoss, SupervisionError, Term, gather
 from deepsup.losses import DiceCE
 from deepsup.recipes.segmentation import SegmentationModule, UNet
-from deepsup.training._module import CommandOptions, set_command_options
+from deepsup.training._command_options import CommandOptions
+from deepsup.training._module import set_command_options
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
 QUIET |= {"enable_progress_bar": False, "enable_model_summary": False}
