@@ -59,6 +59,11 @@ def running_backward() -> int | None:
     return None if number == -1 else number
 
 
+def keeps_graph() -> bool:
+    """From inside a backward pass: whether it has ``retain_graph``. A node frees by itself only its saved tensors."""
+    return bool(_NATIVE._autograd._get_current_graph_task_keep_graph())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: call this when it ends. DDP uses the same."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -68,6 +68,7 @@ if __name__ == "__main__":
     )
     trainer = pl.Trainer(
         max_steps=options.steps,
+        max_epochs=options.steps // len(train) + 1,
         val_check_interval=max(options.steps // 4, 1),
         check_val_every_n_epoch=None,
         limit_val_batches=25,

@@ -160,3 +160,11 @@ def test_a_trainer_that_is_left_to_the_command(tmp_path, monkeypatch):
     fit.fit(regressor(), loader())
     assert looking.handler == signal.getsignal(signal.SIGTERM)
     assert of_lightning.cluster_of(fit).requeue_signal == signal.SIGUSR1
+
+
+def test_a_backward_tells_whether_it_keeps_the_graph():
+    seen, y = [], torch.ones((), requires_grad=True) + 1
+    y.register_hook(lambda _: seen.append(of_torch.keeps_graph()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [True, False]

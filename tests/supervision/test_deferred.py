@@ -1,6 +1,7 @@
 """Deferred heads give the losses and gradients of their tensors, and hold less."""
 
 import copy
+import gc
 import weakref
 from functools import partial
 from unittest import mock
@@ -189,6 +190,19 @@ def test_the_peak_is_that_of_one_head(loss):
         return sizes.most
 
     assert peak(6) == peak(1) < peak(6, lambda function, *inputs: function(*inputs))
+
+
+@pytest.mark.parametrize("way", ["linear", "closure"])
+def test_a_loss_that_is_kept_holds_no_output_after_its_backward(way):
+    model, (ids, labels) = LanguageModel(way), tokens()
+    *students, last = model(ids)
+    teacher = last()
+    terms = [Term(F.cross_entropy, class_dim=-1), Term(Distill(), class_dim=-1, teacher=-1)]
+    total, memory = DeepSupervisionLoss(terms)([*students, teacher], labels), weakref.ref(teacher.untyped_storage())
+    del students, last, teacher
+    total.backward()
+    gc.collect()
+    assert memory() is None
 
 
 def test_a_head_runs_twice_and_at_weight_0_never():

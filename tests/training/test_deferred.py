@@ -60,7 +60,8 @@ SETUPS = {
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_a_run_has_the_weights_and_curves_of_one_with_tensors(setup):
+def test_a_run_has_the_weights_and_curves_of_one_with_tensors(setup, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     tolerance = {"atol": 2e-3, "rtol": 2e-3} if setup == "scaler" else {"atol": 1e-5, "rtol": 1e-5}
     plain, expected = fitted("tensor", **SETUPS[setup]())
     for way in ("linear", "closure"):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from monai.metrics import SSIMMetric
 from torch import nn
 from torch.utils.data import DataLoader
-from torchmetrics import MeanAbsoluteError, MeanSquaredError
+from torchmetrics import MeanAbsoluteError, MeanSquaredError, MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
 from torchmetrics.functional.image import structural_similarity_index_measure
 from torchmetrics.image import PeakSignalNoiseRatio, StructuralSimilarityIndexMeasure
@@ -54,7 +54,7 @@ def test_each_task_is_scored_on_its_own_labels_on_one_rank_and_on_two():
 
 
 def test_metrics_without_a_pattern_stay_with_the_main_heads_task():
-    metrics = {"mse": MeanSquaredError(), "seg": [MulticlassAccuracy(3)]}
+    metrics = {"mse": MeanSquaredError(), "seg": MetricCollection([MulticlassAccuracy(3)])}
     found = scores(metrics, main="depth/0", metric_heads="*/1")
     assert found.keys() == {"mse", "mse/depth/1", "MulticlassAccuracy", "MulticlassAccuracy/seg/1"}
     assert found["mse/depth/1"] == pytest.approx(F.mse_loss(TwoTasks()(X)["depth"][1], DEPTH).item())
@@ -89,3 +89,8 @@ def test_beside_a_mask_ssim_is_refused_and_psnr_is_not(metric):
 def test_mistakes_name_the_fix(metrics, message):
     with pytest.raises(ValueError, match=message):
         scores(metrics)
+
+
+def test_a_metric_that_is_named_like_another_tasks_head_is_refused():
+    with pytest.raises(SupervisionError, match=r"'seg' would score the main head.*metrics=\{'seg': \{"):
+        scores({"depth": MeanAbsoluteError(), "seg": MeanAbsoluteError()}, main="depth/1")

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch_private import keeps_graph
 from .._errors import SupervisionError
 from .._nested import bare
 from .._ranks import sum_over_ranks, world_size
@@ -31,14 +32,13 @@ Gradients = dict[Tensor, Tensor]
 
 @dataclass(eq=False)
 class Projected:
-    """An entry whose loss is ``Σ weights · row losses / Σ counts``, over the ``N`` rows of its head.
+    """A loss ``Σ weights · row losses / Σ counts``, over the ``N`` rows of a projection.
 
     Attributes:
         make_loss: Called for each pass, so that a teacher's buffer lives no longer.
         rows: Those whose weight is not 0.
     """
 
-    entry: Entry
     projection: Projection
     make_loss: Callable[[], RowLoss]
     rows: Tensor
@@ -78,7 +78,7 @@ class Projected:
         return losses
 
 
-def as_projected(entry: Entry) -> Projected | None:
+def _as_projected(entry: Entry) -> Projected | None:
     """``None`` for all else, and for arguments that the loss would refuse, so that it does."""
     head, spec, traits = entry.node.value, entry.spec, Traits(entry.term.loss)
     projection = call_of(head).projection() if isinstance(head, Deferred) else None
@@ -102,7 +102,7 @@ def _labelled(entry: Entry, projection: Projection, traits: Traits) -> Projected
     labels = bare(labels).flatten()
     counts, weights = weights * traits.label_weights(labels), weights * (labels != options["ignore_index"])
     make_loss = partial(CrossEntropyRows, labels, class_weight, options["label_smoothing"])
-    return Projected(entry, projection, make_loss, weights.nonzero()[:, 0], weights, counts, traits.sums)
+    return Projected(projection, make_loss, weights.nonzero()[:, 0], weights, counts, traits.sums)
 
 
 def _distilled(entry: Entry, projection: Projection, traits: Traits) -> Projected | None:
@@ -116,7 +116,7 @@ def _distilled(entry: Entry, projection: Projection, traits: Traits) -> Projecte
     source = call_of(teacher).projection() if isinstance(teacher, Deferred) else None
     rows = torch.arange(len(weights), device=weights.device) if spec.mask is None else weights.nonzero()[:, 0]
     logits = partial(Logits, source or targets.choose(spec.target))
-    return Projected(entry, projection, lambda: DistillRows(logits(), temperature), rows, weights, weights)
+    return Projected(projection, lambda: DistillRows(logits(), temperature), rows, weights, weights)
 
 
 def _row_weights(mask: Any, projection: Projection) -> Tensor | None:
@@ -128,18 +128,17 @@ def _row_weights(mask: Any, projection: Projection) -> Tensor | None:
     return bare(mask).flatten().to(dtype) if fits else None
 
 
-def score_projected(heads: Sequence[Projected], *, summed: bool) -> tuple[dict[str, HeadLoss], Gradients]:
-    """Each entry's score, and if ``summed``, the gradient of their weighted sum, for :func:`with_gradients`."""
-    if not heads:
+def score_projected(entries: Sequence[Entry], *, summed: bool) -> tuple[dict[str, HeadLoss], Gradients]:
+    """The scores of the entries that can take this way; if ``summed``, also the gradient of their weighted sum."""
+    if not (found := {e: head for e in entries if e.targets.has_deferred and (head := _as_projected(e))}):
         return {}, {}
-    training = heads[0].entry.targets.training
+    heads, training = found.values(), entries[0].targets.training
     counts = torch.stack([head.counts.sum() for head in heads])
     ranks, counts = (world_size(), sum_over_ranks(counts)) if training else (1, counts)
     # A float16 gradient would underflow before the GradScaler's factor has come.
     is_early = summed and training and all(head.projection.dtype != torch.float16 for head in heads)
     scores, gradients = {}, Gradients()
-    for head, count in zip(heads, counts, strict=True):
-        entry = head.entry
+    for (entry, head), count in zip(found.items(), counts, strict=True):
         factor = torch.full_like(count, ranks) if head.is_sum else ranks / count.masked_fill(count == 0, torch.inf)
         with torch.no_grad(), entry.explained(entry.node.value):
             losses = head.run(factor * entry.weight if is_early else None, gradients)
@@ -166,10 +165,13 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         head, gradients = ctx.head, Gradients()
+        if head is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True at first.")
+        ctx.head = head if keeps_graph() else None  # or a loss that is kept would keep its inputs and its teacher
         if gradient is not None:
             if torch.is_grad_enabled():
                 raise SupervisionError(
-                    f"Head {head.entry.name!r} is scored some rows at a time, which has no second derivative. "
+                    "A deferred linear layer is scored some rows at a time, which has no second derivative. "
                     "Return its tensor, and no Deferred."
                 )
             with torch.autocast(gradient.device.type, enabled=False):

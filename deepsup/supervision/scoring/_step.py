@@ -10,7 +10,7 @@ from .._ranks import this_rank_only, world_size
 from .._sample_scores import losses_over_ranks
 from .._traits import Stages
 from ._entry import Entry, HeadLoss, staged_loss
-from ._projected import as_projected, score_projected, with_gradients
+from ._projected import score_projected, with_gradients
 from ._recomputed import score_recomputed
 from ._targets import PreparedTarget
 
@@ -18,19 +18,17 @@ from ._targets import PreparedTarget
 def score_step(entries: Sequence[Entry], *, summed: bool) -> tuple[dict[str, HeadLoss], Tensor | None]:
     """Each entry's score; and if they are ``summed`` and that is quicker here, their weighted sum."""
     shared = [entry for entry in entries if not entry.is_local]
-    projected = [head for entry in shared if entry.targets.has_deferred and (head := as_projected(entry))]
-    scores, gradients = score_projected(projected, summed=summed)
-    others = [entry for entry in shared if entry.name not in scores]
+    scores, gradients = score_projected(shared, summed=summed)
+    projected, others = ([entry for entry in shared if (entry.name in scores) == side] for side in (True, False))
     scores |= scores_of(others)
     if local := [entry for entry in entries if entry.is_local]:
         with this_rank_only():
-            heads = [head for entry in local if (head := as_projected(entry))]
-            scores |= score_projected(heads, summed=False)[0]
+            scores |= score_projected(local, summed=False)[0]
             scores |= scores_of([entry for entry in local if entry.name not in scores])
     if not gradients:
         return scores, None
     losses = {name: score.loss for name, score in scores.items()}
-    total = with_gradients(weighted_sum([head.entry for head in projected], losses), gradients)
+    total = with_gradients(weighted_sum(projected, losses), gradients)
     return scores, total + weighted_sum(others + local, losses) if others or local else total
 
 

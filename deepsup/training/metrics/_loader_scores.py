@@ -75,7 +75,7 @@ class LoaderScores:
         matched = [entries[i].node for i in sorted(set().union(*hits.values()))]
         self._used_patterns.update(pattern for pattern in hits if hits[pattern])
         self._matched |= dict.fromkeys(node.label for node in matched)
-        for task, (main, *further) in heads_by_task(list(scoring.metrics), step.plan, matched).items():
+        for task, (main, *further) in heads_by_task(scoring.metrics, step.plan, matched).items():
             if (before := self._mains.setdefault(task, main.label)) != main.label:
                 raise SupervisionError(f"The main head was {before!r} and is now {main.label!r}. Name it with main=.")
             for node in {node.label: node for node in (*reversed(further), main)}.values():

@@ -14,6 +14,7 @@ from ...supervision.planning._select import finest, names_a_side_head
 from ._monai import MonaiMetric, is_monais
 
 MAIN = ""  # in place of a pattern, for the metrics that have none
+_SEVERAL = (Mapping, Sequence, MetricCollection)
 
 
 class _Monais(Protocol):
@@ -25,10 +26,10 @@ Metrics = Metric | _Monais | MetricCollection | _Named | Sequence[Metric | _Mona
 
 
 def by_task(metrics: Metrics | None) -> dict[str, MetricCollection]:
-    """The metrics under each pattern. In a dict, a value that is itself a dict or a list belongs to a task."""
+    """The metrics under each pattern. In a dict, a value that holds several is a task's."""
     given: dict[str, Any] = {MAIN: metrics}
     if isinstance(metrics, Mapping):
-        tasks = {str(key): value for key, value in metrics.items() if isinstance(value, Mapping | Sequence)}
+        tasks = {str(key): value for key, value in metrics.items() if isinstance(value, _SEVERAL)}
         given = {MAIN: {key: value for key, value in metrics.items() if str(key) not in tasks}, **tasks}
     found = {task: each for task, members in given.items() if (each := _as_collection(members)) is not None}
     names = Counter(name for collection in found.values() for name in collection)
@@ -56,7 +57,7 @@ def _as_collection(metrics: Any) -> MetricCollection | None:
     return MetricCollection(members, compute_groups=False) if isinstance(members, Metric) or members else None
 
 
-def heads_by_task(tasks: Sequence[str], plan: Plan, further: Sequence[Node]) -> dict[str, list[Node]]:
+def heads_by_task(tasks: Mapping[str, MetricCollection], plan: Plan, further: Sequence[Node]) -> dict[str, list[Node]]:
     """The heads that each task's metrics score: first its main head, then those of ``further`` that belong to it."""
     scored = list(plan.selection.scored().values())
     members = {task: _covered(task, scored) or _covered(task, plan.selection.heads()) for task in tasks if task != MAIN}
@@ -64,9 +65,22 @@ def heads_by_task(tasks: Sequence[str], plan: Plan, further: Sequence[Node]) -> 
     names = {task: {node.name for node in nodes} for task, nodes in members.items()}
     if MAIN in tasks:
         leads = {MAIN: plan.require_main(), **leads}
+        _refuse_names_of_other_tasks(list(tasks[MAIN].keys()), plan)
         of_others = set().union(*(each for each in names.values() if leads[MAIN].name not in each))
         names[MAIN] = {node.name for node in further} - of_others
     return {task: [lead, *(node for node in further if node.name in names[task])] for task, lead in leads.items()}
+
+
+def _refuse_names_of_other_tasks(names: list[Any], plan: Plan) -> None:
+    """``{"depth": metric}`` would log the main head's score under the name of another."""
+    targets = [entry.spec.target for entry in plan.main_entries()]
+    others = [entry for entry in plan.entries if entry.spec.target not in targets and not entry.is_teacher()]
+    for name in names:
+        if targets and any(entry.node.name == name or entry.node.name.startswith(f"{name}/") for entry in others):
+            raise SupervisionError(
+                f"The metric {name!r} would score the main head, and is named like a head of another task. "
+                f"To score that, write metrics={{{name!r}: {{'<name>': metric}}}}; or else rename it."
+            )
 
 
 def _covered(pattern: str, nodes: list[Node]) -> list[Node]:
