@@ -44,38 +44,28 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Questions and answers: questions.md
   - How to:
       - Supervise any outputs: supervision.md
+      - Choose a loss: losses.md
       - Train with the LightningModule: module.md
       - Train in your own loop: loops.md
       - Train from the command line: training.md
       - Come from MONAI or nnU-Net: migrating.md
-      - Add side heads to a network: side-heads.md
+      - Add side heads, and exit early: side-heads.md
       - Save memory with deferred heads: deferred.md
-      - Exit early: exits.md
-      - Compare runs: compare.md
-      - Find bad samples: ranking.md
       - Log and clip gradients: gradients.md
-      - Write a loss in NumPy: external.md
+      - Compare runs: compare.md
+      - Find wrong labels: ranking.md
       - Train on many GPUs: distributed.md
       - Evaluate, predict, export: deploy.md
       - Fix a broken backward: troubleshooting.md
   - Recipes:
       - Your files: files.md
       - Segmentation: segmentation.md
-      - Edge detection: edges.md
-      - Keypoints: keypoints.md
-      - Object detection: detection.md
-      - Classification: classification.md
+      - Edges, keypoints, boxes and classes: recipes.md
   - Reference:
-      - deepsup: api.md
-      - deepsup.losses: api-losses.md
-      - deepsup.recipes: api-recipes.md
-      - The losses' formulas: losses.md
-      - Devices: devices.md
-      - Limits: limits.md
-      - Architecture: architecture.md
-  - Results:
+      - Names: api.md
       - Accuracy: results.md
       - Speed and memory: performance.md
+      - Limits and devices: limits.md
+      - Architecture: architecture.md

@@ -25,8 +25,8 @@ def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_the_docs_show_each_example_as_it_is(script):
-    assert script.read_text(encoding="utf-8") in [block for page in PAGES for block in blocks(page)]
+def test_the_docs_point_to_each_example(script):
+    assert any(f"examples/{script.name}" in page.read_text(encoding="utf-8") for page in PAGES.values())
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -34,7 +34,9 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text(encoding="utf-8")):
         path = PAGES[page].parent / target if target else PAGES[page]
         assert path.exists(), target
-        if anchor:
+        if path.name == "api.md":
+            assert not anchor or f"::: {anchor}\n" in path.read_text(encoding="utf-8")
+        elif anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 

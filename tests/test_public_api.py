@@ -54,7 +54,7 @@ def test_the_public_surface_is_the_pinned_one():
 
 
 def test_the_reference_lists_every_public_name():
-    reference = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/api*.md"))
+    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     names = {f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__}
     assert {name.replace(".lightning", "") for name in names} == set(re.findall(r"^::: (.*)", reference, re.MULTILINE))
 

@@ -1,7 +1,6 @@
 """An export and its JSON file are enough to use a network."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -21,11 +20,11 @@ from tests.recipes.segmentation.layouts import nnunet
 from tests.recipes.test_splits import coco, numbered, paired
 
 
-def test_the_manuals_script_gives_the_prediction_of_the_command(tmp_path):
+def test_the_example_gives_the_prediction_of_the_command(tmp_path):
     pytest.importorskip("onnxruntime")
     checkpoint = trained(pets(tmp_path), *SMALL, "data.mean=[0.1,0.5,0.3]", "data.std=[0.02,0.05,0.01]")
     succeed(tmp_path, "export", checkpoint, "output=best.onnx")
-    script = re.search(r"```py\n(# classify.py.*?)```", (ROOT / "docs/deploy.md").read_text("utf-8"), re.S)[1]
+    script = (ROOT / "examples/classify.py").read_text("utf-8")
     script = f"import sys; sys.modules.update(deepsup=None, torch=None)\n{script}"
     (tmp_path / "in").mkdir()
     shapes = {"wide": (21, 40, 3), "tall": (7, 5, 3), "grey": (30, 19)}

@@ -1,7 +1,6 @@
 """Other people's networks with side heads. The manual's table is made of these cases."""
 
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -47,15 +46,6 @@ def test_a_detector_without_its_side_heads_in_eval_mode_has_no_validation_loss()
     data = DataLoader([(inputs, labels)], batch_size=None, collate_fn=lambda batch: batch)
     run.fit(DeepSupervisionModule(DeepSupervisionLoss(case.terms()), model), data, data)
     assert ("train/loss" in run.callback_metrics, "val/loss" in run.callback_metrics) == (True, False)
-
-
-def test_the_manual_shows_these_networks():
-    table = "| network | taps, and the shapes of their heads | further arguments |\n| --- | --- | --- |\n"
-    for name, case in NETWORKS.items():
-        heads = ", ".join(f"`{tap}` (B, {', '.join(map(str, shape))})" for tap, shape in case.heads.items())
-        options = "".join(f"`{key}={value!r}` " for key, value in case.options.items()).replace("'", '"')
-        table += f"| {name} | {heads} | {options}|\n"
-    assert f"\n{table}\n" in (Path(__file__).parents[2] / "docs/side-heads.md").read_text(encoding="utf-8"), table
 
 
 @pytest.mark.parametrize(("build", "tap"), [(vit, "vit.layers.0"), (segformer, "segformer.stages.0")])
