@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -66,18 +66,43 @@ def function_of(node: Any) -> type:
     return getattr(node, "_forward_cls", type(node))
 
 
+class Output(NamedTuple):
+    """An output of a node's operation, whose tensor is gone. A nested tensor has the shape ``(0,)``."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+def outputs_of(node: Any) -> list[Output]:
+    """What the engine checks a node's incoming gradients against."""
+    return [
+        Output(torch.Size((0,) if each.is_nested_tensor else each.shape), each.dtype, each.device)
+        for each in node._input_metadata
+    ]
+
+
 def shape_at(edge: GradientEdge) -> torch.Size:
-    """The shape of the gradient on an edge, whose tensor is gone."""
-    return torch.Size(_gradient_metadata(edge.node)[edge.output_nr].shape)
+    """The shape of the gradient on an edge."""
+    return outputs_of(edge.node)[edge.output_nr].shape
 
 
 def takes_float16(node: Any) -> bool:
     """Whether a node's gradients are float16. Heads don't tell: many networks cast them to float32."""
-    return any(metadata.dtype == torch.float16 for metadata in _gradient_metadata(node))
+    return any(metadata.dtype == torch.float16 for metadata in node._input_metadata)
 
 
-def _gradient_metadata(node: Any) -> Any:
-    return node._input_metadata
+def saved_by(node: Any, name: str) -> Any:
+    """What one of torch's own nodes has saved for its backward. Torch shows negative integers as unsigned ones."""
+    value = getattr(node, f"_saved_{name}")
+    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+
+
+def has_packed_tensors(node: Any) -> bool:
+    """Whether reading its saved tensors may call a hook, as under activation checkpointing."""
+    saved = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
+    tensors = (tensor for each in saved for tensor in (each if isinstance(each, tuple) else [each]))
+    return any(getattr(tensor, "unpack_hook", True) is not None for tensor in tensors)
 
 
 def allow_second_backward() -> None:
@@ -123,16 +148,6 @@ def has_gradient_hook(parameter: Tensor) -> bool:
 def hooks_its_parameters(module: nn.Module) -> bool:
     """Whether it has an old-style backward hook, which may change its parameters' gradients."""
     return bool(module._backward_hooks) and not module._is_full_backward_hook
-
-
-def parameter_slots(module: nn.Module) -> set[str]:
-    """The names of its own parameters, with those that are ``None``, which ``named_parameters`` leaves out."""
-    return set(module._parameters)
-
-
-def padding_of(convolution: Any) -> list[int]:
-    """The padding that a convolution uses in any mode but ``"zeros"``, whatever its ``padding`` says by now."""
-    return list(convolution._reversed_padding_repeated_twice)
 
 
 def add_forward_hook(module: nn.Module, name: str, hook: Callable[..., Any]) -> Callable[[], None]:

@@ -44,6 +44,11 @@ def test_tensors():
     with x.register_hook(print):
         assert of_torch.has_gradient_hook(x)
     assert of_torch.shape_at(get_gradient_edge(x[None])) == (1, 2)
+    assert of_torch.outputs_of(x.half().split(1)[0].grad_fn) == [((1,), torch.float16, x.device)] * 2
+    assert of_torch.saved_by(x.max(-1)[0].grad_fn, "dim") == -1
+    with torch.autograd.graph.save_on_cpu():
+        assert of_torch.has_packed_tensors(x.exp().grad_fn)
+    assert not of_torch.has_packed_tensors((x + 1).grad_fn)
     assert (of_torch.takes_float16(x.half().grad_fn), of_torch.takes_float16((x + 1).grad_fn)) == (True, False)
     with pytest.raises(RuntimeError, match="said"):
         of_torch.assert_on_device(torch.tensor(False), "said")
@@ -74,10 +79,8 @@ def test_where_code_runs():
     assert not any([of_torch.in_function_forward(), of_torch.in_func_transform(), of_torch.running_backward()])
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel lengths")
 def test_modules_and_optimizers():
-    layer = nn.Conv1d(1, 1, 4, padding="same", bias=False)
-    assert (of_torch.padding_of(layer), of_torch.parameter_slots(layer)) == ([1, 2], {"weight", "bias"})
+    layer = nn.Conv1d(1, 1, 4)
     remove = of_torch.add_forward_hook(layer, "ours", lambda *_: "hooked")
     assert (layer(torch.zeros(1, 1, 4)), of_torch.calls_forward_alone(layer)) == ("hooked", False)
     remove()

@@ -1,20 +1,24 @@
 """The autograd graph behind a tensor."""
 
 from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
-from .._torch_private import running_backward
+from .._torch_private import outputs_of, running_backward
 
 GraphNode = Any  # torch.autograd.graph.Node, whose subclasses have further attributes
+Gradients = tuple[Tensor | None, ...]
 
 
-def nodes_below(root: GraphNode, stop: GraphNode = None) -> list[GraphNode]:
-    """``root`` and each node that its gradient flows on to, short of ``stop``."""
-    seen, queue = {root, stop, None}, [] if root is None else [root]
+def nodes_below(root: GraphNode) -> list[GraphNode]:
+    """``root`` and each node that its gradient flows on to."""
+    seen, queue = {root, None}, [] if root is None else [root]
     for node in queue:
         for child, _ in node.next_functions:
             if child not in seen:
@@ -28,13 +32,56 @@ def leaves_of(nodes: list[GraphNode]) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-def consumers_of(nodes: list[GraphNode]) -> dict[GraphNode, list[GraphNode]]:
-    """For each node, those that send it a gradient."""
-    consumers = defaultdict(list)
-    for node in nodes:
-        for child, _ in node.next_functions:
-            consumers[child].append(node)
-    return consumers
+def kind_of(node: GraphNode) -> str:
+    """``"Add"`` for ``AddBackward0`` and its overloads. Empty unless the node is of one of torch's own operations."""
+    kind, _, overload = node.name().rpartition("Backward")
+    return kind if overload.isdigit() else ""
+
+
+class Graph:
+    """The nodes behind a tensor.
+
+    Attributes:
+        consumers: For each node, those that send it a gradient.
+    """
+
+    def __init__(self, root: GraphNode) -> None:
+        self.nodes = nodes_below(root)
+        self.consumers: dict[GraphNode, list[GraphNode]] = defaultdict(list)
+        for node in self.nodes:
+            for child, _ in node.next_functions:
+                self.consumers[child].append(node)
+
+    def above(self, nodes: Iterable[GraphNode]) -> set[GraphNode]:
+        """The nodes that a backward pass runs on its way to ``nodes``."""
+        found, queue = set(), list(nodes)
+        for node in queue:
+            for consumer in self.consumers[node]:
+                if consumer not in found:
+                    found.add(consumer)
+                    queue.append(consumer)
+        return found
+
+    def visit(
+        self,
+        root: Tensor,
+        seed: Tensor,
+        nodes: Collection[GraphNode],
+        look: Callable[[GraphNode, Gradients], Gradients | None],
+    ) -> None:
+        """A backward pass that shows ``look`` the gradients of each node's outputs, and computes no more than those.
+
+        ``look`` may return others in their place. They are not held, and the graph stays usable.
+        """
+        running = self.above(nodes)
+        last = {node: range(len(outputs_of(node))) for node in nodes if node not in running}
+        edges = [GradientEdge(node, output) for node, outputs in last.items() for output in outputs]
+        with ExitStack() as hooks:
+            for node in running.intersection(nodes):
+                hooks.enter_context(node.register_prehook(partial(look, node)))
+            found = iter(torch.autograd.grad(root, edges, seed, retain_graph=True, allow_unused=True) if edges else ())
+        for node, outputs in last.items():
+            look(node, tuple(next(found) for _ in outputs))
 
 
 def is_multiple_of(tensor: Tensor, source: GraphNode) -> bool:

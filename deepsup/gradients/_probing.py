@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from .._preserve import buffers_kept, values_kept
 from .._torch_private import hidden_from_ddp
 from ..supervision._nested import widen
 from ._graph import GraphNode
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -30,6 +32,14 @@ def probing(model: nn.Module | None, device: torch.device, nodes: list[GraphNode
         allowed_by_fabric(),
     ):
         yield
+
+
+def in_own_backward(read: Callable[[], T]) -> T:
+    """Call a function that reads saved tensors. Activation checkpointing gives each out once for each backward pass."""
+    results, leaf = [], torch.empty((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: results.append(read()))
+    torch.autograd.grad(leaf, leaf, torch.empty_like(leaf))
+    return results.pop()
 
 
 def norm_of(gradient: Tensor) -> Tensor:

@@ -21,10 +21,11 @@ def losses_of(output):
     return (flat * torch.linspace(-1, 2, flat.shape[1], dtype=flat.dtype)).sin().sum(1)
 
 
-def norms_of(model, x):
+def norms_of(model, x, clips=False):
     """The norms, the parameters that took the slow way, and the losses with a graph that is still usable."""
     criterion = DeepSupervisionLoss(lambda head, _: losses_of(head).mean())
-    with warnings.catch_warnings(), SampleGradients(model, criterion, norms=True, mean_over="sample") as samples:
+    options = {"norms": True, "max_norm": 1.0 if clips else None, "mean_over": "sample"}
+    with warnings.catch_warnings(), SampleGradients(model, criterion, **options) as samples:
         warnings.filterwarnings("ignore", ".*exact but slow")
         output = model(x)
         samples.backward(criterion(output), partial(torch.autograd.backward, retain_graph=True))
@@ -132,18 +133,18 @@ class Odd(nn.Module):
 
 
 ODD = {
-    "bare parameter": (lambda m, x: m.first(x) * m.gain, {"gain"}),
-    "called twice": (lambda m, x: m.first(m.first(x).tanh()), {"first"}),
-    "weight used outside": (lambda m, x: m.first(x).tanh() @ m.first.weight, {"first"}),
-    "weight used before": (lambda m, x: m.first(x @ m.first.weight), {"first"}),
-    "train-mode batch norm": (lambda m, x: m.norm(m.first(x)), {"first", "norm"}),
-    "attention": (lambda m, x: m.attention(*[m.first(x)] * 3)[0], {"attention"}),
+    "bare parameter": (lambda m, x: m.first(x) * m.gain, set()),
+    "called twice": (lambda m, x: m.first(m.first(x).tanh()), set()),
+    "weight used outside": (lambda m, x: m.first(x).tanh() @ m.first.weight, set()),
+    "weight used before": (lambda m, x: m.first(x @ m.first.weight), set()),
+    "train-mode batch norm": (lambda m, x: m.norm(m.first(x)), {"first"}),
+    "attention": (lambda m, x: m.attention(*[m.first(x)] * 3)[0], set()),
     "batch mean": (lambda m, x: (y := m.first(x)) - y.mean(0), {"first"}),
     "one pair mixed": (lambda m, x: (y := m.first(x)) + torch.cat([y[2:3], torch.zeros_like(y[1:])]), {"first"}),
-    "batch on another axis": (lambda m, x: m.first(x.transpose(0, 1)).transpose(0, 1), {"first"}),
+    "batch on another axis": (lambda m, x: m.first(x.transpose(0, 1)).transpose(0, 1), set()),
     "NaN swallowed": (lambda m, x: (y := m.first(x), y.register_hook(torch.nan_to_num))[0] - y.mean(0), {"first"}),
-    "batch folded": (lambda m, x: m.first(x.flatten(0, 1)).view_as(x), {"first"}),
-    "keyword call": (lambda m, x: m.first(input=x), {"first"}),
+    "batch folded": (lambda m, x: m.first(x.flatten(0, 1)).view_as(x), set()),
+    "keyword call": (lambda m, x: m.first(input=x), set()),
     "checkpointed": (lambda m, x: checkpoint(lambda z: m.first(z).tanh(), x, use_reentrant=False), set()),
 }
 
@@ -192,8 +193,10 @@ def test_mixing_that_depends_on_the_data_is_found_when_it_starts():
 def test_a_weight_shared_through_autocasts_cache():
     model = Odd(lambda m, x: nn.functional.linear(m.first(x).tanh(), m.first.weight))
     with torch.autocast("cpu"):
-        _, slow, _ = norms_of(model, torch.randn(4, 4))
-    assert slow == ["first.weight", "first.bias"]
+        found, slow, losses = norms_of(model, torch.randn(4, 4))
+    expected = torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses])
+    assert_close(found, expected, rtol=2e-2, atol=0)
+    assert slow == []
 
 
 def test_reentrant_checkpointing_is_refused():

@@ -1,64 +1,32 @@
-"""Exact per-sample gradient norms: by a rule for each layer where one is proven to apply, else sample by sample."""
+"""Exact per-sample gradient norms: by a rule for each operation where one is proven to apply, else sample by sample."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
-from ..._torch_private import (
-    function_of,
-    has_gradient_hook,
-    hooks_its_parameters,
-    is_view,
-    running_backward,
-    version_of,
-)
+from ..._torch_private import function_of, has_gradient_hook, hooks_its_parameters
 from ...supervision._criterion import DeepSupervisionLoss
 from ...supervision._errors import SupervisionError, listing
-from ...supervision._nested import widen
-from .._graph import GraphNode, consumers_of, leaves_of, nodes_below, refuse_reentrant
-from .._probing import PassingHook, norm_of, probing
-from ._mixing import keep_samples_apart, may_change
-from ._rules import Rule, has_rule, rule_for
+from .._graph import Gradients, Graph, GraphNode, leaves_of, nodes_below, refuse_reentrant
+from .._probing import in_own_backward, norm_of, probing
+from ._collector import Collector
+from ._examination import examine
+from ._layout import Layout
+from ._uses import derived_nodes, divide, possible_uses
 
 JOINS_RANKS = (
     "Per-sample norms can't be taken through SyncBatchNorm or another layer that joins the ranks' samples. "
     "Use GroupNorm, or go without norms and max_norm."
 )
-_EXAMINATIONS_KEPT = 16
 _ROUNDING = 2e-2  # between a sum of gradients and the gradient of the sum, in half precision
-
-_examinations: WeakKeyDictionary[nn.Module, dict[Any, list[bool]]] = WeakKeyDictionary()
-
-
-@dataclass(eq=False)
-class Call:
-    """One call of a layer that has a rule."""
-
-    layer: nn.Module
-    rule: Rule
-    x: Tensor
-    version: int
-    entry: GraphNode
-    output: GradientEdge
-    parameters: set[Tensor]
-
-    def squares(self, gradient: Tensor | None) -> Tensor | float:
-        if gradient is None:
-            return 0.0
-        gradient = widen(gradient)
-        return self.rule(self.layer, self.x.to(gradient.dtype) if self.x.is_floating_point() else self.x, gradient)
 
 
 class SampleNorms:
-    """Records a model's forward pass, to give ``‖∇Lᵢ‖`` over its and the criterion's trained parameters afterwards.
+    """Gives ``‖∇Lᵢ‖`` over a model's and a criterion's trained parameters, from the graph behind the losses.
 
     ``seed`` is the gradient that the step's own backward brings to the losses, so that a probe overflows when it would.
 
@@ -69,151 +37,123 @@ class SampleNorms:
     def __init__(self, model: nn.Module, criterion: DeepSupervisionLoss, who: str) -> None:
         self.slow: list[str] = []
         self._model, self._criterion, self._who = model, criterion, who
-        self._calls: list[Call] = []
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self.calls_behind, [])
-            for layer in filter(has_rule, self._model.modules()):
-                stack.enter_context(layer.register_forward_hook(PassingHook(self._record), prepend=True))
-            yield
-
-    def calls_behind(self, nodes: list[GraphNode]) -> list[Call]:
-        """The recorded calls that are part of this graph. All others are forgotten."""
-        graph = set(nodes)
-        self._calls = [call for call in self._calls if call.output.node in graph]
-        return list(self._calls)
-
-    def of(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call], seed: Tensor) -> Tensor:
+    def of(self, losses: Tensor, graph: Graph, seed: Tensor) -> Tensor:
         """The norm for each of ``losses``, shape ``(B,)``, by a backward pass of its own. The graph stays usable."""
         seed = torch.where(seed == 0, 1 / len(seed), seed)
-        calls, squares = self._divide(losses, nodes, calls, seed)
-        with probing(self._model, losses.device, nodes), torch.no_grad():
-            # What autograd.grad returns has passed a hook on that output only if the layer's own backward was not run.
-            with _adding(calls, squares, seed) as done:
-                gradients = _backward(losses, [call.output for call in calls], seed)
-            for call, gradient in zip(calls, gradients, strict=True):
-                squares += 0 if call in done else call.squares(gradient) / seed.square()
-        return squares.sqrt()
+        with probing(self._model, losses.device, graph.nodes), torch.no_grad():
+            collector, slow = self._start(losses, graph, seed)
+            graph.visit(losses, seed, collector.nodes, collector.take)
+            return _total(collector.norms() + slow, seed)
 
     @contextmanager
-    def on_the_way(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call], seed: Tensor) -> Iterator[Tensor]:
-        """The squared norms, which fill up as the step's own backward runs. It must start from ``losses`` alone."""
-        calls, squares = self._divide(losses, nodes, calls, seed)
-        with _adding(calls, squares, seed):
-            yield squares
+    def on_the_way(self, losses: Tensor, graph: Graph, seed: Tensor, done: Callable[[Tensor], None]) -> Iterator[None]:
+        """Takes them as the step's own backward runs inside, which must start from ``losses`` alone."""
+        with probing(self._model, losses.device, graph.nodes), torch.no_grad():
+            collector, slow = self._start(losses, graph, seed)
+        with ExitStack() as hooks:
+            for node in collector.nodes:
+                hooks.enter_context(node.register_prehook(partial(collector.take, node)))
+            yield
+        done(_total(collector.norms() + slow, seed))
 
-    def _divide(
-        self, losses: Tensor, nodes: list[GraphNode], calls: list[Call], seed: Tensor
-    ) -> tuple[list[Call], Tensor]:
-        """The calls that rules cover, and the squared norms over all other parameters."""
-        refuse_reentrant(nodes, f"{self._who}(norms=True)")
-        if any(map(_joins_ranks, nodes)):
+    def _start(self, losses: Tensor, graph: Graph, seed: Tensor) -> tuple[Collector, list[Tensor]]:
+        """What will take the norms that rules cover, and the norms over all other parameters."""
+        refuse_reentrant(graph.nodes, f"{self._who}(norms=True)")
+        if any(map(_joins_ranks, graph.nodes)):
             raise RuntimeError(JOINS_RANKS)
         of_criterion = {parameter: f"criterion.{name}" for name, parameter in self._criterion.named_parameters()}
         names = of_criterion | {parameter: name for name, parameter in self._model.named_parameters()}
-        reached = leaves_of(nodes)
-        if any(isinstance(leaf, nn.Parameter) and leaf not in names for leaf in reached):
+        if any(isinstance(leaf, nn.Parameter) and leaf not in names for leaf in leaves_of(graph.nodes)):
             raise SupervisionError(
                 f"The loss depends on trained parameters outside the model that {self._who} was given, which the norms "
                 "would leave out. Give it a module that holds them all, or freeze them."
             )
-        with probing(self._model, losses.device, nodes), torch.no_grad():
-            calls = self._separate(losses, nodes, _sole_users(calls, nodes, len(losses)))
-            left = set(reached) - {parameter for call in calls for parameter in call.layer.parameters()}
-            slow: dict[Tensor, str] = {parameter: name for parameter, name in names.items() if parameter in left}
-            self.slow = [name for parameter, name in slow.items() if parameter not in of_criterion]
-            return calls, self._one_by_one(losses, slow, seed) / seed.square()
+        derived = derived_nodes(graph, names)
+        findings = examine(self._model, graph, losses, possible_uses(graph, derived), derived)
+        ruleless = {parameter for parameter in names if has_gradient_hook(parameter) or parameter.is_complex()}
+        ruleless.update(*(module.parameters() for module in self._model.modules() if hooks_its_parameters(module)))
+        routes, local, rest = in_own_backward(partial(divide, graph, names, findings, ruleless))
 
-    def _one_by_one(self, losses: Tensor, parameters: dict[Tensor, str], seed: Tensor) -> Tensor:
-        squares = torch.zeros_like(seed)
-        hooked = [parameter for parameter in parameters if has_gradient_hook(parameter)]
-        sums, sizes = dict.fromkeys(hooked, seed.new_zeros(())), dict.fromkeys(hooked, seed.new_zeros(()))
-        for i, alone in enumerate(seed.diag() if parameters else ()):
-            for parameter, gradient in zip(parameters, _backward(losses, list(parameters), alone), strict=True):
-                if gradient is not None:
-                    squares[i] += (norm := norm_of(gradient)).square()
-                    if parameter in sums:
-                        sums[parameter], sizes[parameter] = (
-                            sums[parameter] + gradient.to_dense(),
-                            sizes[parameter] + norm,
-                        )
-        # A hook has run on each sample's gradient. That is the sample's share of the step only if the hook is linear.
-        wholes = zip(hooked, _backward(losses, hooked, seed), strict=True)
-        differs = {p: norm_of(sums[p] - g.to_dense()) > _ROUNDING * sizes[p] for p, g in wholes if g is not None}
-        if differs and torch.stack(list(differs.values())).any():  # one wait for a GPU, however many hooks
-            odd = [parameter for parameter in differs if differs[parameter]]
+        slow = {*rest, *(parameter for each in local.values() for parameter in each)}
+        self.slow = [name for parameter, name in names.items() if parameter in slow and parameter not in of_criterion]
+        norms: list[Tensor] = []
+        linearity = _Linearity(self._who, names)
+        arrived: dict[GraphNode, Gradients] = {}
+        graph.visit(losses, seed, local, arrived.__setitem__)
+        for node, gradients in arrived.items():
+            layouts = findings.layouts[node]
+            if all(gradient is None or output in layouts for output, gradient in enumerate(gradients)):
+                norms += _one_by_one(node, gradients, layouts, local[node], linearity)
+            else:
+                rest += local[node]
+        norms += _one_by_one(losses.grad_fn, (seed,), {0: Layout(0, 1, len(seed), 1)}, rest, linearity)
+        linearity.require()
+        return Collector(routes), norms
+
+
+class _Linearity:
+    """A hook has run on each sample's gradient. That is the sample's share of the step only if the hook is linear."""
+
+    def __init__(self, who: str, names: dict[nn.Parameter, str]) -> None:
+        self._who, self._names = who, names
+        self._sums: dict[Tensor, tuple[Tensor, Tensor]] = {}
+        self._differs: dict[Tensor, Tensor] = {}
+
+    def add(self, parameter: Tensor, gradient: Tensor, norm: Tensor) -> None:
+        total, size = self._sums.get(parameter, (0, 0))
+        self._sums[parameter] = total + gradient.to_dense(), size + norm
+
+    def compare(self, parameter: Tensor, whole: Tensor) -> None:
+        total, size = self._sums.pop(parameter)
+        self._differs[parameter] = norm_of(total - whole.to_dense()) > _ROUNDING * size
+
+    def require(self) -> None:
+        if self._differs and torch.stack(list(self._differs.values())).any():  # one wait for a GPU, however many hooks
+            odd = [name for parameter, name in self._names.items() if self._differs.get(parameter)]
             raise RuntimeError(
-                f"{self._who} can't split the gradient of {listing(parameters[p] for p in odd)} by sample, as a hook "
-                "changes it in a way that is not linear. Change .grad after the backward instead."
+                f"{self._who} can't split the gradient of {listing(odd)} by sample, as a hook changes it in a way that "
+                "is not linear. Change .grad after the backward instead."
             )
-        return squares
-
-    def _record(self, layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor | None:
-        if torch.compiler.is_compiling() or not inputs or not output.requires_grad or running_backward() is not None:
-            return None
-        x = inputs[0]
-        rule = rule_for(layer, x)
-        if rule is None or not any(parameter.requires_grad for parameter in layer.parameters()):
-            return None
-        if is_view(output):
-            output = output.clone()
-        entry = get_gradient_edge(x).node if x.requires_grad else None
-        self._calls.append(
-            Call(layer, rule, x.detach(), version_of(x), entry, get_gradient_edge(output), set(layer.parameters()))
-        )
-        return output
-
-    def _separate(self, losses: Tensor, nodes: list[GraphNode], calls: list[Call]) -> list[Call]:
-        """The calls in whose output row i is reached by the loss of sample i alone."""
-        names = tuple(node.name() for node in nodes)
-        training = tuple(module.training for module in self._model.modules())
-        key = (len(losses), names, training, tuple(id(call.layer) for call in calls))
-        examined = _examinations.setdefault(self._model, {})
-        if key not in examined or may_change(names):
-            if len(examined) == _EXAMINATIONS_KEPT:
-                examined.clear()
-            examined[key] = keep_samples_apart(losses, nodes, [call.output for call in calls])
-        return [call for call, apart in zip(calls, examined[key], strict=True) if apart]
 
 
-@contextmanager
-def _adding(calls: list[Call], squares: Tensor, seed: Tensor) -> Iterator[set[Call]]:
-    """Adds each call's part to ``squares`` as a backward reaches it. Gives the calls that were reached."""
-    done: set[Call] = set()
+def _one_by_one(
+    node: GraphNode, gradients: Gradients, layouts: dict[int, Layout], parameters: list[Tensor], linearity: _Linearity
+) -> list[Tensor]:
+    """A backward pass for each sample, from the ``gradients`` of a node that all paths to ``parameters`` go through."""
+    given = {output: gradient for output, gradient in enumerate(gradients) if gradient is not None}
+    if not parameters or not given:
+        return []
 
-    def add(call: Call, gradients: tuple[Tensor | None, ...]) -> None:
-        with torch.autocast(squares.device.type, enabled=False):
-            squares.add_(call.squares(gradients[call.output.output_nr]) / seed.square())
-        done.add(call)
+    def backward(inputs: list[Tensor], sent: dict[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        # The gradients have passed the hooks on the node's outputs. What a second passing makes of them is discarded.
+        with node.register_prehook(lambda _: tuple(map(sent.get, range(len(gradients))))):
+            edges = [GradientEdge(node, output) for output in sent]
+            found = torch.autograd.grad(edges, inputs, list(sent.values()), retain_graph=True, allow_unused=True)
+        return [
+            (parameter, gradient) for parameter, gradient in zip(inputs, found, strict=True) if gradient is not None
+        ]
 
-    with ExitStack() as hooks:
-        for call in calls:
-            hooks.enter_context(call.output.node.register_prehook(partial(add, call)))
-        yield done
+    norms: dict[Tensor, list[Tensor]] = {}
+    for i in range(next(iter(layouts.values())).batch):
+        alone = {output: layouts[output].only(i, gradient) for output, gradient in given.items()}
+        for parameter, gradient in backward(parameters, alone):
+            norms.setdefault(parameter, []).append(norm := norm_of(gradient))
+            if has_gradient_hook(parameter):
+                linearity.add(parameter, gradient, norm)
+    if hooked := list(filter(has_gradient_hook, norms)):
+        for parameter, whole in backward(hooked, given):
+            linearity.compare(parameter, whole)
+    return list(map(torch.stack, norms.values()))
+
+
+def _total(norms: list[Tensor], seed: Tensor) -> Tensor:
+    if not norms:
+        return torch.zeros_like(seed)
+    total: Tensor = torch.linalg.vector_norm(torch.stack([each.to(seed) for each in norms]), dim=0)
+    return total / seed.abs()
 
 
 def _joins_ranks(node: GraphNode) -> bool:
     module = function_of(node).__module__
     return module.startswith("torch.distributed") or node.name() == "SyncBatchNormBackward"
-
-
-def _backward(losses: Tensor, inputs: list[Any], seed: Tensor) -> list[Any]:
-    return list(torch.autograd.grad(losses, inputs, seed, retain_graph=True, allow_unused=True)) if inputs else []
-
-
-def _sole_users(calls: list[Call], nodes: list[GraphNode], batch: int) -> list[Call]:
-    """The calls on a whole, still unchanged batch, outside which nothing uses or hooks the layer's parameters."""
-    consumers, uses = consumers_of(nodes), Counter(call.layer for call in calls)
-
-    def is_sole(call: Call) -> bool:
-        _, *rest = inside = nodes_below(call.output.node, stop=call.entry)
-        trained = {parameter for parameter in call.layer.parameters() if parameter.requires_grad}
-        private = all(consumer in inside for node in rest for consumer in consumers[node])
-        hooked = hooks_its_parameters(call.layer) or any(map(has_gradient_hook, trained))
-        own = call.parameters == set(call.layer.parameters())  # functional_call swaps them for a call
-        return own and private and not hooked and set(leaves_of(inside)) == trained
-
-    intact = [call for call in calls if len(call.x) == batch and version_of(call.x) == call.version]
-    return [call for call in intact if uses[call.layer] == 1 and is_sole(call)]

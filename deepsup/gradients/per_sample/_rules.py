@@ -1,170 +1,231 @@
-"""Each sample's squared gradient norm in one layer, from the layer's input and its output's gradient.
+"""Each sample's gradient of an operation's weight, from what autograd saved and the gradient of the output.
 
-A rule takes ``(layer, x, g)`` with the batch axis first, and returns ``(B,)``, over the trained parameters.
+A rule takes a :class:`Use`, and returns a function from that gradient ``g`` to the samples' gradients: ``(B, *shape)``,
+or an ``Outer``. It returns ``None`` where it does not apply. It reads all saved values before it returns.
 """
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..._torch_private import padding_of, parameter_slots
+from ...supervision._nested import widen
+from ._layout import Layout
+from ._outer import Outer, prefers_gram
 
-Rule = Callable[[Any, Tensor, Tensor], Tensor]
-
-_FORWARDS = ("forward", "_conv_forward")
-_PATCH_BUDGET = 1 << 18  # elements of unfolded input at a time, to stay near the cache
-
-
-def _trained(parameter: Tensor | None) -> bool:
-    return parameter is not None and parameter.requires_grad
+BySample = Callable[[Tensor], Tensor | Outer]
 
 
-def _squares(gradients: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(gradients, dim=tuple(range(1, gradients.ndim)))
-    return norms.square()
+class Use(NamedTuple):
+    """One operand of one operation, which all samples share.
+
+    Attributes:
+        slot: Its position among the operation's tensors.
+        shape: Its shape.
+        output: The shape of the operation's output.
+        layout: Where the samples lie in that output.
+        saved: Gives what the operation saved for its backward, by the name in torch's ``derivatives.yaml``.
+    """
+
+    slot: int
+    shape: torch.Size
+    output: torch.Size
+    layout: Layout
+    saved: Callable[[str], Any]
 
 
-def _per_channel(values: Tensor) -> Tensor:
-    return values.sum(tuple(range(2, values.ndim))) if values.ndim > 2 else values
+def _broadcast(
+    use: Use, times: Callable[[Tensor], Tensor] = lambda g: g, shape: Sequence[int] | None = None
+) -> BySample | None:
+    """For an operand that is broadcast or repeated from ``shape``. ``times`` multiplies by the derivative."""
+    shape = use.shape if shape is None else shape
+    sizes = [1] * (len(use.output) - len(shape)) + list(shape)
+    if use.layout.inner % sizes[use.layout.axis]:  # the samples have different parts of it
+        return None
+
+    def by_sample(g: Tensor) -> Tensor:
+        g = use.layout.split(times(g))
+        tiles = [count for length, size in zip(g.shape[1:], sizes, strict=True) for count in (length // size, size)]
+        g = g.reshape(len(g), *tiles)
+        axes = [axis for axis in range(1, g.ndim, 2) if g.shape[axis] != 1]
+        return (g.sum(axes) if axes else g).reshape(len(g), *use.shape)
+
+    return by_sample
 
 
-def _outer_products(a: Tensor, b: Tensor) -> Tensor:
-    """‖Σₜ aₜ bₜᵀ‖² for ``a`` of ``(B, G, T, m)`` and ``b`` of ``(B, G, T, n)``, summed over the groups G."""
-    (positions, m), n = a.shape[-2:], b.shape[-1]
-    if 2 * positions * (m + n) < m * n and not a.is_mps:  # Σₜₛ (aₜ·aₛ)(bₜ·bₛ), with no gradient formed
-        x, y = a.double(), b.double()  # the terms can be far larger than their sum
-        return ((x @ x.mT) * (y @ y.mT)).sum((1, 2, 3)).clamp_min(0).to(a.dtype)
-    return _squares(b.mT @ a)
+def _scaled(g: Tensor, factor: float) -> Tensor:
+    return g if factor == 1 else g * factor
 
 
-def _linear(layer: nn.Linear, x: Tensor, g: Tensor) -> Tensor:
-    x, g = (values.reshape(len(g), 1, -1, values.shape[-1]) for values in (x, g))
-    return _with_bias(layer, g[:, 0].mT, lambda: _outer_products(x, g))
+def _add(use: Use, sign: int = 1) -> BySample | None:
+    return _broadcast(use, partial(_scaled, factor=sign * use.saved("alpha") if use.slot else 1))
 
 
-def _windows(layer: Any, padded: Tensor, other: Tensor) -> Tensor:
-    """The kernel's gradient pairs each position of ``other`` with one window of ``padded``."""
-    spatial, dims = other.shape[2:], other.ndim - 2
-    # (B, G, *S, C/G): with the channels last, unfolding copies long runs.
-    windows, other = (x.unflatten(1, (layer.groups, -1)).movedim(2, -1) for x in (padded, other))
-    windows = windows.contiguous()
-    strides, dilations = _by_axis(layer, layer.stride), _by_axis(layer, layer.dilation)
-    for axis, (size, stride, dilation) in enumerate(zip(layer.weight.shape[2:], strides, dilations, strict=True)):
-        windows = windows.unfold(axis + 2, (size - 1) * dilation + 1, stride)[..., ::dilation]
-        windows = windows.narrow(axis + 2, 0, spatial[axis])
-    windows = windows.movedim(2 + dims, -1)
-    chunk = max(1, _PATCH_BUDGET // math.prod(windows.shape[1:]))
-    return torch.cat(
-        [
-            _outer_products(*(part.reshape(len(part), layer.groups, spatial.numel(), -1) for part in parts))
-            for parts in zip(windows.split(chunk), other.split(chunk), strict=True)
-        ]
+def _multiply(use: Use) -> BySample | None:
+    other = use.saved("self" if use.slot else "other")
+    return _broadcast(use, lambda g: g * other)
+
+
+def _divide(use: Use) -> BySample | None:
+    divisor = use.saved("other")
+    if use.slot == 0:
+        return _broadcast(use, lambda g: g / divisor)
+    dividend = use.saved("self")
+    return _broadcast(use, lambda g: -g * dividend / divisor / divisor)
+
+
+def _add_product(use: Use) -> BySample | None:
+    if use.slot == 0:
+        return _broadcast(use)
+    other, value = use.saved("tensor2" if use.slot == 1 else "tensor1"), use.saved("value")
+    return _broadcast(use, lambda g: _scaled(g * other, value))
+
+
+def _prelu(use: Use) -> BySample | None:
+    x = use.saved("self")
+    return _broadcast(use, lambda g: g * x.clamp_max(0)) if use.slot else None
+
+
+def _product(use: Use, names: tuple[str, str], factor: float = 1) -> BySample | None:
+    """``(G, M, K) @ (G, K, N)``, or without G. The samples lie along M for the second operand, and N for the first."""
+    layout, is_first = use.layout, use.slot == 0
+    if layout.axis != len(use.output) - (1 if is_first else 2):
+        return None
+    x = use.saved(names[is_first])
+
+    def by_sample(g: Tensor) -> Outer:
+        factors = (layout.split(each) for each in (widen(x), _scaled(g, factor)))
+        a, b = (each if each.ndim == 4 else each[:, None] for each in factors)
+        return Outer.of(b.mT, a.mT) if is_first else Outer.of(a, b)
+
+    return by_sample if x.layout == torch.strided else None
+
+
+def _biased_product(use: Use, names: tuple[str, str]) -> BySample | None:
+    if use.slot == 0:
+        return _broadcast(use, partial(_scaled, factor=use.saved("beta")))
+    return _product(use._replace(slot=use.slot - 1), names, use.saved("alpha"))
+
+
+def _linear(use: Use) -> BySample | None:
+    """On MPS, a linear layer is one operation."""
+    if use.slot == 2:
+        return _broadcast(use)
+    if use.slot == 0 or len(use.shape) != 2 or use.layout.axis == len(use.output) - 1:
+        return None
+    x = use.saved("input")
+    return lambda g: Outer.of(*(use.layout.split(each).flatten(1, -2)[:, None] for each in (g, widen(x))))
+
+
+def _embedding(use: Use) -> BySample | None:
+    if use.saved("scale_grad_by_freq") or use.layout.axis == len(use.output) - 1:
+        return None
+    indices, padding = use.saved("indices"), use.saved("padding_idx")
+
+    def by_sample(g: Tensor) -> Outer:
+        rows, g = use.layout.split(indices).flatten(1).long(), use.layout.split(g).flatten(1, -2)
+        g = g.masked_fill((rows == padding)[..., None], 0) if padding >= 0 else g
+        return Outer(rows[:, None], g[:, None], (use.shape[0], use.shape[1]))
+
+    return by_sample
+
+
+def _by_channel(use: Use) -> list[int]:
+    return [use.output[1]] + [1] * (len(use.output) - 2)
+
+
+def _convolution(use: Use) -> BySample | None:
+    if use.slot == 2:
+        return _broadcast(use, shape=_by_channel(use))
+    if use.slot == 0 or use.layout.axis != 0:
+        return None
+    x, groups, is_transposed = use.saved("input"), use.saved("groups"), use.saved("transposed")
+    layout, kernel = use.layout, use.shape[2:]
+    settings = (list(use.saved(name)) for name in ("stride", "padding", "dilation", "output_padding"))
+    stride, padding, dilation, output_padding = (each * (len(kernel) // len(each)) for each in settings)
+
+    def formed(g: Tensor) -> Tensor:
+        """With the samples as further groups, one call gives the gradient of each."""
+        g, inputs = (layout.split(each).transpose(0, 1).flatten(1, 2) for each in (g, widen(x)))
+        weight = g.new_empty(layout.batch * use.shape[0], *use.shape[1:])
+        options = stride, padding, dilation, is_transposed, output_padding, layout.batch * groups
+        gradients: Tensor = torch.ops.aten.convolution_backward(
+            g, inputs, weight, None, *options, [False, True, False]
+        )[1]
+        return gradients.unflatten(0, (layout.batch, -1))
+
+    def factored(g: Tensor) -> Outer:
+        """Each position of the output pairs with a window of the input, or the reverse if it is transposed."""
+        points, windows = (widen(x), g) if is_transposed else (g, widen(x))
+        if any(padding):
+            windows = F.pad(windows, [amount for amount in reversed(padding) for _ in range(2)])
+        for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), 2):
+            windows = windows.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap].narrow(axis, 0, points.shape[axis])
+        return Outer.of(by_position(points), by_position(windows))
+
+    def by_position(maps: Tensor) -> Tensor:
+        """``(N, C, *S, *window)`` as ``(B, G, T, any)``."""
+        maps = layout.split(maps).unflatten(2, (groups, -1)).transpose(1, 2).movedim(3, 3 + len(kernel))
+        return maps.flatten(3 + len(kernel)).flatten(2, -2)
+
+    positions = layout.outer * layout.inner * prod((x.shape if is_transposed else use.output)[2:])
+    return factored if prefers_gram(positions, (use.shape[0] // groups, prod(use.shape[1:])), x) else formed
+
+
+def _affine(use: Use, normalised: Callable[[], Tensor], shape: Sequence[int] | None = None) -> BySample | None:
+    """A norm layer's scale and shift."""
+    if use.slot == 1:
+        return _broadcast(use, lambda g: normalised().mul_(g), shape)
+    return _broadcast(use, shape=shape) if use.slot == 2 else None
+
+
+def _standardised(x: Tensor, mean: Tensor | None, reciprocal_std: Tensor) -> Tensor:
+    """The statistics have one value for each run of consecutive elements."""
+    rows, scale = widen(x).reshape(reciprocal_std.numel(), -1), reciprocal_std.reshape(-1, 1)
+    return (rows * scale if mean is None else (rows - mean.reshape(-1, 1)).mul_(scale)).reshape(x.shape)
+
+
+def _layer_norm(use: Use, shape: Sequence[int] | None = None) -> BySample | None:
+    return _affine(use, partial(_standardised, *map(use.saved, ("input", "result1", "result2"))), shape)
+
+
+def _rms_norm(use: Use) -> BySample | None:
+    return _affine(use, partial(_standardised, use.saved("input"), None, use.saved("result1")))
+
+
+def _batch_norm(use: Use, eps: str) -> BySample | None:
+    x, training, epsilon = use.saved("input"), use.saved("training"), use.saved(eps)
+    mean, variance = (None if training else widen(use.saved(name)) for name in ("running_mean", "running_var"))
+    return _affine(
+        use, lambda: F.batch_norm(widen(x), mean, variance, training=training, eps=epsilon), _by_channel(use)
     )
 
 
-def _by_axis(layer: Any, value: Any) -> list[int]:
-    """People edit a layer after it is made, as to dilate an encoder, and torch takes one number for all axes."""
-    values = [value] if isinstance(value, int) else list(value)
-    return values * (layer.weight.ndim - 2) if len(values) == 1 else values
-
-
-def _padding(layer: Any) -> list[int]:
-    """As ``F.pad`` takes it, from what the layer's ``forward`` reads."""
-    if layer.padding_mode != "zeros":
-        return padding_of(layer)
-    if layer.padding == "same":
-        totals = [d * (k - 1) for d, k in zip(_by_axis(layer, layer.dilation), layer.weight.shape[2:], strict=True)]
-    else:
-        totals = [2 * amount for amount in _by_axis(layer, 0 if layer.padding == "valid" else layer.padding)]
-    return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
-
-
-def _with_bias(layer: Any, g: Tensor, weight: Callable[[], Tensor]) -> Tensor:
-    total = weight() if _trained(layer.weight) else g.new_zeros(len(g))
-    return total + _squares(_per_channel(g)) if _trained(layer.bias) else total
-
-
-def _convolution(layer: Any, x: Tensor, g: Tensor) -> Tensor:
-    padding, mode = _padding(layer), layer.padding_mode.replace("zeros", "constant")
-    return _with_bias(layer, g, lambda: _windows(layer, F.pad(x, padding, mode) if any(padding) else x, g))
-
-
-def _transposed(layer: Any, x: Tensor, g: Tensor) -> Tensor:
-    """The mirror image of a convolution: the windows lie in the output."""
-    return _with_bias(layer, g, lambda: _windows(layer, F.pad(g, _padding(layer)), x))
-
-
-def _scale(layer: Any, g: Tensor, normalised: Callable[[], Tensor]) -> Tensor:
-    return _with_bias(layer, g, lambda: _squares(_per_channel(normalised().mul_(g))))
-
-
-def _group_norm(layer: nn.GroupNorm, x: Tensor, g: Tensor) -> Tensor:
-    return _scale(layer, g, lambda: F.group_norm(x, layer.num_groups, eps=layer.eps))
-
-
-def _instance_norm(layer: Any, x: Tensor, g: Tensor) -> Tensor:
-    if layer.track_running_stats and not layer.training:
-        return _batch_norm(layer, x, g)
-    return _scale(layer, g, lambda: F.instance_norm(x, eps=layer.eps))
-
-
-def _batch_norm(layer: Any, x: Tensor, g: Tensor) -> Tensor:
-    mean, variance = layer.running_mean.to(x.dtype), layer.running_var.to(x.dtype)
-    return _scale(layer, g, lambda: F.batch_norm(x, mean, variance, eps=layer.eps))
-
-
-def _layer_norm(layer: nn.LayerNorm, x: Tensor, g: Tensor) -> Tensor:
-    x, g = (values.reshape(len(g), -1, math.prod(layer.normalized_shape)) for values in (x, g))
-    return _scale(layer, g.mT, lambda: F.layer_norm(x, x.shape[-1:], eps=layer.eps).mT)
-
-
-def _embedding(layer: nn.Embedding, x: Tensor, g: Tensor) -> Tensor:
-    """A sample's gradient has a row for each distinct index in it."""
-    indices, order = x.reshape(len(g), -1).sort(1)
-    g = g.reshape(len(g), -1, layer.weight.shape[1]).take_along_dim(order[..., None], 1)
-    if layer.padding_idx is not None:
-        g = g.masked_fill((indices == layer.padding_idx)[..., None], 0)
-    rows = (indices.diff(dim=1, prepend=indices[:, :1]) != 0).cumsum(1)
-    return _squares(torch.zeros_like(g).scatter_add_(1, rows[..., None].expand_as(g), g))
-
-
-# By exact type, since a subclass may compute anything; with the fewest axes that an input with a batch has.
-_RULES: dict[type[nn.Module], tuple[Rule, int]] = {
-    nn.Linear: (_linear, 2),
-    nn.Conv1d: (_convolution, 3),
-    nn.Conv2d: (_convolution, 4),
-    nn.Conv3d: (_convolution, 5),
-    nn.ConvTranspose1d: (_transposed, 3),
-    nn.ConvTranspose2d: (_transposed, 4),
-    nn.ConvTranspose3d: (_transposed, 5),
-    nn.GroupNorm: (_group_norm, 2),
-    nn.InstanceNorm1d: (_instance_norm, 3),
-    nn.InstanceNorm2d: (_instance_norm, 4),
-    nn.InstanceNorm3d: (_instance_norm, 5),
-    nn.BatchNorm1d: (_batch_norm, 2),
-    nn.BatchNorm2d: (_batch_norm, 4),
-    nn.BatchNorm3d: (_batch_norm, 5),
-    nn.LayerNorm: (_layer_norm, 2),
-    nn.Embedding: (_embedding, 1),
+# By the name of the autograd node. An instance norm is a batch norm on a repeated weight, and a class token is expanded.
+RULES: dict[str, Callable[[Use], BySample | None]] = {
+    "ExpandBackward0": _broadcast,
+    "RepeatBackward0": _broadcast,
+    "AddBackward0": _add,
+    "SubBackward0": partial(_add, sign=-1),
+    "MulBackward0": _multiply,
+    "DivBackward0": _divide,
+    "AddcmulBackward0": _add_product,
+    "PreluKernelBackward0": _prelu,
+    "MmBackward0": partial(_product, names=("self", "mat2")),
+    "BmmBackward0": partial(_product, names=("self", "mat2")),
+    "AddmmBackward0": partial(_biased_product, names=("mat1", "mat2")),
+    "BaddbmmBackward0": partial(_biased_product, names=("batch1", "batch2")),
+    "LinearBackward0": _linear,
+    "EmbeddingBackward0": _embedding,
+    "ConvolutionBackward0": _convolution,
+    "NativeLayerNormBackward0": _layer_norm,
+    "NativeGroupNormBackward0": lambda use: _layer_norm(use, _by_channel(use)),
+    "FusedRmsNormBackward0": _rms_norm,
+    "NativeBatchNormBackward0": partial(_batch_norm, eps="eps"),
+    "CudnnBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
+    "MiopenBatchNormBackward0": partial(_batch_norm, eps="epsilon"),
 }
-
-
-def has_rule(layer: nn.Module) -> bool:
-    """Whether this is a stock layer whose ``weight`` and ``bias`` are its parameters."""
-    names = parameter_slots(layer) if type(layer) in _RULES else set()
-    return "weight" in names and names <= {"weight", "bias"} and vars(layer).keys().isdisjoint(_FORWARDS)
-
-
-def rule_for(layer: Any, x: Tensor) -> Rule | None:
-    """The rule for this call of a layer that :func:`has_rule`, if one is exact."""
-    rule, fewest_axes = _RULES[type(layer)]
-    if rule is _layer_norm:
-        fewest_axes = len(layer.normalized_shape) + 1
-    mixes_samples = (rule is _batch_norm and (layer.training or layer.running_mean is None)) or (
-        rule is _embedding and layer.scale_grad_by_freq
-    )
-    return None if mixes_samples or x.ndim < fewest_axes or x.is_complex() else rule

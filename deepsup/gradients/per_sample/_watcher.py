@@ -19,9 +19,9 @@ from ...supervision._engine import Step
 from ...supervision._errors import SupervisionError, listing
 from ...supervision._ranks import is_first_rank
 from ...supervision.scoring._entry import Entry, HeadLoss
-from .._graph import GraphNode, is_multiple_of, nodes_below, refuse_hidden
+from .._graph import Graph, GraphNode, is_multiple_of, nodes_below, refuse_hidden
 from ._losses import MeanOver, refuse_joint_losses, sample_losses
-from ._norms import Call, SampleNorms
+from ._norms import SampleNorms
 
 # A loop may make a new SampleGradients at every step, so this is kept by model.
 _warned_of_slow: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
@@ -63,8 +63,6 @@ class _Batch:
     """
 
     losses: Tensor
-    nodes: list[GraphNode]
-    calls: list[Call]
     heads: set[GraphNode]
     measured: list[bool]
     is_expected: bool = False
@@ -113,8 +111,6 @@ class PerSample:
             stack.enter_context(engine.scoring_with(self._score, self._score_trial))
             stack.enter_context(engine.listening(self._note_total))
             stack.callback(self._forget)
-            if self._norms is not None:
-                stack.enter_context(self._norms.recording())
             yield
 
     def expect(self, loss: Tensor, scale: Tensor | float = 1.0) -> None:
@@ -151,9 +147,9 @@ class PerSample:
         self.losses, self.grad_norms, self.batches_scored = losses.detach(), None, self.batches_scored + 1
         if self._norms is None or not losses.requires_grad:
             return scores, None
-        nodes, heads = nodes_below(losses.grad_fn), {s.loss.grad_fn for s in scores.values() if s.loss.grad_fn}
+        heads = {s.loss.grad_fn for s in scores.values() if s.loss.grad_fn}
         self._unmeasured += 1
-        self._last, self._last_total = _Batch(losses, nodes, self._norms.calls_behind(nodes), heads, []), None
+        self._last, self._last_total = _Batch(losses, heads, []), None
         for head in heads if self._any_backward and self._options.max_norm is not None else ():
             head.register_prehook(partial(self._on_head, self._last.measured))
         self._waiting.add(self._last)
@@ -184,24 +180,22 @@ class PerSample:
             if batch is self._last:
                 self._last = self._last_total = None
             self._measure(batch, gradient)
-            batch.nodes, batch.calls = [], []
         return gradient if batch.factors is None else gradient * batch.factors
 
     def _measure(self, batch: _Batch, gradient: Tensor) -> None:
         assert self._norms is not None
-        losses, nodes, max_norm = batch.losses, batch.nodes, self._options.max_norm
-        self._norms.calls_behind([])
-        self._during_backward.enter_context(refuse_hidden(self._model, nodes, self._options.who))
+        losses, graph, max_norm = batch.losses, Graph(batch.losses.grad_fn), self._options.max_norm
+        self._during_backward.enter_context(refuse_hidden(self._model, graph.nodes, self._options.who))
         after_backward(self._during_backward.close)
         if max_norm is None and batch.is_whole_loss:
-            squares = self._during_backward.enter_context(self._norms.on_the_way(losses, nodes, batch.calls, gradient))
-            self._during_backward.callback(lambda: setattr(self, "grad_norms", squares.sqrt()))
+            publish = partial(setattr, self, "grad_norms")
+            self._during_backward.enter_context(self._norms.on_the_way(losses, graph, gradient, publish))
         else:
-            self.grad_norms = norms = self._norms.of(losses, nodes, batch.calls, gradient)
+            self.grad_norms = norms = self._norms.of(losses, graph, gradient)
             if max_norm is not None:
                 # An overflow must reach the GradScaler: a factor of 0 would hide it, and 1 would skip the clipping.
                 batch.factors = torch.where(norms.isfinite(), (max_norm / norms).clamp(max=1), torch.nan)
-        self._warn_of_slow(self._norms.slow)
+        self._warn_of_slow(self._norms.slow if len(losses) > 1 else [])
 
     def _on_head(self, measured: list[bool], gradients: Any) -> None:
         """A backward has come to a head's own loss. If it only probes, or passes the total too, all is well."""
@@ -223,9 +217,8 @@ class PerSample:
         if names and is_first_rank() and self._model not in _warned_of_slow:
             _warned_of_slow[self._model] = True
             warnings.warn(
-                f"{self._options.who} takes a backward pass per sample, exact but slow, for {listing(names)}. The fast "
-                "way needs stock layers without gradient hooks, each called once, with no train-mode BatchNorm (try "
-                "GroupNorm) or other mixing of samples after them, and no torch.compile.",
+                f"{self._options.who} takes a backward pass per sample, exact but slow, for {listing(names)}. The usual "
+                "cause is a train-mode BatchNorm after them: try GroupNorm.",
                 stacklevel=1,
             )
 
