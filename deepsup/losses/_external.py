@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..supervision._errors import SupervisionError, describe, listing
+from ..supervision._known_gradient import KnownGradient
 from ..supervision._nested import is_listed, items_of, map_tensors, tensors_in, widen
 from ..supervision._tree import is_head
+
+_FIRST_ORDER = "An ExternalLoss has no second derivative. Write that loss in torch."
 
 
 class ExternalLoss(nn.Module):
@@ -48,7 +51,7 @@ class ExternalLoss(nn.Module):
         loss = widen(heads[0].new_empty(0)).new_tensor(np.asarray(value).item())
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in heads)):
             return loss
-        joined: Tensor = _KnownGradient.apply(loss, list(_gradients(head, gradient, "")), *heads)
+        joined: Tensor = KnownGradient.apply(loss, list(_gradients(head, gradient, "")), _FIRST_ORDER, *heads)
         return joined
 
 
@@ -86,16 +89,3 @@ def _gradients(head: Any, gradient: Any, place: str) -> Iterator[Tensor]:
             )
         for key in needed:
             yield from _gradients(items[key], found_items[key], f"{place}/{key}" if place else str(key))
-
-
-class _KnownGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *heads: Tensor) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("An ExternalLoss has no second derivative. Write that loss in torch.")
-        return None, None, *(gradient * factor for gradient in ctx.saved_tensors)

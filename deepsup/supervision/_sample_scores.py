@@ -40,9 +40,9 @@ class SampleScores(NamedTuple):
         """The four vectors' sums. Those of several batches or ranks add up."""
         return torch.stack([self.own, self.takes_part, self.total, self.count]).sum(1)
 
-    def shares(self, sums: Tensor) -> Tensor:
-        """Each sample's summand in the loss of a larger set, which has these :meth:`sums`."""
-        return _mean(self.own, sums[1]) + (self.total if self.is_sum else _mean(self.total, sums[3]))
+    def share(self, sums: Tensor) -> Tensor:
+        """These samples' summand in the loss of a larger set, which has these :meth:`sums`."""
+        return (_mean(self.own, sums[1]) + (self.total if self.is_sum else _mean(self.total, sums[3]))).sum()
 
     def loss(self) -> Tensor:
         pixel_term = self.total.sum() if self.is_sum else _mean(self.total.sum(), self.count.sum())
@@ -58,15 +58,20 @@ def loss_of(sums: Tensor) -> Tensor:
     return _mean(sums[0], sums[1]) + _mean(sums[2], sums[3])
 
 
-def sums_over_ranks(heads: Sequence[SampleScores]) -> Sequence[Tensor]:
-    """Each head's :meth:`SampleScores.sums` over all ranks, in one exchange and without a graph."""
-    return sum_over_ranks(torch.stack([scores.sums() for scores in heads])).unbind() if heads else ()
+def shares_over_ranks(heads: Sequence[SampleScores]) -> Tensor:
+    """``(heads, B)``: each sample's summand in each loss of the joint batch of all ranks. It takes one exchange."""
+    pairs = torch.stack([vector for scores in heads for vector in scores[:4]]).unflatten(0, (len(heads), 2, 2))
+    counts = sum_over_ranks(pairs[:, :, 1].sum(2, keepdim=True))
+    for scores, count in zip(heads, counts, strict=True):
+        if scores.is_sum:
+            count[1].fill_(1)
+    return _mean(pairs[:, :, 0], counts).sum(1)
 
 
 def losses_over_ranks(heads: Sequence[SampleScores]) -> list[Tensor]:
     """This rank's share of each loss of the joint batch, times the number of ranks, since DDP averages gradients."""
-    sums = sums_over_ranks(heads)
-    return [scores.shares(whole).sum() * world_size() for scores, whole in zip(heads, sums, strict=True)]
+    sums = sum_over_ranks(torch.stack([scores.sums() for scores in heads])) if heads else ()
+    return [scores.share(whole) * world_size() for scores, whole in zip(heads, sums, strict=True)]
 
 
 def _mean(total: Tensor, count: Tensor) -> Tensor:

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...supervision._known_gradient import KnownGradient
 from ...supervision._nested import map_tensors, sample_count, tensors_in, widen
 from ...supervision._ranks import this_rank_only
 from ...supervision.scoring._entry import Entry, HeadLoss, mean_of
 from .._graph import leaves_of, nodes_below
+
+FIRST_ORDER = "Losses that are sent backward sample by sample have no second derivative."
 
 
 def one_by_one(entries: Sequence[Entry]) -> dict[str, tuple[Tensor, HeadLoss]]:
@@ -82,7 +85,7 @@ class _Ledger:
 
     def losses(self) -> Tensor:
         values = torch.stack([score.loss for score in self.scores])
-        losses: Tensor = ToHeads.apply(values, list(self._rows.values()), *self._rows)
+        losses: Tensor = KnownGradient.apply(values, list(self._rows.values()), FIRST_ORDER, *self._rows)
         if self._shared:  # a node of its own: asking for these gradients then costs no pass over the heads
             stacks = [
                 torch.stack([each[i] if i in each else widen(torch.zeros_like(source)) for i in range(len(values))])
@@ -90,21 +93,6 @@ class _Ledger:
             ]
             losses = losses + _ToShared.apply(values, stacks, *self._shared)
         return losses
-
-
-class ToHeads(torch.autograd.Function):
-    """Losses ``(B,)`` of which the i-th depends on row i of each head, with gradients that are already known."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, gradients: list[Tensor], *heads: Tensor) -> Tensor:
-        ctx.save_for_backward(*gradients)
-        return values.clone()
-
-    @staticmethod
-    def backward(ctx: Any, factors: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("Losses that are sent backward sample by sample have no second derivative.")
-        return None, None, *(rows * factors.view(-1, *[1] * (rows.ndim - 1)) for rows in ctx.saved_tensors)
 
 
 class _ToShared(torch.autograd.Function):

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from ..._preserve import preserved
 from ...supervision._criterion import DeepSupervisionLoss
 from ...supervision._errors import SupervisionError
+from ...supervision._known_gradient import KnownGradient
 from ...supervision._nested import map_tensors, sample_count, tensors_in, widen
 from ...supervision._ranks import from_every_rank, sum_over_ranks, this_rank_only, world_size
-from ...supervision._sample_scores import sums_over_ranks
+from ...supervision._sample_scores import shares_over_ranks
 from ...supervision._traits import Traits, loss_name
 from ...supervision.scoring._entry import Entry, HeadLoss, scores_of
-from ._loop import ToHeads, one_by_one
+from ._loop import FIRST_ORDER, one_by_one
 
 MeanOver = Literal["batch", "sample"] | None
 
@@ -28,14 +29,14 @@ class SampleLosses(NamedTuple):
     """One call of the criterion.
 
     Attributes:
-        by_entry: ``(B,)`` for each entry.
-        scores: Their means, times ``share``.
-        share: The factor that makes DDP's mean over ranks a mean over all samples: 1 where the batches are equal.
+        shares: For each entry, each sample's summand in its score: ``Lᵢ / mean_size``, shape ``(B,)``.
+        scores: Their sums. DDP's mean of these over ranks is the mean of ``Lᵢ`` over all samples.
+        mean_size: The mean number of samples on a rank.
     """
 
-    by_entry: dict[str, Tensor]
+    shares: dict[str, Tensor]
     scores: dict[str, HeadLoss]
-    share: float
+    mean_size: float
 
 
 def refuse_joint_losses(criterion: DeepSupervisionLoss, who: str) -> None:
@@ -47,16 +48,20 @@ def refuse_joint_losses(criterion: DeepSupervisionLoss, who: str) -> None:
 
 def sample_losses(entries: Sequence[Entry], mean_over: MeanOver) -> SampleLosses:
     """The results hold their gradients at the heads, and hand them to the network in its one backward."""
-    size = _batch_size(entries)
-    count = int(sum_over_ranks(torch.tensor(size, device="cpu")))
+    mean_size = int(sum_over_ranks(torch.tensor(_batch_size(entries), device="cpu"))) / world_size()
     known = [] if mean_over == "sample" else list(filter(_has_known_shares, entries))
     others = [entry for entry in entries if entry not in known]
-    found = _in_one_pass(known, count) | one_by_one(others)
-    if mean_over != "sample" and count > world_size():
+    found = _in_one_pass(known)
+    found |= {name: (losses / mean_size, score) for name, (losses, score) in one_by_one(others).items()}
+    if mean_over != "sample" and mean_size > 1:
         _refuse_other_means(others)
-    share = size * world_size() / count
-    scores = {name: score._replace(loss=losses.mean() * share) for name, (losses, score) in found.items()}
-    return SampleLosses({name: losses for name, (losses, _) in found.items()}, scores, share)
+    scores = {name: score._replace(loss=shares.sum()) for name, (shares, score) in found.items()}
+    return SampleLosses({name: shares for name, (shares, _) in found.items()}, scores, mean_size)
+
+
+def weighted(values: Tensor, factor: float) -> Tensor:
+    """The usual factor of 1 costs no launch."""
+    return values if factor == 1 else values * factor
 
 
 def _batch_size(entries: Sequence[Entry]) -> int:
@@ -82,22 +87,22 @@ def _has_known_shares(entry: Entry) -> bool:
     return is_known and not entry.spec.per_sample and not any(tensor.requires_grad for tensor in inputs)
 
 
-def _in_one_pass(entries: list[Entry], count: int) -> dict[str, tuple[Tensor, HeadLoss]]:
-    """``Lᵢ`` is ``count`` times the sample's share of the batch's loss, whose gradient has a row for each sample."""
-    heads = [entry.node.value for entry in entries]
-    leaves = [widen(head.detach()).requires_grad_(head.requires_grad) for head in heads]
-    scores = scores_of([replace(e, node=replace(e.node, value=leaf)) for e, leaf in zip(entries, leaves, strict=True)])
-    losses = [scores[entry.name].loss for entry in entries]
+def _in_one_pass(entries: list[Entry]) -> dict[str, tuple[Tensor, HeadLoss]]:
+    """Each sample's share of the batch's loss, whose gradient has a row for each sample."""
+    if not entries:
+        return {}
+    heads = {entry.name: entry.node.value for entry in entries}
+    leaves = {name: widen(head.detach()).requires_grad_(head.requires_grad) for name, head in heads.items()}
+    scores = scores_of([replace(entry, node=replace(entry.node, value=leaves[entry.name])) for entry in entries])
     with torch.no_grad():
-        samples = [by_sample() for entry in entries if (by_sample := scores[entry.name].by_sample)]
-        shares = [each.shares(sums) * count for each, sums in zip(samples, sums_over_ranks(samples), strict=True)]
-    found = {}
-    for entry, head, leaf, loss, values in zip(entries, heads, leaves, losses, shares, strict=True):
-        if loss.requires_grad:
-            (rows,) = torch.autograd.grad(loss, leaf, torch.full_like(loss, count / world_size()))
-            values = ToHeads.apply(values, [rows], head)
-        found[entry.name] = values, scores[entry.name]
-    return found
+        shares = shares_over_ranks([by_sample() for name in heads if (by_sample := scores[name].by_sample)])
+    values = dict(zip(heads, weighted(shares, world_size()), strict=True))
+    if losses := {name: scores[name].loss for name in heads if scores[name].loss.requires_grad}:
+        seeds = [shares.new_ones(())] * len(losses)
+        gradients = torch.autograd.grad(list(losses.values()), [leaves[name] for name in losses], seeds)
+        for name, rows in zip(losses, gradients, strict=True):
+            values[name] = KnownGradient.apply(values[name], [rows], FIRST_ORDER, heads[name])
+    return {name: (values[name], scores[name]) for name in heads}
 
 
 def _refuse_other_means(entries: list[Entry]) -> None:

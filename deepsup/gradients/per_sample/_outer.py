@@ -52,7 +52,11 @@ def norms_of_sum(parts: list[Tensor | Outer]) -> Tensor:
     total, *others = formed + [part.formed() for part in factored]
     for other in others:
         total = total + other.reshape(total.shape)
-    norms: Tensor = torch.linalg.vector_norm(total[..., None], dim=tuple(range(1, total.ndim + 1)))
+    return _norms(total)
+
+
+def _norms(gradients: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(gradients[..., None], dim=tuple(range(1, gradients.ndim + 1)))
     return norms
 
 
@@ -84,7 +88,9 @@ def _stays_factored(parts: list[Outer]) -> bool:
 def _by_gram_matrices(parts: list[Outer]) -> Tensor:
     """``‖Σₜ aₜ bₜᵀ‖² = Σₜₛ (aₜ·aₛ)(bₜ·bₛ)``, with no gradient formed."""
     left, right, _ = parts[0]
-    dtype = torch.promote_types(left.dtype, right.dtype)
+    if len(parts) == 1 and left.shape[1:-1] == right.shape[1:-1] == (1, 1):
+        return _norms(left) * _norms(right)
+    dtype = (right if _is_one_hot(left) else left).dtype
     wide = dtype if left.is_mps else torch.float64  # the terms can be far larger than their sum
     factors = [[each if _is_one_hot(each) else each.to(wide) for each in part[:2]] for part in parts]
     terms = []

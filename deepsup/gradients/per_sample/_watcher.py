@@ -20,7 +20,7 @@ from ...supervision._errors import SupervisionError, listing
 from ...supervision._ranks import is_first_rank
 from ...supervision.scoring._entry import Entry, HeadLoss
 from .._graph import Graph, GraphNode, is_multiple_of, nodes_below, refuse_hidden
-from ._losses import MeanOver, refuse_joint_losses, sample_losses
+from ._losses import MeanOver, refuse_joint_losses, sample_losses, weighted
 from ._norms import SampleNorms
 
 # A loop may make a new SampleGradients at every step, so this is kept by model.
@@ -142,8 +142,8 @@ class PerSample:
         entries = [entry for entry in entries if entry.weight]
         if not entries:
             return {}, None
-        by_entry, scores, share = sample_losses(entries, self._options.mean_over)
-        losses = torch.stack([by_entry[entry.name] * entry.weight for entry in entries]).sum(0)
+        shares, scores, mean_size = sample_losses(entries, self._options.mean_over)
+        losses = torch.stack([weighted(shares[entry.name], entry.weight) for entry in entries]).sum(0) * mean_size
         self.losses, self.grad_norms, self.batches_scored = losses.detach(), None, self.batches_scored + 1
         if self._norms is None or not losses.requires_grad:
             return scores, None
@@ -155,7 +155,7 @@ class PerSample:
         self._waiting.add(self._last)
         hooked = losses.clone()  # probes start below it, and the batch does not hold its own hook
         hooked.register_hook(partial(self._on_gradient, self._last))
-        return scores, hooked.mean() * share
+        return scores, hooked.sum() / mean_size
 
     def _note_total(self, step: Step) -> None:
         if step.plan.training and self._last is not None and self._last_total is None:
