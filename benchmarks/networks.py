@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+LANGUAGE_MODEL = "GPT-2, language model"
+TRANSFORMERS = ("BERT", "timm's ViT", "GPT-2, classifier", LANGUAGE_MODEL, "`nn.TransformerEncoder`")
+
 
 def block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     """Two 3×3 convolutions, each with GroupNorm and ReLU."""
@@ -107,6 +110,51 @@ class DeepLab(nn.Module):
     def forward(self, x: Tensor) -> list[Tensor]:
         features = self.network.backbone(x)
         return [self.network.classifier(features["out"]), self.network.aux_classifier(features["aux"])]
+
+
+class Logits(nn.Module):
+    """A model of Hugging Face's, whose one head has its classes on axis 1."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.network(ids).logits
+        return logits.movedim(-1, 1)
+
+
+class TextEncoder(nn.Module):
+    """A classifier around ``nn.TransformerEncoder``."""
+
+    def __init__(self, words: int, width: int, depth: int) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, batch_first=True)
+        self.words, self.head = nn.Embedding(words, width), nn.Linear(width, 2)
+        self.encoder = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.encoder(self.words(ids)).mean(1))
+        return logits
+
+
+def transformer(name: str, depth: int, words: int, image_size: int) -> nn.Module:
+    """One of ``TRANSFORMERS`` as its library makes it, with random weights: 256 wide, or timm's ViT-Tiny."""
+    import timm
+    import transformers
+
+    if name == "timm's ViT":
+        vit: nn.Module = timm.create_model("vit_tiny_patch16_224", depth=3 * depth, img_size=image_size)
+        return vit
+    if name == "`nn.TransformerEncoder`":
+        return TextEncoder(words, 256, depth)
+    sizes = {"vocab_size": words, "hidden_size": 256, "num_hidden_layers": depth, "num_attention_heads": 4}
+    if name == "BERT":
+        bert = transformers.BertConfig(**sizes, intermediate_size=1024)
+        return Logits(transformers.BertForSequenceClassification(bert))
+    gpt2 = transformers.GPT2Config(**sizes, pad_token_id=0, bos_token_id=0, eos_token_id=0)
+    make = transformers.GPT2LMHeadModel if name == LANGUAGE_MODEL else transformers.GPT2ForSequenceClassification
+    return Logits(make(gpt2))
 
 
 def nnunet(classes: int) -> nn.Module:

@@ -17,8 +17,10 @@ from .fitting import SGD
 Step = Callable[[], Tensor | None]
 
 
-def sample_losses(outputs: list[Tensor], labels: Tensor) -> Tensor:
-    return torch.stack([F.cross_entropy(output, labels, reduction="none") for output in outputs]).sum(0)
+def sample_losses(outputs: list[Tensor] | Tensor, labels: Tensor) -> Tensor:
+    heads = [outputs] if isinstance(outputs, Tensor) else outputs
+    losses = torch.stack([F.cross_entropy(head, labels, reduction="none") for head in heads]).sum(0)
+    return losses.mean(1) if losses.ndim > 1 else losses
 
 
 def opacus(model: nn.Module, images: Tensor, labels: Tensor, max_norm: float | None) -> Step:

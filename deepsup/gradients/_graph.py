@@ -1,7 +1,7 @@
 """The autograd graph behind a tensor."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,6 +14,11 @@ from .._torch_private import outputs_of, running_backward
 
 GraphNode = Any  # torch.autograd.graph.Node, whose subclasses have further attributes
 Gradients = tuple[Tensor | None, ...]
+
+# Kinds of node whose backward only moves a gradient's values, and so keeps its norm.
+COPYING = {"Alias", "Clone", "ToCopy"}
+REARRANGING = COPYING | {"T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
+REARRANGING |= {"Slice", "Select", "Split", "SplitWithSizes", "Unbind", "Flip"}
 
 
 def nodes_below(root: GraphNode) -> list[GraphNode]:
@@ -52,11 +57,11 @@ class Graph:
             for child, _ in node.next_functions:
                 self.consumers[child].append(node)
 
-    def above(self, nodes: Iterable[GraphNode]) -> set[GraphNode]:
-        """The nodes that a backward pass runs on its way to ``nodes``."""
+    def above(self, nodes: Iterable[GraphNode], stop: Container[GraphNode] = ()) -> set[GraphNode]:
+        """The nodes that a backward pass runs on its way to ``nodes``, back to the last of ``stop`` on each path."""
         found, queue = set(), list(nodes)
         for node in queue:
-            for consumer in self.consumers[node]:
+            for consumer in () if node in stop else self.consumers[node]:
                 if consumer not in found:
                     found.add(consumer)
                     queue.append(consumer)

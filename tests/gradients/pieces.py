@@ -115,6 +115,8 @@ FAST = {
     "PReLU": on_channels(lambda: nn.PReLU(E)),
     "arithmetic": bare(lambda m, x: (m.w - x).sub(m.w, alpha=2) * m.w / (2 + m.w.sigmoid()) + m.w / (1 + x * x)),
     "addcmul": bare(lambda m, x: torch.addcmul(m.b, 1 + m.w, x, value=2), w=(1, 1, E), b=(E,)),
+    "normalised weight": bare(lambda m, x: x @ F.normalize((m.w - m.w.mean(0)) / m.w.var(1).sqrt()), w=(E, E)),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(E, E)),
     "temperature": bare(lambda m, x: x * m.w.exp(), w=()),
     "positions": bare(lambda m, x: x + m.w[:, : x.shape[1]], w=(1, LONGEST, E)),
     "resized positions": bare(
@@ -139,11 +141,11 @@ FAST = {
 SLOW = {
     "custom function": bare(lambda m, x: Scale.apply(x, m.w)),
     "custom function, twice": bare(lambda m, x: Scale.apply(Scale.apply(x, m.w).tanh(), m.w)),
-    "with and without a rule": bare(lambda m, x: torch.lerp(x * m.w, x.sin(), m.w)),
+    "with and without a rule": bare(lambda m, x: torch.atan2(x * m.w, 2 + m.w.sigmoid())),
     "a hook on the output": bare(hooked_output),
     "a hook on a view": bare(hooked_view, w=(E, E)),
     "a row for each sample": bare(lambda m, x: x * m.w[: len(x), None], w=(LONGEST, E)),
-    "normalised weight": bare(lambda m, x: x @ F.normalize(m.w), w=(E, E)),
+    "a weight from a layer": linear(lambda m, x: x @ m.layer(torch.eye(E, dtype=m.layer.bias.dtype))),
 }
 
 # So do all parameters before these.

@@ -13,6 +13,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from deepsup import DeepSupervisionLoss, SampleGradients
+from deepsup.gradients.per_sample._layout import Layout
+from deepsup.gradients.per_sample._outer import norms_of_sum
+from deepsup.gradients.per_sample._rules import RULES, Use
+from deepsup.supervision._nested import widen
+from tests.gradients.pieces import Scale
 from tests.toys import gradient_of
 
 
@@ -29,7 +34,13 @@ def norms_of(model, x, clips=False):
         warnings.filterwarnings("ignore", ".*exact but slow")
         output = model(x)
         samples.backward(criterion(output), partial(torch.autograd.backward, retain_graph=True))
-    return samples.grad_norms, samples._samples._norms.slow, losses_of(output)
+    return samples.grad_norms, samples._samples._norms.slow, losses_of(widen(output))
+
+
+def assert_exact(model, x):
+    found, slow, losses = norms_of(model, x)
+    assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+    return slow
 
 
 def assert_fast_and_exact(model, x):
@@ -150,7 +161,7 @@ ODD = {
 
 
 @pytest.mark.parametrize("name", ODD)
-def test_what_no_rule_covers_is_slow_and_still_exact(name):
+def test_only_what_comes_before_mixed_samples_is_slow(name):
     between, expected_slow = ODD[name]
     model = Odd(between).double()
     found, slow, losses = norms_of(model, torch.randn(4, 4, 4).double())
@@ -161,15 +172,13 @@ def test_what_no_rule_covers_is_slow_and_still_exact(name):
 def test_mixing_is_found_behind_a_gate_that_starts_closed():
     model = Odd(lambda m, x: (y := m.first(x)) + m.gate * y.mean(0))
     for model.gate in (0.0, 1.0):
-        found, _, losses = norms_of(model, torch.randn(4, 4))
-        assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+        assert_exact(model, torch.randn(4, 4))
 
 
 def test_mixing_is_found_behind_a_clamp_that_opens_later():
     model = Odd(lambda m, x: (y := m.first(x)) / y.norm().clamp(min=5))
     for size in (0.01, 100):
-        found, _, losses = norms_of(model, size * torch.randn(4, 4))
-        assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+        assert_exact(model, size * torch.randn(4, 4))
 
 
 def test_gram_matrices_survive_cancellation():
@@ -186,8 +195,81 @@ def test_gram_matrices_survive_cancellation():
 def test_mixing_that_depends_on_the_data_is_found_when_it_starts():
     model = Odd(lambda m, x: m.first(x)[m.order])
     for model.order in (torch.arange(4), torch.tensor([1, 0, 3, 2])):
-        found, _, losses = norms_of(model, torch.randn(4, 4))
-        assert_close(found, torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses]))
+        assert_exact(model, torch.randn(4, 4))
+
+
+@pytest.mark.parametrize("cut", [torch.split, lambda y, sizes: (y[: sizes[0]], y[sizes[0] :])])
+def test_packed_samples_whose_lengths_change(cut):
+    model = Odd(lambda m, x: torch.stack([part.mean(0) for part in cut(m.first(x), m.lengths)]))
+    for model.lengths in ([3, 3], [2, 4]):
+        assert bool(assert_exact(model, torch.randn(6, 4))) == (model.lengths == [2, 4])
+
+
+def test_a_layout_that_one_token_leaves_open_is_not_kept_for_other_sizes():
+    """Rows 2 and 3 of (3·2, E) are also one of each sample in (2·3, E)."""
+    model = Odd(lambda m, x: m.first(x.transpose(0, 1).contiguous())[1])
+    for length in (3, 5):
+        assert assert_exact(model, torch.randn(2, length, 4)) == []
+
+
+def test_a_roll_along_the_batch_is_found_when_it_starts():
+    model = Odd(lambda m, x: (y := m.first(x)) * y.roll(m.shift, 0))
+    for model.shift in (0, 1):
+        assert bool(assert_exact(model, torch.randn(4, 4))) == bool(model.shift)
+
+
+def counted(passes, tensor):
+    tensor.register_hook(lambda _: passes.append(None))
+    return tensor
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda m, x, count: count(m.first(x).tanh()),
+        lambda m, x, count: count(m.first(x).tanh()).sin()[torch.arange(len(x)), x[..., 0].argmax(1)],
+    ],
+    ids=["plain", "indexing near the loss"],
+)
+def test_other_lengths_and_indices_cost_no_new_test_of_the_whole_graph(between):
+    passes = []
+    model = Odd(partial(between, count=partial(counted, passes)))
+    for length in (6, 7, 10):
+        passes.clear()
+        norms_of(model, torch.randn(4, length, 4))
+    assert len(passes) == 1
+
+
+def test_a_parameter_without_a_rule_costs_the_layers_after_it_no_pass_per_sample():
+    passes = []
+    model = Odd(lambda m, x: counted(passes, m.first(Scale.apply(x, m.gain)).tanh()))
+    assert assert_exact(model, torch.randn(8, 3, 4)) == ["gain"]
+    passes.clear()
+    norms_of(model, torch.randn(8, 3, 4))
+    assert len(passes) == 2
+
+
+OF_OTHER_DEVICES = {
+    "LinearBackward0": (nn.functional.linear, (2, 4)),
+    "FusedRmsNormBackward0": (lambda x, w: nn.functional.rms_norm(x, (4,), w, 0.1), (4,)),
+    "CudnnBatchNormBackward0": (lambda x, w: nn.functional.batch_norm(x, None, None, w, None, True, 0, 0.1), (5,)),
+}
+
+
+@pytest.mark.parametrize("name", OF_OTHER_DEVICES)
+def test_rules_for_nodes_that_no_cpu_makes(name):
+    function, shape = OF_OTHER_DEVICES[name]
+    x, weight = torch.randn(3, 5, 4), torch.randn(shape, requires_grad=True)
+    saved = {"input": x, "result1": (x.square().mean(2) + 0.1).rsqrt(), "training": True, "epsilon": 0.1}
+    losses = losses_of(output := function(x, weight))
+
+    def read(key):
+        assert hasattr(getattr(torch._C._functions, name), f"_saved_{key}")
+        return saved[key]
+
+    by_sample = RULES[name](Use(1, weight.shape, output.shape, Layout(0, 1, 3, 1), read))
+    found = norms_of_sum([by_sample(gradient_of(losses.sum(), [output]).view_as(output))])
+    assert_close(found, torch.stack([gradient_of(loss, [weight]).norm() for loss in losses]))
 
 
 def test_a_weight_shared_through_autocasts_cache():

@@ -1,7 +1,6 @@
 """Adding up the norms that rules give, while a backward pass goes by."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from ..._torch_private import has_packed_tensors, outputs_of
 from ...supervision._nested import bare, widen
 from .._graph import Gradients, GraphNode, nodes_below
+from .._probing import probing
 from ._outer import Outer, norms_of_sum
 from ._uses import Route
 
@@ -48,8 +48,9 @@ class Collector:
     def _add(self, edge: Edge, part: Tensor | Outer) -> None:
         parts = self._parts[edge]
         if parts and isinstance(part, Tensor) and isinstance(parts[-1], Tensor):
-            part = part + parts.pop()
-        parts.append(part)
+            parts[-1] = parts[-1] + part
+        else:
+            parts.append(part)
         self._missing[edge] -= 1
         if not self._missing[edge]:
             self._norms.append(norms_of_sum(self._parts.pop(edge)))
@@ -59,13 +60,13 @@ def _ends(route: Route) -> list[Edge]:
     return [(get_gradient_edge(parameter).node, 0) for parameter in route.parameters] or [route.edge]
 
 
-def _parts(route: Route, gradient: Tensor) -> Iterator[Tensor | Outer]:
+def _parts(route: Route, gradient: Tensor) -> list[Tensor | Outer]:
+    """The samples' gradients at each of the route's ends."""
     part = route.by_sample(gradient)
     if route.is_transposed:
         part = part.transposed() if isinstance(part, Outer) else part.mT
     if not route.parameters:
-        yield part
-        return
+        return [part]
     node, output = route.edge
     formed = part.formed() if isinstance(part, Outer) else part
     formed = formed.reshape(len(formed), *outputs_of(node)[output].shape)
@@ -73,7 +74,7 @@ def _parts(route: Route, gradient: Tensor) -> Iterator[Tensor | Outer]:
     def carry(one: Tensor) -> Any:
         return torch.autograd.grad([GradientEdge(node, output)], route.parameters, [one], retain_graph=True)
 
-    if any(map(has_packed_tensors, nodes_below(node))):  # checkpointing would run its forward again under vmap
-        yield from (widen(torch.stack(each)) for each in zip(*map(carry, formed), strict=True))
-    else:
-        yield from map(widen, torch.vmap(carry)(formed))
+    if not any(map(has_packed_tensors, nodes_below(node))):
+        return [widen(each) for each in torch.vmap(carry)(formed)]
+    with probing(None, gradient.device, []):  # checkpointing runs its forward again, which may not work under vmap
+        return [widen(torch.stack(each)) for each in zip(*map(carry, formed), strict=True)]

@@ -1,6 +1,7 @@
 """What backward passes have shown of a graph, kept for later steps whose graph is alike."""
 
 from collections.abc import Collection, Hashable
+from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,17 +15,19 @@ from ._layout import Layout
 from ._mixing import Layouts, find_layouts
 
 # Which samples these operations join can depend on the data.
-_SHUFFLING = ("Index", "Gather", "Scatter", "Take", "Put", "Sort", "Topk", "Sparse", "MaskedSelect", "Embedding")
-_SHUFFLING += ("Segment", "Unique")
+_SHUFFLING = {"Index", "Gather", "Scatter", "Take", "Put", "Sort", "Topk", "Sparse", "MaskedSelect", "Embedding"}
+_SHUFFLING |= {"Segment", "Unique"}
 # For these it depends on arguments, which can change while the graph keeps its form.
 _CUTTING = {"Slice": ("start", "end", "step"), "SplitWithSizes": ("split_sizes",), "Select": ("index",)}
 _EXAMINATIONS_KEPT = 64
 
 
 class Findings(NamedTuple):
-    """Attributes:
-    layouts: For each node that keeps the samples apart, the layout of each output that gets a gradient.
-    hooked: The nodes whose gradient a hook changes.
+    """What a graph's nodes don't tell by themselves.
+
+    Attributes:
+        layouts: For each node that keeps the samples apart, the layout of each output that gets a gradient.
+        hooked: The nodes whose gradient a hook changes.
     """
 
     layouts: dict[GraphNode, dict[int, Layout]]
@@ -47,27 +50,20 @@ def examine(
 ) -> Findings:
     """The layouts at ``watched``, and the hooks at ``derived``. Only a graph of a new form costs backward passes."""
     batch, above = len(losses), graph.above(watched)
-    inputs = {child for node in above if _shuffles(node) for child, _ in node.next_functions}
-    shuffled = {node for node in inputs if node in above or node in watched}
-
-    def has_whole_rows(layouts: Layouts) -> bool:
-        return all(
-            node in layouts and all(Layout(0, 1, batch, 1) in each for each in layouts[node].values())
-            for node in shuffled
-        )
+    shuffled = _shuffled(above, {*above, *watched}) if batch > 1 else set()
 
     form, details = _describe(model, graph, batch, watched, above)
     records = _records.setdefault(model, {})
     record = records.get((form, details)) or records.get(form)
     # If what is shuffled still comes to each sample's own row, all below it is as it was.
     known = None if record is None else _restored(record, graph)
-    if known is not None and (not shuffled or has_whole_rows(find_layouts(graph, losses, shuffled, shuffled))):
+    if known is not None and _has_rows(shuffled, find_layouts(graph, losses, shuffled, shuffled) if shuffled else {}):
         return known
 
     layouts = find_layouts(graph, losses, {*watched, *shuffled}, shuffled)
     chosen = {node: {output: fits[0] for output, fits in layouts[node].items()} for node in watched if node in layouts}
-    hooked = {node for node in derived if _is_hooked(node)}
-    if has_whole_rows(layouts):
+    hooked = {node for node in derived if kind_of(node) and _is_hooked(node)}
+    if _has_rows(shuffled, layouts):
         # Layouts that all fit, as where the loss reads one token, are equally right. With other sizes they may not be.
         is_clear = batch == 1 or all(len(fits) == 1 for node in chosen for fits in layouts[node].values())
         if len(records) >= _EXAMINATIONS_KEPT:
@@ -90,24 +86,42 @@ def _restored(record: _Record, graph: Graph) -> Findings | None:
     return Findings(layouts, {graph.nodes[position] for position in record.hooked})
 
 
-def _shuffles(node: GraphNode) -> bool:
-    if node.name().endswith("CopySlices"):  # an in-place operation on a view: unless it covers all, where is not told
-        sizes = {outputs_of(child)[output].shape.numel() for child, output in node.next_functions if child is not None}
-        return len(sizes) > 1
-    return any(word in node.name() for word in _SHUFFLING)
+def _shuffled(nodes: set[GraphNode], relevant: set[GraphNode]) -> set[GraphNode]:
+    """The ``relevant`` inputs of those ``nodes`` that may take other elements from them at each step."""
+    found: set[GraphNode] = set()
+    for node in nodes:
+        if _shuffles(name := node.name()) or name.endswith("CopySlices"):
+            inputs = [(child, output) for child, output in node.next_functions if child in relevant]
+            # CopySlices is an in-place operation on a view, and does not tell where that lies. Most cover everything.
+            sizes = {outputs_of(each)[output].shape.numel() for each, output in [(node, 0), *inputs]}
+            found.update(child for child, _ in inputs if _shuffles(name) or len(sizes) > 1)
+    return found
+
+
+@cache
+def _shuffles(name: str) -> bool:
+    return any(word in name for word in _SHUFFLING)
+
+
+def _has_rows(nodes: set[GraphNode], layouts: Layouts) -> bool:
+    """Whether these nodes' outputs have one row for each sample."""
+    return all(
+        node in layouts and all(any(fit.is_rows for fit in fits) for fits in layouts[node].values()) for node in nodes
+    )
 
 
 def _describe(
     model: nn.Module, graph: Graph, batch: int, watched: Collection[GraphNode], above: set[GraphNode]
 ) -> tuple[Hashable, Hashable]:
-    """The graph's form, which sequences or images of other sizes have too, and the sizes and cuts that it leaves out."""
+    """The graph's form, which inputs of other sizes give too, and the sizes and cuts that it leaves out."""
     form: list[Any] = [batch, *(module.training for module in model.modules()), *map(id, leaves_of(graph.nodes))]
     details: list[Any] = []
     for node in graph.nodes:
         form.append(kind := kind_of(node) or node.name())
         if node in watched or (node in above and "View" in kind):
             details += (shapes := [output.shape for output in outputs_of(node)])
-            form += [tuple(min(length, 2) for length in shape) for shape in shapes]  # an axis of 1 hides its place
+            # An axis of 1 hides its place in a flattened one, and uneven windows may hold parts of two samples.
+            form += [(*(min(length, 2) for length in shape), shape[0] % batch == 0) for shape in shapes if shape]
         if node in above and kind == "Roll":
             form.append((saved_by(node, "shifts"), saved_by(node, "dims")))
         if node in above and kind in _CUTTING:

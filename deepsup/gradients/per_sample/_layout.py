@@ -19,6 +19,10 @@ class Layout(NamedTuple):
     batch: int
     inner: int
 
+    @property
+    def is_rows(self) -> bool:
+        return (self.axis, self.outer, self.inner) == (0, 1, 1)
+
     def resized(self, shape: Sequence[int]) -> "Layout | None":
         """For the same tensor in another step, as with longer sequences. ``None`` where that can't be told."""
         rows, rest = divmod(shape[self.axis], self.batch)

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from ..._torch_private import saved_by
-from .._graph import Gradients, Graph, GraphNode, kind_of
+from .._graph import REARRANGING, Gradients, Graph, GraphNode, kind_of
 from ._layout import Layout
 from ._rules import RULES
 
-_REARRANGING = {"T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
-_REARRANGING |= {"Select", "Unbind", "Stack"}
+_WITHOUT_GATE = REARRANGING | {"Stack"}
 _PICKING = ("Max", "Min", "Median", "Nanmedian", "Mode", "Kthvalue", "AdaptiveMax", "FractionalMax")
 
 Layouts = dict[GraphNode, dict[int, list[Layout]]]
@@ -47,14 +46,15 @@ def find_layouts(graph: Graph, losses: Tensor, nodes: Collection[GraphNode], fil
 
     with torch.autograd.set_detect_anomaly(False), ExitStack() as hooks:
         for node in graph.above(nodes):
-            if kind_of(node) not in _REARRANGING and node.name() not in RULES:
+            if kind_of(node) not in _WITHOUT_GATE and node.name() not in RULES:
                 hooks.enter_context(node.register_hook(partial(_open_gate, node)))
         for marked in marks:
             graph.visit(losses, torch.zeros_like(losses).masked_fill(marked, torch.nan), nodes, look)
 
     rows = [row.to(marks.device) for by_axis in reached.values() for passes in by_axis.values() for row in passes]
     on_host = iter(torch.cat(rows).cpu().split([len(row) for row in rows]) if rows else ())  # one wait for a GPU
-    expected, layouts = _marks(batch, torch.device("cpu")).numpy(), defaultdict(dict)
+    expected = _marks(batch, torch.device("cpu")).numpy()
+    layouts: Layouts = defaultdict(dict)
     for (node, output), by_axis in reached.items():
         found = {axis: np.stack([next(on_host).numpy() for _ in passes]) for axis, passes in by_axis.items()}
         layouts[node][output] = [layout for axis in found for layout in _fitting(axis, found[axis], expected)]

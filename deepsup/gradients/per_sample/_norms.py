@@ -1,5 +1,6 @@
 """Exact per-sample gradient norms: by a rule for each operation where one is proven to apply, else sample by sample."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,7 +12,8 @@ from torch.autograd.graph import GradientEdge
 from ..._torch_private import function_of, has_gradient_hook, hooks_its_parameters
 from ...supervision._criterion import DeepSupervisionLoss
 from ...supervision._errors import SupervisionError, listing
-from .._graph import Gradients, Graph, GraphNode, leaves_of, nodes_below, refuse_reentrant
+from ...supervision._nested import widen
+from .._graph import Gradients, Graph, GraphNode, leaves_of, refuse_reentrant
 from .._probing import in_own_backward, norm_of, probing
 from ._collector import Collector
 from ._examination import examine
@@ -134,17 +136,19 @@ def _one_by_one(
             (parameter, gradient) for parameter, gradient in zip(inputs, found, strict=True) if gradient is not None
         ]
 
-    norms: dict[Tensor, list[Tensor]] = {}
-    for i in range(next(iter(layouts.values())).batch):
+    batch = next(iter(layouts.values())).batch
+    norms: dict[Tensor, dict[int, Tensor]] = defaultdict(dict)
+    for i in range(batch):
         alone = {output: layouts[output].only(i, gradient) for output, gradient in given.items()}
         for parameter, gradient in backward(parameters, alone):
-            norms.setdefault(parameter, []).append(norm := norm_of(gradient))
+            norms[parameter][i] = norm = norm_of(gradient)
             if has_gradient_hook(parameter):
                 linearity.add(parameter, gradient, norm)
     if hooked := list(filter(has_gradient_hook, norms)):
         for parameter, whole in backward(hooked, given):
             linearity.compare(parameter, whole)
-    return list(map(torch.stack, norms.values()))
+    zero = widen(parameters[0].real.new_zeros(()))
+    return [torch.stack([each.get(i, zero) for i in range(batch)]) for each in norms.values()]
 
 
 def _total(norms: list[Tensor], seed: Tensor) -> Tensor:

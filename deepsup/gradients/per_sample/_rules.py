@@ -153,10 +153,8 @@ def _convolution(use: Use) -> BySample | None:
         g, inputs = (layout.split(each).transpose(0, 1).flatten(1, 2) for each in (g, widen(x)))
         weight = g.new_empty(layout.batch * use.shape[0], *use.shape[1:])
         options = stride, padding, dilation, is_transposed, output_padding, layout.batch * groups
-        gradients: Tensor = torch.ops.aten.convolution_backward(
-            g, inputs, weight, None, *options, [False, True, False]
-        )[1]
-        return gradients.unflatten(0, (layout.batch, -1))
+        _, gradients, _ = torch.ops.aten.convolution_backward(g, inputs, weight, None, *options, [False, True, False])
+        return torch.unflatten(gradients, 0, (layout.batch, -1))
 
     def factored(g: Tensor) -> Outer:
         """Each position of the output pairs with a window of the input, or the reverse if it is transposed."""
@@ -205,7 +203,7 @@ def _batch_norm(use: Use, eps: str) -> BySample | None:
     )
 
 
-# By the name of the autograd node. An instance norm is a batch norm on a repeated weight, and a class token is expanded.
+# By the name of the autograd node. An instance norm's weight is repeated for each sample, and a class token expanded.
 RULES: dict[str, Callable[[Use], BySample | None]] = {
     "ExpandBackward0": _broadcast,
     "RepeatBackward0": _broadcast,

@@ -9,24 +9,19 @@ from collections.abc import Collection, Container
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
 from ..._torch_private import outputs_of, saved_by
 from ...supervision._nested import bare
-from .._graph import Graph, GraphNode, kind_of, leaves_of, nodes_below
+from .._graph import COPYING, REARRANGING, Graph, GraphNode, kind_of, leaves_of, nodes_below
 from ._examination import Findings
 from ._rules import RULES, BySample, Use
 
-_COPYING = {"Alias", "Clone", "ToCopy"}
-# Their backward keeps a gradient's norm.
-_REARRANGING = _COPYING | {"T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
-_REARRANGING |= {"Slice", "Select", "Split", "SplitWithSizes", "Unbind", "Flip", "Neg"}
-# Their backward works under vmap.
-_DERIVING = _REARRANGING | {"Expand", "Repeat", "Cat", "Stack", "ConstantPadNd", "Embedding", "Index", "IndexSelect"}
-_DERIVING |= {"Add", "Sub", "Rsub", "Mul", "Div", "Exp", "Sigmoid", "Tanh", "Softplus", "Softmax", "Relu", "Clamp"}
-_DERIVING |= {"UpsampleBilinear2D", "UpsampleBicubic2D"}
+# Torch has rules to batch their backward. Layers are left out, so that no mixed part of a network counts as derived.
+_DERIVING = REARRANGING | {"Expand", "Repeat", "Cat", "Stack", "ConstantPadNd", "Embedding", "Index", "IndexSelect"}
+_DERIVING |= {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Pow", "Sqrt", "Rsqrt", "Exp", "Clamp", "ClampMin", "Relu"}
+_DERIVING |= {"Sigmoid", "Tanh", "Softplus", "Softmax", "Sum", "Mean", "Var", "Std", "LinalgVectorNorm", "Mv", "Dot"}
+_DERIVING |= {"Vdot", "UpsampleBilinear2D", "UpsampleBicubic2D", "UpsampleBicubic2DAa"}
 
 
 class Route(NamedTuple):
@@ -46,10 +41,12 @@ class Route(NamedTuple):
 
 
 class Division(NamedTuple):
-    """Attributes:
-    routes: By node, for the parameters whose every use has a rule.
-    local: Other parameters, by the one node that uses them, which keeps the samples apart.
-    rest: All others.
+    """The parameters, by how their norms are taken.
+
+    Attributes:
+        routes: By node, for those whose every use has a rule.
+        local: Others, by a node that keeps the samples apart and that all their gradient comes through.
+        rest: Those without such a node.
     """
 
     routes: dict[GraphNode, list[Route]]
@@ -60,7 +57,7 @@ class Division(NamedTuple):
 def derived_nodes(
     graph: Graph, parameters: Container[Tensor], stop: Container[GraphNode] = ()
 ) -> dict[GraphNode, None]:
-    """The parameters' own nodes and those derived from them, short of ``stop``, in an order that all ranks share."""
+    """The parameters' own nodes and those derived from them, short of ``stop``, in a fixed order."""
     queue = [node for node in graph.nodes if hasattr(node, "variable") and node.variable in parameters]
     found = dict.fromkeys(queue)
     for node in queue:
@@ -72,14 +69,14 @@ def derived_nodes(
     return found
 
 
-def possible_uses(graph: Graph, derived: Collection[GraphNode]) -> dict[GraphNode, None]:
+def possible_uses(graph: Graph, derived: Collection[GraphNode]) -> set[GraphNode]:
     """The graph does not show inputs without a gradient, so a sum or a lookup that seems derived may be a use."""
-    users = (user for node in derived for user in graph.consumers[node])
-    return dict.fromkeys(user for user in users if user not in derived or user.name() in RULES)
+    users = {user for node in derived for user in graph.consumers[node] if user not in derived}
+    return users | {node for node in graph.nodes if node.name() in RULES}
 
 
 def divide(graph: Graph, parameters: Container[Tensor], findings: Findings, ruleless: Container[Tensor]) -> Division:
-    """This reads what the nodes have saved. ``ruleless`` are parameters that get no route in any case."""
+    """Reads the tensors that rules need. ``ruleless`` are parameters that get no route in any case."""
     derived = derived_nodes(graph, parameters, stop={*findings.layouts, *findings.hooked})
     operands = {
         (user, slot): leaves_of(nodes_below(child))
@@ -87,28 +84,35 @@ def divide(graph: Graph, parameters: Container[Tensor], findings: Findings, rule
         for slot, (child, _) in enumerate(user.next_functions)
         if child in derived
     }
+    saved = cache(_read)  # activation checkpointing hands a tensor out only once
+    rules = {use: rule for use in operands if (rule := _rule_for(*use, findings, saved)) is not None}
+    sources = {(node, slot): _source(node.next_functions[slot]) for node, slot in rules}
     uses: dict[Tensor, list[tuple[GraphNode, int]]] = defaultdict(list)
     for use, below in operands.items():
         for parameter in below:
             uses[parameter].append(use)
-    saved = cache(_read)  # activation checkpointing hands a tensor out only once
-    rules = {use: rule for use in operands if (rule := _rule_for(*use, findings, saved)) is not None}
-    sources = {(node, slot): _source(node.next_functions[slot]) for node, slot in rules}
 
-    division, carried, direct = Division(defaultdict(list), defaultdict(list), []), set(), set()
+    division, starts = Division(defaultdict(list), defaultdict(list), []), {}
     for parameter, own in uses.items():
-        if parameter in ruleless or not all(use in rules for use in own):
-            node, *others = {node for node, _ in own}
-            (division.local[node] if node in findings.layouts and not others else division.rest).append(parameter)
-            continue
-        carried.add(parameter)
-        # Uses of one tensor, or of the parts that it is split into, are added up there.
-        starts = {sources[use][0][0] for use in own}
-        direct |= {use for use in own if _keeps_norms(node := sources[use][0][0], is_alone=starts == {node})}
+        if parameter not in ruleless and all(use in rules for use in own):
+            starts[parameter] = {sources[use][0][0] for use in own}
+        elif (gateway := _gateway(graph, {node for node, _ in own}, findings)) is not None:
+            division.local[gateway].append(parameter)
+        else:
+            division.rest.append(parameter)
     for use, rule in rules.items():
-        if below := [parameter for parameter in operands[use] if parameter in carried]:
-            division.routes[use[0]].append(Route(rule, *sources[use], [] if use in direct else below))
+        if below := [parameter for parameter in operands[use] if parameter in starts]:
+            edge, is_transposed = sources[use]
+            is_final = _keeps_norms(edge[0], is_alone=len(starts[below[0]]) == 1)
+            division.routes[use[0]].append(Route(rule, edge, is_transposed, [] if is_final else below))
     return division
+
+
+def _gateway(graph: Graph, users: set[GraphNode], findings: Findings) -> GraphNode | None:
+    """The last node that keeps the samples apart on the paths to ``users``, if it is the same on all."""
+    way = users | graph.above(users, stop=findings.layouts)
+    gateway, *others = (node for node in way if node in findings.layouts or not graph.consumers[node])
+    return gateway if gateway in findings.layouts and not others else None
 
 
 def _may_be_derived(node: GraphNode) -> bool:
@@ -134,14 +138,14 @@ def _rule_for(node: GraphNode, slot: int, findings: Findings, saved: Any) -> ByS
 def _source(edge: tuple[GraphNode, int]) -> tuple[tuple[GraphNode, int], bool]:
     """The edge before any copies, casts and transposes of a matrix, and whether those transpose it."""
     is_transposed = False
-    while (kind := kind_of(edge[0])) in _COPYING or kind == "T":
+    while (kind := kind_of(edge[0])) in COPYING or kind == "T":
         is_transposed ^= kind == "T" and len(outputs_of(edge[0])[0].shape) == 2
         edge = edge[0].next_functions[0]
     return edge, is_transposed
 
 
 def _keeps_norms(node: GraphNode, *, is_alone: bool) -> bool:
-    """Whether the norm can be taken at ``node``: it is the parameter, or its only use rearranges it."""
-    while is_alone and kind_of(node) in _REARRANGING:
+    """Whether the norm can be taken at ``node``: it is the parameter, or rearranges it for all of its uses."""
+    while is_alone and kind_of(node) in REARRANGING:
         node = node.next_functions[0][0]
     return hasattr(node, "variable")

@@ -217,8 +217,8 @@ class PerSample:
         if names and is_first_rank() and self._model not in _warned_of_slow:
             _warned_of_slow[self._model] = True
             warnings.warn(
-                f"{self._options.who} takes a backward pass per sample, exact but slow, for {listing(names)}. The usual "
-                "cause is a train-mode BatchNorm after them: try GroupNorm.",
+                f"{self._options.who} takes a backward pass per sample, exact but slow, for {listing(names)}. "
+                "If a train-mode BatchNorm follows them, try GroupNorm.",
                 stacklevel=1,
             )
 
