@@ -73,6 +73,18 @@ def hooked_output(m, x):
     return y
 
 
+class ScaleAndCount(torch.autograd.Function):
+    """With outputs that have no gradient."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        return None, (x > 0).sum(), Scale.forward(ctx, x, w), x.clone()
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        return Scale.backward(ctx, gradients[2])
+
+
 class Scale(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, w):
@@ -140,6 +152,7 @@ FAST = {
 # Their own parameters take a backward pass for each sample, and no others do.
 SLOW = {
     "custom function": bare(lambda m, x: Scale.apply(x, m.w)),
+    "custom function, several outputs": bare(lambda m, x: ScaleAndCount.apply(x.detach(), m.w)[2] + x),
     "custom function, twice": bare(lambda m, x: Scale.apply(Scale.apply(x, m.w).tanh(), m.w)),
     "with and without a rule": bare(lambda m, x: torch.atan2(x * m.w, 2 + m.w.sigmoid())),
     "a hook on the output": bare(hooked_output),

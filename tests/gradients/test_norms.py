@@ -212,10 +212,11 @@ def test_a_layout_that_one_token_leaves_open_is_not_kept_for_other_sizes():
         assert assert_exact(model, torch.randn(2, length, 4)) == []
 
 
-def test_a_roll_along_the_batch_is_found_when_it_starts():
-    model = Odd(lambda m, x: (y := m.first(x)) * y.roll(m.shift, 0))
-    for model.shift in (0, 1):
-        assert bool(assert_exact(model, torch.randn(4, 4))) == bool(model.shift)
+@pytest.mark.parametrize("move", [lambda y, mixes: y.roll(mixes, 0), lambda y, mixes: y.flip(1 - mixes)])
+def test_a_move_along_the_batch_is_found_when_it_starts(move):
+    model = Odd(lambda m, x: (y := m.first(x)) * move(y, m.mixes))
+    for model.mixes in (0, 1):
+        assert bool(assert_exact(model, torch.randn(4, 4))) == bool(model.mixes)
 
 
 def counted(passes, tensor):

@@ -19,20 +19,25 @@ def check(seed, autocast=False):
     names = [PIECES[seed % len(PIECES)], *draw.choices(draw.choice([[*FAST], PIECES]), k=draw.randint(0, 3))]
     draw.shuffle(names)
     torch.manual_seed(seed)
-    model, batch = Network(names, is_tied=draw.random() < 0.5), draw.randint(2, 5)
+    model, batch = Network(names, is_tied=draw.random() < 0.5), draw.randint(1, 5)
     model.to(torch.float32 if autocast else torch.float64)
-    for length in draw.choices([1, 2, batch, batch + 1, LONGEST], k=3):
+    tolerance = {"rtol": 3e-2, "atol": 1e-3} if autocast else {}
+    for length in draw.choices([1, 2, batch, batch + 1, LONGEST] if batch > 1 else [2, LONGEST], k=3):
+        ids = torch.randint(draw.choice([3, WORDS]), (batch, length))
         with torch.autocast("cpu", enabled=autocast):
-            ids = torch.randint(draw.choice([3, WORDS]), (batch, length))
             found, slow, losses = norms_of(model, ids, clips=draw.random() < 0.5)
         expected = torch.stack([gradient_of(loss, model.parameters()).norm() for loss in losses])
-        assert_close(found, expected, **{"rtol": 3e-2, "atol": 1e-3} if autocast else {}, msg=lambda m: f"{names}: {m}")
-        last_mixing = max((i for i, name in enumerate(names) if name in MIXING), default=-1)
-        owners = {int(name.split(".")[1]) for name in slow if name != "words.weight"}
-        assert {i for i in owners if i > last_mixing} == {
-            i for i, n in enumerate(names) if i > last_mixing and n in SLOW
-        }, names
-        assert last_mixing >= 0 or "words.weight" not in slow, names
+        assert_close(found, expected, **tolerance, msg=lambda message: f"{names}: {message}")
+        if batch > 1:  # else the slow way is one pass
+            assert_no_needless_slow(slow, names)
+
+
+def assert_no_needless_slow(slow, names):
+    """After the last piece that mixes samples, only pieces without a rule are slow."""
+    start = max((i + 1 for i, name in enumerate(names) if name in MIXING), default=0)
+    owners = {int(name.split(".")[1]) for name in slow if name != "words.weight"}
+    assert {i for i in owners if i >= start} == {i for i in range(start, len(names)) if names[i] in SLOW}, names
+    assert start or "words.weight" not in slow, names
 
 
 @pytest.mark.parametrize("seed", range(2 * len(PIECES)))

@@ -18,6 +18,7 @@ from ._mixing import Layouts, find_layouts
 _SHUFFLING = {"Index", "Gather", "Scatter", "Take", "Put", "Sort", "Topk", "Sparse", "MaskedSelect", "Embedding"}
 _SHUFFLING |= {"Segment", "Unique"}
 # For these it depends on arguments, which can change while the graph keeps its form.
+_MOVING = {"Roll": ("shifts", "dims"), "Flip": ("dims",), "Transpose": ("dim0", "dim1"), "Permute": ("dims",)}
 _CUTTING = {"Slice": ("start", "end", "step"), "SplitWithSizes": ("split_sizes",), "Select": ("index",)}
 _EXAMINATIONS_KEPT = 64
 
@@ -51,7 +52,6 @@ def examine(
     """The layouts at ``watched``, and the hooks at ``derived``. Only a graph of a new form costs backward passes."""
     batch, above = len(losses), graph.above(watched)
     shuffled = _shuffled(above, {*above, *watched}) if batch > 1 else set()
-
     form, details = _describe(model, graph, batch, watched, above)
     records = _records.setdefault(model, {})
     record = records.get((form, details)) or records.get(form)
@@ -122,8 +122,8 @@ def _describe(
             details += (shapes := [output.shape for output in outputs_of(node)])
             # An axis of 1 hides its place in a flattened one, and uneven windows may hold parts of two samples.
             form += [(*(min(length, 2) for length in shape), shape[0] % batch == 0) for shape in shapes if shape]
-        if node in above and kind == "Roll":
-            form.append((saved_by(node, "shifts"), saved_by(node, "dims")))
+        if node in above and kind in _MOVING:
+            form += [saved_by(node, name) for name in _MOVING[kind]]
         if node in above and kind in _CUTTING:
             axis = saved_by(node, "dim")
             may_hold_samples = saved_by(node, "self_sym_sizes")[axis] % batch == 0

@@ -127,25 +127,23 @@ def _one_by_one(
     if not parameters or not given:
         return []
 
-    def backward(inputs: list[Tensor], sent: dict[int, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    def backward(inputs: list[Tensor], sent: dict[int, Tensor]) -> dict[Tensor, Tensor]:
         # The gradients have passed the hooks on the node's outputs. What a second passing makes of them is discarded.
         with node.register_prehook(lambda _: tuple(map(sent.get, range(len(gradients))))):
             edges = [GradientEdge(node, output) for output in sent]
             found = torch.autograd.grad(edges, inputs, list(sent.values()), retain_graph=True, allow_unused=True)
-        return [
-            (parameter, gradient) for parameter, gradient in zip(inputs, found, strict=True) if gradient is not None
-        ]
+        return {parameter: each for parameter, each in zip(inputs, found, strict=True) if each is not None}
 
     batch = next(iter(layouts.values())).batch
     norms: dict[Tensor, dict[int, Tensor]] = defaultdict(dict)
     for i in range(batch):
         alone = {output: layouts[output].only(i, gradient) for output, gradient in given.items()}
-        for parameter, gradient in backward(parameters, alone):
+        for parameter, gradient in backward(parameters, alone).items():
             norms[parameter][i] = norm = norm_of(gradient)
             if has_gradient_hook(parameter):
                 linearity.add(parameter, gradient, norm)
     if hooked := list(filter(has_gradient_hook, norms)):
-        for parameter, whole in backward(hooked, given):
+        for parameter, whole in backward(hooked, given).items():
             linearity.compare(parameter, whole)
     zero = widen(parameters[0].real.new_zeros(()))
     return [torch.stack([each.get(i, zero) for i in range(batch)]) for each in norms.values()]

@@ -86,6 +86,7 @@ def divide(graph: Graph, parameters: Container[Tensor], findings: Findings, rule
     }
     saved = cache(_read)  # activation checkpointing hands a tensor out only once
     rules = {use: rule for use in operands if (rule := _rule_for(*use, findings, saved)) is not None}
+    saved.cache_clear()  # each rule now holds its own tensors, until its node has been passed
     sources = {(node, slot): _source(node.next_functions[slot]) for node, slot in rules}
     uses: dict[Tensor, list[tuple[GraphNode, int]]] = defaultdict(list)
     for use, below in operands.items():
