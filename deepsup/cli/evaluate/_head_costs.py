@@ -21,7 +21,8 @@ from ...supervision._nested import tensors_in
 from ...supervision._ranks import from_every_rank
 from ...supervision._tree import Node
 from ...supervision.planning._plan import Plan
-from ...training._module import CommandOptions, ModuleMixin, set_command_options
+from ...training._command_options import CommandOptions
+from ...training._module import ModuleMixin, set_command_options
 
 MAX_DROPS = (0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 
@@ -135,13 +136,13 @@ def _answers(step: Step, heads: list[str]) -> list[Answers]:
     """Of the samples that count; none unless every head is scored against the main head's class numbers."""
     main = step.plan.main_entries()[0].prepared()
     labels, void = main.target, main.traits.ignore_index
-    scored = {entry.node.label: entry.node.value for entry in step.plan.entries if entry.prepared().target is labels}
+    scored = {entry.node.label: entry.node for entry in step.plan.entries if entry.prepared().target is labels}
     if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point() or set(heads) - set(scored):
         return []
     labels = labels.long() if void is None else labels.long().masked_fill(labels.long() == void, -1)
     if isinstance(main.mask, Tensor):
         labels = labels.masked_fill(main.mask.reshape(len(labels), -1).eq(0).all(1), -1)
-    return [Answers.of([scored[head] for head in heads], labels)]
+    return [Answers.of([scored[head].computed().value for head in heads], labels)]
 
 
 def draw_exits(table: dict[str, dict[str, float]], path: Path) -> None:

@@ -16,7 +16,8 @@ from ...supervision._nested import map_tensors, sample_count, tensors_in, widen
 from ...supervision._ranks import from_every_rank, sum_over_ranks, this_rank_only, world_size
 from ...supervision._sample_scores import shares_over_ranks
 from ...supervision._traits import Traits, loss_name
-from ...supervision.scoring._entry import Entry, HeadLoss, scores_of
+from ...supervision.scoring._entry import Entry, HeadLoss
+from ...supervision.scoring._step import scores_of
 from ._loop import FIRST_ORDER, one_by_one
 
 MeanOver = Literal["batch", "sample"] | None
@@ -51,10 +52,12 @@ def sample_losses(entries: Sequence[Entry], mean_over: MeanOver) -> SampleLosses
     mean_size = int(sum_over_ranks(torch.tensor(_batch_size(entries), device="cpu"))) / world_size()
     known = [] if mean_over == "sample" else list(filter(_has_known_shares, entries))
     others = [entry for entry in entries if entry not in known]
-    found = _in_one_pass(known)
+    found = _in_one_pass([entry for entry in known if not entry.is_local])
+    with this_rank_only():
+        found |= _in_one_pass([entry for entry in known if entry.is_local])
     found |= {name: (losses / mean_size, score) for name, (losses, score) in one_by_one(others).items()}
     if mean_over != "sample" and mean_size > 1:
-        _refuse_other_means(others)
+        _refuse_other_means([entry for entry in others if not entry.is_local])
     scores = {name: score._replace(loss=shares.sum()) for name, (shares, score) in found.items()}
     return SampleLosses({name: shares for name, (shares, _) in found.items()}, scores, mean_size)
 
