@@ -19,7 +19,7 @@ from .measure import Bench, table
 SUBJECTS = ("steps", "losses", "counts", "windows", "growth", "overhead", "gradients", "ranking", "cases", "deferred")
 ON_REQUEST = ("compiled",)  # needs a C++ compiler, and minutes of it
 PEERS = ("monai", "nnunetv2", "opacus")
-NETWORKS = ("transformers", "dynamic_network_architectures")
+NETWORKS = ("transformers", "timm", "dynamic_network_architectures")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

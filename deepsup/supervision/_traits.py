@@ -222,7 +222,7 @@ class Traits:
         elif counts is None:
             count = torch.full_like(total, _rows(values).shape[1])
         else:
-            count = _rows(counts).sum(1).to(total.dtype)
+            count = _rows(counts).sum(1, dtype=total.dtype)
         return SampleScores.of_pixels(total, count, is_sum=self.sums)
 
     def _option(self, name: str, default: Any) -> Any:

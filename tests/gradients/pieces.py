@@ -135,6 +135,8 @@ FAST = {
         lambda m, x: x + F.interpolate(m.w, x.shape[1:], mode="bicubic")[0], w=(1, 1, LONGEST, LONGEST)
     ),
     "embedded positions": lambda: Piece(lambda m, x: x + m.layer(steps(x)[None]), layer=nn.Embedding(LONGEST, E, 0)),
+    "looked up by sample": bare(lambda m, x: x + m.w[x.argmin(2) - 4], w=(E, E)),
+    "mask token": bare(lambda m, x: torch.where(x[..., :1] > 0, m.w, x) + torch.where(x < 0, x, m.w)),
     "relative positions": bare(with_relative_positions, w=(2 * LONGEST,)),
     "checkpointed": bare(
         lambda m, x: checkpoint(lambda z: with_relative_positions(m, z * m.s), x, use_reentrant=False),

@@ -45,6 +45,7 @@ def test_norms_equal_a_loop_over_samples(seed):
     check(seed)
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype between input and weight")  # torch's RMS norm
 @pytest.mark.parametrize("seed", range(0, len(FAST), 3))
 def test_also_under_autocast(seed):
     check(seed, autocast=True)

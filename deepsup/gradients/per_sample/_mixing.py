@@ -46,7 +46,7 @@ def find_layouts(graph: Graph, losses: Tensor, nodes: Collection[GraphNode], fil
 
     with torch.autograd.set_detect_anomaly(False), ExitStack() as hooks:
         for node in graph.above(nodes):
-            if kind_of(node) not in _WITHOUT_GATE and node.name() not in RULES:
+            if kind_of(node) == "Where" or (kind_of(node) not in _WITHOUT_GATE and node.name() not in RULES):
                 hooks.enter_context(node.register_hook(partial(_open_gate, node)))
         for marked in marks:
             graph.visit(losses, torch.zeros_like(losses).masked_fill(marked, torch.nan), nodes, look)

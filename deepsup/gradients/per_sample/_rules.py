@@ -85,6 +85,11 @@ def _add_product(use: Use) -> BySample | None:
     return _broadcast(use, lambda g: _scaled(g * other, value))
 
 
+def _where(use: Use) -> BySample | None:
+    condition = use.saved("condition")
+    return _broadcast(use, lambda g: g.masked_fill(condition if use.slot else ~condition, 0))
+
+
 def _prelu(use: Use) -> BySample | None:
     x = use.saved("self")
     return _broadcast(use, lambda g: g * x.clamp_max(0)) if use.slot else None
@@ -122,9 +127,19 @@ def _linear(use: Use) -> BySample | None:
 
 
 def _embedding(use: Use) -> BySample | None:
-    if use.saved("scale_grad_by_freq") or use.layout.axis == len(use.output) - 1:
+    return None if use.saved("scale_grad_by_freq") else _lookup(use, use.saved("indices"), use.saved("padding_idx"))
+
+
+def _index(use: Use) -> BySample | None:
+    """``table[indices]``, which may count from the end."""
+    indices, *others = use.saved("indices")
+    is_lookup = not others and len(use.shape) == 2 and indices.dtype in (torch.int32, torch.int64)
+    return _lookup(use, indices % use.shape[0], -1) if is_lookup else None
+
+
+def _lookup(use: Use, indices: Tensor, padding: int) -> BySample | None:
+    if use.layout.axis == len(use.output) - 1:
         return None
-    indices, padding = use.saved("indices"), use.saved("padding_idx")
 
     def by_sample(g: Tensor) -> Outer:
         rows, g = use.layout.split(indices).flatten(1).long(), use.layout.split(g).flatten(1, -2)
@@ -212,6 +227,7 @@ RULES: dict[str, Callable[[Use], BySample | None]] = {
     "MulBackward0": _multiply,
     "DivBackward0": _divide,
     "AddcmulBackward0": _add_product,
+    "WhereBackward0": _where,
     "PreluKernelBackward0": _prelu,
     "MmBackward0": partial(_product, names=("self", "mat2")),
     "BmmBackward0": partial(_product, names=("self", "mat2")),
@@ -219,6 +235,7 @@ RULES: dict[str, Callable[[Use], BySample | None]] = {
     "BaddbmmBackward0": partial(_biased_product, names=("batch1", "batch2")),
     "LinearBackward0": _linear,
     "EmbeddingBackward0": _embedding,
+    "IndexBackward0": _index,
     "ConvolutionBackward0": _convolution,
     "NativeLayerNormBackward0": _layer_norm,
     "NativeGroupNormBackward0": lambda use: _layer_norm(use, _by_channel(use)),

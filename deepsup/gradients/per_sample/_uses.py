@@ -21,7 +21,7 @@ from ._rules import RULES, BySample, Use
 _DERIVING = REARRANGING | {"Expand", "Repeat", "Cat", "Stack", "ConstantPadNd", "Embedding", "Index", "IndexSelect"}
 _DERIVING |= {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Pow", "Sqrt", "Rsqrt", "Exp", "Clamp", "ClampMin", "Relu"}
 _DERIVING |= {"Sigmoid", "Tanh", "Softplus", "Softmax", "Sum", "Mean", "Var", "Std", "LinalgVectorNorm", "Mv", "Dot"}
-_DERIVING |= {"Vdot", "UpsampleBilinear2D", "UpsampleBicubic2D", "UpsampleBicubic2DAa"}
+_DERIVING |= {"Vdot", "Where", "UpsampleBilinear2D", "UpsampleBicubic2D", "UpsampleBicubic2DAa"}
 
 
 class Route(NamedTuple):
