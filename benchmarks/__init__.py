@@ -16,7 +16,7 @@ import torch
 
 from .measure import Bench, table
 
-SUBJECTS = ("steps", "losses", "counts", "windows", "growth", "overhead", "gradients", "ranking", "cases")
+SUBJECTS = ("steps", "losses", "counts", "kernels", "windows", "growth", "overhead", "gradients", "ranking", "cases")
 ON_REQUEST = ("compiled",)  # needs a C++ compiler, and minutes of it
 PEERS = ("monai", "nnunetv2", "opacus")
 NETWORKS = ("transformers", "dynamic_network_architectures")

@@ -1,7 +1,7 @@
 """What Dice + CE would launch and move on a card, counted on ``meta`` tensors. A count is not a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from importlib.util import find_spec
 from typing import Any
 from unittest import mock
@@ -35,16 +35,19 @@ class Count(TorchDispatchMode):
         return result
 
 
+def triton_on_meta() -> AbstractContextManager[Any]:
+    """The losses send ``meta`` heads to Triton's kernels, without first comparing those with the torch path."""
+    return mock.patch.multiple(
+        _FUSED, _DEVICES=("meta",), _trusted=set(), _failed=set(), _compare=mock.DEFAULT, _made_up=lambda *given: given
+    )
+
+
 def count(run: Callable[[], object], *, triton: bool = False) -> Count:
     """With ``triton``, the kernels are not run, but counted by the same rule."""
     counted = Count()  # type: ignore[no-untyped-call]
     with ExitStack() as stack:
         if triton:
-            stack.enter_context(
-                mock.patch.multiple(
-                    _FUSED, _DEVICES=("meta",), _trusted=set(), _compare=mock.DEFAULT, _made_up=lambda *given: given
-                )
-            )
+            stack.enter_context(triton_on_meta())
             stack.enter_context(mock.patch(_START, lambda *_, **arguments: counted.add(arguments)))
         with counted:
             run()

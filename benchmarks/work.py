@@ -146,5 +146,8 @@ def pyramid(bench: Bench, batch: int, channels: int, size: tuple[int, ...], scal
 
 
 def shape_name(batch: int, channels: int, size: tuple[int, ...]) -> str:
-    spatial = f"{size[0]}{'²³'[len(size) - 2]}" if len(set(size)) == 1 else "×".join(map(str, size))
-    return f"{batch}×{channels}×{spatial}"
+    return f"{batch}×{channels}×{size_name(size)}"
+
+
+def size_name(size: tuple[int, ...]) -> str:
+    return f"{size[0]}{'²³'[len(size) - 2]}" if len(set(size)) == 1 else "×".join(map(str, size))

@@ -41,8 +41,10 @@ class Stage:
         self._pixels, self._like, self._by_formula = pixels, head, pixels.needs_formula()
         self._is_fused = not self._by_formula and _fused.serves(pixels, head)
         self._prepared = None if self._is_fused else pixels.prepared(head, check)
+        self._check: ValueCheck | None = check  # for a head that Triton leaves to the torch path
         if self._is_fused and check.looks(head):  # later, the kernel checks by itself
             pixels.cleaned(head, check)
+            self._check = None
 
     def loss(self, head: Tensor) -> Tensor:
         return self.together([(self, head)])[0][0]
@@ -70,7 +72,7 @@ class Stage:
         """A head to be enlarged is copied: torch's own enlarging lets its owner change it before the backward."""
         if head.shape[2:] == self.size:
             return head
-        if self._is_fused:  # a warp's lanes then read along the channels
+        if self._is_fused:  # a warp then reads whole pixels
             return head.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
         return head.clone() if keep else head
 
@@ -87,7 +89,7 @@ class Stage:
 
     def _for_torch(self) -> Prepared:
         if self._prepared is None:
-            self._prepared = self._pixels.prepared(self._like)
+            self._prepared = self._pixels.prepared(self._like, self._check)
         return self._prepared
 
 

@@ -4,17 +4,15 @@ Run as a module, in a process of its own: the interpreter can't compile.
 """
 
 import json
+import math
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
-from unittest import mock
+from functools import partial
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from benchmarks import kernels
+from benchmarks.assembly import launches
 from deepsup.losses._kernels._launch import Launch
 from deepsup.losses._kernels._pixels import PixelLoss
 
@@ -28,24 +26,9 @@ CASES = [
     ("sigmoid", 1, (40, 60), (320, 480), torch.float32, False, True),
     ("squared", 17, (64, 48), (256, 192), torch.float16, False, True),
     ("cross-entropy", 150, (128, 128), (512, 512), torch.bfloat16, False, True),
+    ("sigmoid", 20, (23, 25, 27), (96, 96, 96), torch.float16, False, True),
     ("softmax", 118, (23, 25, 27), (96, 96, 96), torch.float16, False, True),
 ]
-
-
-class Card:
-    """As much of a driver as compiling asks for."""
-
-    def __init__(self, capability):
-        self.capability = capability
-
-    def get_current_device(self):
-        return self.capability
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
 
 
 def launch(kind, classes, small, large, dtype, channels_last, options):
@@ -65,31 +48,29 @@ def launch(kind, classes, small, large, dtype, channels_last, options):
     both.gradient(torch.empty(2, 2 * classes + 1 if dice else 1, 1))
 
 
-def resources(compiled):
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        Path(file.name).write_bytes(compiled.asm["cubin"])
-        usage = subprocess.run([tool, "--dump-resource-usage", file.name], capture_output=True, text=True, check=True)
-    found = {name: int(number) for name, number in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage.stdout)}
-    ptx = compiled.asm["ptx"]
-    return found | {
-        "kernel": compiled.name,
-        "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
-        "asserts": "__assertfail" in ptx,
+def resources(case, capability):
+    for kernel in launches(partial(launch, *case), capability):
+        ptx = kernel.compiled.asm["ptx"]
+        yield kernel.resources | {
+            "case": str(case),
+            "kernel": kernel.compiled.name,
+            "enlarged": case[3] is not None,
+            "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
+            "asserts": "__assertfail" in ptx,
+        }
+
+
+def counts():
+    case = kernels.CASES[0]
+    both, logits = case.kernels(), case.batch * case.classes * math.prod(case.large)
+    return {
+        "milliseconds": sum(map(kernels.milliseconds, both)),
+        "exponentials for each logit": [kernels.operations(kernel, "MUFU.EX2") / logits for kernel in both],
+        "compiles": [kernels.compiles(kernels.CASES[index]) for index in (0, 3, 4)],
     }
 
 
-def main(capability):
-    triton.runtime.driver.set_active(Card(capability))
-    run = triton.JITFunction.run
-
-    def compile_only(kernel, *args, warmup, **kwargs):
-        print(json.dumps({"case": str(case)} | resources(run(kernel, *args, warmup=True, **kwargs))), flush=True)
-
-    with mock.patch.object(triton.JITFunction, "run", compile_only):
-        for case in CASES:
-            launch(*case)
-
-
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    capability = int(sys.argv[1])
+    found = {"kernels": [kernel for case in CASES for kernel in resources(case, capability)]}
+    print(json.dumps(found | counts() if capability == 90 else found))

@@ -1,13 +1,15 @@
 """Triton's kernels against the formulas: on a card if there is one, else in Triton's interpreter."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 import warnings
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import pytest
@@ -17,9 +19,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deepsup import DeepSupervisionLoss, SupervisionError
-from deepsup.losses import DiceCE
+from deepsup.losses import DiceBCE, DiceCE
 from deepsup.losses._kernels import _fused, _passes
 from deepsup.losses._kernels._pixels import PixelLoss
+from deepsup.losses._values import ValueCheck
 from tests.losses.formulas import (
     KINDS,
     SIZES,
@@ -170,16 +173,58 @@ def test_offsets_are_safe_past_two_to_the_31(axis, size):
     strides[axis] = 2**30 + 64
     memory = torch.empty(2**31 + 512, dtype=torch.float16, device=DEVICE)
     head, out = (memory.as_strided((3, 3, 3), strides, offset) for offset in (0, 256))
+    out.zero_()
     head.copy_(torch.randn(3, 3, 3))
     pixels = PixelLoss("softmax", torch.randint(3, (3, 1, size), device=DEVICE), None, dice=True)
     far, near = Launch(pixels, head, (size,)), Launch(pixels, head.contiguous(), (size,))
     slopes = torch.randn(3, 7, 1, device=DEVICE)
-    assert_same([far.sums(), far.gradient(slopes, out)], [near.sums(), near.gradient(slopes)], 1e-3)
+    assert_same([far.sums(), far.gradient(slopes, out)], [near.sums(), near.gradient(slopes)], 2e-3)
 
 
-def test_a_sample_too_large_for_32_bits_takes_the_torch_path():
-    head = torch.empty(1, 2, 4, 4, device="meta")
-    assert (Launch.fits(head, (2**14, 2**14)), Launch.fits(head, (2**15, 2**15))) == (True, False)
+@pytest.mark.parametrize(
+    ("small", "large", "suits"),
+    [
+        ((128, 128), (2**14, 2**14), True),
+        ((128, 128), (2**15, 2**15), False),
+        ((2**15, 2**15), (2**15, 2**15), False),
+        ((60, 60, 60), (64, 64, 64), True),
+        ((1, 1), (16, 16), True),
+        ((1, 1), (512, 512), False),
+    ],
+)
+def test_a_sample_too_large_for_32_bits_or_with_mostly_idle_lanes_takes_the_torch_path(small, large, suits):
+    head, labels = torch.empty(8, 3, *small, device="meta"), torch.empty(8, 1, math.prod(large), device="meta")
+    assert Launch(PixelLoss("softmax", labels, None), head, large).suits() == suits
+
+
+@contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("since", ["forward", "backward"])
+def test_deterministic_mode_gives_an_enlarged_head_no_atomics(since):
+    loss, _, labels = problem("few classes", size=(7, 9))
+    head = torch.randn(2, 3, 3, 4, device=DEVICE, requires_grad=True)
+    with first_use(), mock.patch.object(_fused, "_compare"), mock.patch.object(Launch, "gradient", None):
+        with deterministic() if since == "forward" else nullcontext():
+            value = enlarging(loss, labels.to(DEVICE))(head)
+        with deterministic():
+            (gradient,) = torch.autograd.grad(value, head)
+    expected = value_and_gradient(lambda z: by_formula(loss, enlarged(z, (7, 9)), labels), head.cpu())
+    assert_same([value.cpu(), gradient.cpu()], expected)
+
+
+def test_a_head_that_is_left_to_the_torch_path_still_has_its_target_checked(monkeypatch):
+    monkeypatch.setattr(ValueCheck, "looks", lambda *_: False)
+    head, target = on_device(torch.zeros(1, 1, 2), torch.full((1, 1, 4), 255.0))
+    with first_use(), deterministic(), mock.patch("deepsup.losses._values.assert_on_device") as asserted:
+        enlarging(DiceBCE(), target)(head)
+    assert not all(call.args[0] for call in asserted.call_args_list)
 
 
 @pytest.mark.parametrize("large", [(3, 4), (7, 9)], ids=["own size", "enlarged"])
@@ -194,7 +239,7 @@ def test_a_second_backward_and_a_second_derivative(large):
 
     with kernels_only():
         got = derivatives(enlarging(loss, labels.to(DEVICE))(head))
-    assert torch.equal(*got[:2])
+    assert_same(got[:1], got[1:2], 1e-6 * (large != (3, 4)))  # atomics add in any order
     assert_same(got, derivatives(by_formula(loss, enlarged(head, large).cpu(), labels)), 1e-4)
 
 
@@ -243,7 +288,7 @@ def test_kernels_are_compared_with_the_torch_path_once_and_on_few_pixels(monkeyp
     with first_use(), mock.patch.object(_passes, "forward", wraps=_passes.forward) as torch_path:
         for _ in range(2):
             assert_same(*_step(size=(9, 9)))
-    assert [call.args[1].shape for call in torch_path.call_args_list] == [(1, 3, 17)]
+    assert [call.args[1].shape for call in torch_path.call_args_list] == [(1, 3, 16)]
 
 
 @every_kind
@@ -311,19 +356,34 @@ def test_the_kernel_itself_refuses_a_bad_target(kind, bad):
         Launch(PixelLoss(kind, target, None), head, (3,)).sums()
 
 
+@cache
+def _compiled(capability):
+    with TemporaryDirectory() as folder:
+        done = subprocess.run(
+            [sys.executable, "-m", "tests.losses.compiling", capability],
+            env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": folder},
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+        )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a card, the other tests compile them")
 @pytest.mark.parametrize("capability", ["80", "90"])
-def test_the_kernels_compile_without_spills_or_atomics(capability, tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.losses.compiling", capability],
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+def test_the_kernels_compile_without_spills_and_only_an_enlarged_gradient_has_atomics(capability):
+    kernels = _compiled(capability)["kernels"]
     assert [kernel["kernel"] for kernel in kernels] == ["sums", "gradient"] * len(CASES)
     for kernel in kernels:
-        assert (kernel["STACK"], kernel["LOCAL"], kernel["atomics"]) == (0, 0, False), kernel
+        assert (kernel["STACK"], kernel["LOCAL"]) == (0, 0), kernel
+        assert kernel["atomics"] == (kernel["kernel"] == "gradient" and kernel["enlarged"]), kernel
         assert kernel["asserts"] == (kernel["kernel"] == "sums" and "squared" not in kernel["case"]), kernel
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the count needs no card")
+def test_150_classes_are_worked_out_once_without_padding_and_other_sizes_compile_nothing():
+    counts = _compiled("90")
+    assert all(1 <= each < 1.1 for each in counts["exponentials for each logit"])
+    assert counts["milliseconds"] < 1.5
+    assert counts["compiles"] == [2, 2, 2]

@@ -45,9 +45,9 @@ def forward(pixels: PixelLoss, head: Tensor, size: Size) -> Tensor | None:
     def run() -> Tensor | None:
         from ._launch import Launch
 
-        if not Launch.fits(head, size):
-            return None
         launch = Launch(pixels, head, size)
+        if not launch.suits():
+            return None
         if launch.variant not in _trusted:
             _compare(*_made_up(pixels, head, size))
             _trusted.add(launch.variant)
@@ -57,10 +57,11 @@ def forward(pixels: PixelLoss, head: Tensor, size: Size) -> Tensor | None:
 
 
 def backward(pixels: PixelLoss, head: Tensor, size: Size, slopes: Tensor) -> Tensor | None:
-    """The head's gradient in its own dtype and layout, or ``None``."""
+    """The head's gradient in its own layout, or ``None``. Deterministic mode may have begun since the forward."""
     from ._launch import Launch
 
-    return _guarded(lambda: Launch(pixels, head, size).gradient(slopes), head.device)
+    launch = Launch(pixels, head, size)
+    return _guarded(lambda: launch.gradient(slopes), head.device) if launch.suits() else None
 
 
 def _guarded(run: Callable[[], Tensor | None], device: torch.device) -> Tensor | None:
@@ -112,7 +113,7 @@ def _made_up(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Te
 
     (_, classes, *small), count = head.shape, math.prod(size)
     if tuple(small) == size:
-        count = min(count, _COMPARED + count % 16)  # Triton compiles apart for multiples of 16
+        count = min(count, _COMPARED)
         small, size = [count], (count,)
     logits = noise_like(flat(head), *small)
     dtype, weight = pixels.target.dtype, pixels.weight
