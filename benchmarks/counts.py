@@ -38,7 +38,12 @@ class Count(TorchDispatchMode):
 def triton_on_meta() -> AbstractContextManager[Any]:
     """The losses send ``meta`` heads to Triton's kernels, without first comparing those with the torch path."""
     return mock.patch.multiple(
-        _FUSED, _DEVICES=("meta",), _trusted=set(), _failed=set(), _compare=mock.DEFAULT, _made_up=lambda *given: given
+        _FUSED,
+        _is_on_gpu=lambda head: head.is_meta,
+        _trusted=set(),
+        _failed=set(),
+        _compare=mock.DEFAULT,
+        _made_up=lambda *given: given,
     )
 
 

@@ -119,7 +119,9 @@ class Reduction(NamedTuple):
         pixel_terms, steepness = total * scale, steepness * (factor * exchange.ranks)
         at_total = _for_each_sample(_by(scale, exchange.ranks), sums)
         slopes = torch.cat([-2 * steepness, torch.addcmul(steepness, steepness, misses, value=-1), at_total], 2)
-        return Reduced(pixel_terms.add(missed, alpha=factor), slopes.expand(batch, -1, -1))
+        return Reduced(
+            pixel_terms.add(missed, alpha=factor), slopes.expand(batch, -1, -1) if dice.spans_batch else slopes
+        )
 
     def _scale(self, pixels: Tensor) -> Tensor:
         """The mean of no pixels is 0, and so is its gradient."""

@@ -64,7 +64,7 @@ def _options_of_a_launch():
 
 @contextmanager
 def first_use():
-    with mock.patch.multiple(_fused, _DEVICES=(DEVICE,), _trusted=set(), _failed=set()):
+    with mock.patch.multiple(_fused, _is_on_gpu=lambda head: head.device.type == DEVICE, _trusted=set(), _failed=set()):
         yield
 
 

@@ -30,7 +30,7 @@ def test_any_options_layout_and_mask_equal_the_formula(kind, data):
     pick = picker(data)
     loss, head, target, mask = any_problem(kind, pick, pick((7,), (9, 16), (13, 11), (3, 5, 6), (1, 1)))
     expected = value_and_gradient(partial(by_formula, loss), head.double(), target, mask)
-    with mock.patch.object(_kernel, "_CPU_TILE", pick(2**19, 300, 50)):
+    with mock.patch.multiple(_kernel, _CPU_TILE=pick(2**19, 300, 50), _CPU_SMALL=pick(0, 2**15)):
         assert_same(value_and_gradient(loss, head.double(), target, mask), expected, 1e-7)
     gradient, value = torch.func.grad_and_value(loss)(head.double(), target, mask)
     assert_same((value, gradient), expected, 1e-7)

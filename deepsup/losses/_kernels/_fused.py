@@ -17,7 +17,6 @@ from . import _passes
 from ._pixels import PixelLoss
 
 _SWITCH = "DEEPSUP_TRITON"
-_DEVICES = ("cuda",)
 _MOST_CHANNELS = 512  # a program holds all of a pixel's channels in registers
 _COMPARED = 2**13  # pixels
 
@@ -28,7 +27,7 @@ _failed: set[torch.device] = set()
 def serves(pixels: PixelLoss, head: Tensor) -> bool:
     """Whether the kernels can score heads like this one."""
     return (
-        head.device.type in _DEVICES
+        _is_on_gpu(head)
         and os.environ.get(_SWITCH, "1").lower() not in ("0", "false", "no", "off")
         and head.dtype in (torch.float32, torch.float16, torch.bfloat16)
         and head.numel() > 0
@@ -126,6 +125,10 @@ def _made_up(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Te
     on, off = (None if factor is None else noise(*factor.shape[-2:])[0] for factor in (pixels.on, pixels.off))
     made = pixels._replace(target=target, weight=weight, on=on, off=off, is_clean=False)
     return made, (8 * logits - 4).to(head.dtype), size
+
+
+def _is_on_gpu(head: Tensor) -> bool:
+    return head.is_cuda
 
 
 @functools.cache

@@ -10,14 +10,17 @@ from torch import Tensor
 from ...supervision._rescale import Size
 from .._targets import flat, sum_dtype
 from ._bands import bands
-from ._tiles import WHOLE, Kernel, Sums, Tile, tiles
+from ._softmax import DenseSoftmax
+from ._tiles import WHOLE, Kernel, Sums, Tile, is_small, tiles
 
 
 def forward(kernel: Kernel, head: Tensor, size: Size, *, keep: bool) -> tuple[Sums, Tensor | None]:
-    """The kernel's sums and, if asked for and of use, a ``(B, C, N)`` buffer for :func:`backward`."""
+    """The kernel's sums and, if it is asked for or free, a ``(B, C, N)`` buffer for :func:`backward`."""
     if head.shape[2:] != size:
         return _forward_enlarged(kernel, head, size, keep)
     head, total = flat(head), None
+    if isinstance(kernel, DenseSoftmax) and is_small(head):
+        return kernel.forward_small(head, sum_dtype(head))
     kept = _buffer(head) if keep else None
     for tile in tiles(head, head.shape[1]):
         sums = tile.cut(kernel).forward(tile(head), _buffer(tile(head)) if kept is None else tile(kept))

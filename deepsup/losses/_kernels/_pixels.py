@@ -1,5 +1,6 @@
 """What a loss asks of each pixel, and the choice of the torch kernel that does it."""
 
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from .._values import ValueCheck
 from ._sigmoid import DenseSigmoid, WeightedBCE
 from ._softmax import CrossEntropy, DenseSoftmax, IndexedSoftmax, class_sums, one_hot
 from ._squared import SquaredError
-from ._tiles import Kernel, Sums, by_class, by_sample, tiles, times
+from ._tiles import Kernel, Sums, by_class, by_sample, is_small, tiles, times
 
 _FEW_CLASSES = 12  # up to here, a CPU's cache makes DenseSoftmax the quicker kernel for labels
 
@@ -76,6 +77,10 @@ class PixelLoss(NamedTuple):
 
     def prepared(self, head: Tensor, check: ValueCheck | None = None) -> Prepared:
         """For torch's operations, and heads with this one's channels, dtype and device."""
+        can_scatter = self.dice and self.has_labels() and not (self.target.is_floating_point() or self.needs_formula())
+        if can_scatter and is_small(head) and head.shape[1] <= _FEW_CLASSES:
+            with suppress(RuntimeError):  # scatter_ refuses a bad label, and only then need the check find it
+                return _for_small_head(self.cleaned(head), head.shape[1], sum_dtype(head))
         clean = self.cleaned(head, check)
         target, weight = clean.target, clean.weight
         if self.has_labels():
@@ -90,6 +95,13 @@ class PixelLoss(NamedTuple):
         if self.kind == "sigmoid":
             return Prepared(DenseSigmoid(target, weight, self.on), (volume, count))
         return Prepared(DenseSoftmax(target, weight, self.on), (volume, count / head.shape[1]))
+
+
+def _for_small_head(pixels: PixelLoss, classes: int, dtype: torch.dtype) -> Prepared:
+    batch, _, count = pixels.target.shape
+    hot = torch.zeros((batch, classes, count), dtype=dtype, device="cpu").scatter_(1, pixels.target.long(), 1.0)
+    volume = by_class(times(hot, pixels.weight))
+    return Prepared(DenseSoftmax(hot, pixels.weight, pixels.on), (volume, by_sample(times(volume, pixels.on))))
 
 
 def _for_labels(pixels: PixelLoss, classes: int, dtype: torch.dtype) -> Prepared:

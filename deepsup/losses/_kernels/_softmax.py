@@ -33,9 +33,17 @@ class DenseSoftmax(NamedTuple):
         return by_class(p * target), by_class(times(p, self.weight)), entropy
 
     def forward(self, head: Tensor, work: Tensor) -> Sums:
-        target = times(one_hot(self.target, work.shape[1], work.dtype), self.weight)
         log_p = _log_softmax(head, work)
-        p = _exp(log_p, out=work)
+        return self._sums(_exp(log_p, out=work), log_p)
+
+    def forward_small(self, head: Tensor, dtype: torch.dtype) -> tuple[Sums, Tensor]:
+        """The sums and a new ``work``, in fewer operations and with more arithmetic."""
+        p = head.softmax(1, dtype)
+        return self._sums(p, head.log_softmax(1, dtype)), p
+
+    def _sums(self, p: Tensor, log_p: Tensor) -> Sums:
+        """It spends ``log_p``."""
+        target = times(one_hot(self.target, p.shape[1], p.dtype), self.weight)
         entropy = by_sample(times_(log_p.clamp_min_(_lowest(p)).mul_(target), self.class_weight)).neg_()
         return by_class(torch.mul(p, target, out=log_p)), by_class(times(p, self.weight)), entropy
 
@@ -138,7 +146,7 @@ def _log_softmax(head: Tensor, work: Tensor) -> Tensor:
 
 
 def _exp(values: Tensor, out: Tensor) -> Tensor:
-    """On a CPU, scaling and ``exp2`` together take half the time of ``exp``."""
+    """Scaling and ``exp2`` take half the time of ``exp`` on some CPUs, and far less where values underflow."""
     return torch.mul(values, math.log2(math.e), out=out).exp2_() if values.is_cpu else torch.exp(values, out=out)
 
 

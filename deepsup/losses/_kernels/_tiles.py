@@ -12,6 +12,7 @@ Sums = tuple[Tensor, ...]
 
 _CPU_TILE = 2**19  # elements for each thread: a tile's temporaries stay in the cache
 _DEVICE_TILE = 2**25  # few launches, yet no temporary beyond 128 MiB
+_CPU_SMALL = 2**15
 
 
 class Kernel(Protocol):
@@ -49,6 +50,11 @@ class Tile(NamedTuple):
 
 
 WHOLE = Tile(slice(None), slice(None))
+
+
+def is_small(head: Tensor) -> bool:
+    """Whether a CPU spends more on starting an operation on this head than on running it."""
+    return head.is_cpu and head.numel() <= _CPU_SMALL
 
 
 def tiles(tensor: Tensor, channels: int) -> list[Tile]:
