@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._cuda_graphs import is_captured
 from .._torch_private import assert_on_device, in_func_transform
 from ..supervision._errors import SupervisionError
 
@@ -24,9 +25,7 @@ class ValueCheck:
 
     def looks(self, values: Tensor) -> bool:
         """Whether the next check reads the values on the host."""
-        if torch.compiler.is_compiling() or values.is_meta or _is_captured(values):
-            return False
-        return not values.is_cuda or self._waits_left > 0
+        return self._may_read(values) and not is_captured(values)
 
     def labels(self, target: Tensor, classes: int) -> None:
         rule = (
@@ -43,13 +42,18 @@ class ValueCheck:
         rule = "It must be boolean, or hold finite weights of 0 or more."
         self._require(mask, 0, torch.finfo(torch.float32).max, "mask", rule)
 
+    def _may_read(self, values: Tensor) -> bool:
+        if torch.compiler.is_compiling() or values.is_meta:
+            return False
+        return not values.is_cuda or self._waits_left > 0
+
     def _require(self, values: Tensor, low: float, high: float, name: str, rule: str, whole: bool = False) -> None:
-        if values.numel() == 0 or values.dtype == torch.bool or in_func_transform() or _is_captured(values):
+        if values.numel() == 0 or values.dtype == torch.bool or in_func_transform() or is_captured(values):
             return
         values = values.detach() if values.requires_grad else values
         ends = values.aminmax()
         fraction = values.frac().amax() if whole else None
-        if not self.looks(values):
+        if not self._may_read(values):
             # In uint8, a limit of 300 would wrap around.
             least, most = ends if values.dtype.itemsize > 2 else torch.stack(ends).float()
             for good in (least >= low, most <= high, *([] if fraction is None else [fraction == 0])):
@@ -60,7 +64,3 @@ class ValueCheck:
         if bad or fraction:
             found = bad[0] if bad else values[values.frac() != 0][0].item()
             raise SupervisionError(f"The {name} holds the value {found:.10g}. {rule}")
-
-
-def _is_captured(values: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and values.is_cuda and torch.cuda.is_current_stream_capturing()

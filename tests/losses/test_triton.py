@@ -220,7 +220,7 @@ def test_deterministic_mode_gives_an_enlarged_head_no_atomics(since):
 
 
 def test_a_head_that_is_left_to_the_torch_path_still_has_its_target_checked(monkeypatch):
-    monkeypatch.setattr(ValueCheck, "looks", lambda *_: False)
+    monkeypatch.setattr(ValueCheck, "_may_read", lambda *_: False)
     head, target = on_device(torch.zeros(1, 1, 2), torch.full((1, 1, 4), 255.0))
     with first_use(), deterministic(), mock.patch("deepsup.losses._values.assert_on_device") as asserted:
         enlarging(DiceBCE(), target)(head)

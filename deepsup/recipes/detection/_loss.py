@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from deepsup._cuda_graphs import is_captured
 from deepsup.recipes.detection._grid import Objects, read_cells
 
 _WAITS = 32  # checks in training that may wait for a GPU: enough to catch boxes in pixels
@@ -79,7 +80,7 @@ class GridLoss(nn.Module):
         sound = ((boxes >= 0) & (boxes <= 1)).all(-1) & (boxes[:, :2] <= boxes[:, 2:]).all(-1)
         sound &= (labels >= 0) & (labels < self.num_classes)
         if not (boxes.is_cpu or may_wait):
-            if not self._waits_left or (boxes.is_cuda and torch.cuda.is_current_stream_capturing()):
+            if not self._waits_left or is_captured(boxes):
                 return sound
             self._waits_left -= 1
         if not sound.all():
