@@ -62,6 +62,23 @@ def _options_of_a_launch():
         yield
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _language_patched_once_for_each_launch():
+    """The interpreter patches Triton's language anew at each call inside a kernel, which takes half its time."""
+    patch, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__name__ in ("sums", "gradient"):
+            patched.clear()
+        elif function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    with mock.patch.object(interpreter, "_patch_lang", patch_once):
+        yield
+
+
 @contextmanager
 def first_use():
     with mock.patch.multiple(_fused, _is_on_gpu=lambda head: head.device.type == DEVICE, _trusted=set(), _failed=set()):
