@@ -10,8 +10,11 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
+from torch.utils import _pytree
 
 _NATIVE = torch._C
+
+pytree = _pytree  # DDP takes a network's output apart with it
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -54,6 +57,11 @@ def running_backward() -> int | None:
     """Which backward pass this runs in, to tell a nested one, or activation checkpointing's second forward."""
     number: int = _NATIVE._current_graph_task_id()
     return None if number == -1 else number
+
+
+def keeps_graph() -> bool:
+    """From inside a backward pass: whether it has ``retain_graph``. A node frees by itself only its saved tensors."""
+    return bool(_NATIVE._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
