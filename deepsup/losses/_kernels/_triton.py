@@ -2,8 +2,9 @@
 
 A program holds all channels of a block of cells, ``(channels, cells)``, in float32. A cell of an enlarged head is the
 box between 2, 4 or 8 of its pixels, the corners: they are read once, and serve all the enlarged pixels inside. At the
-head's own size, a cell is one pixel and its only corner. Nothing is kept between the two kernels, and the maths is that
-of the torch kernels.
+head's own size, a cell is one pixel and its only corner. A cell's enlarged pixels are numbered by their place in it,
+and a task is a block of cells with a run of places. Nothing is kept between the two kernels, and the maths is that of
+the torch kernels.
 
 ``small`` and ``large`` are the head's size and the target's, both empty if they are the same.
 """
@@ -20,18 +21,8 @@ _BAD_TARGET = tl.constexpr(
     "deepsup: the target holds a bad value. Labels are whole numbers below the head's number of channels, and "
     "probabilities lie in 0..1. Run this batch on the CPU to see the value."
 )
-_VARYING = [
-    "out",
-    "programs",
-    "tasks",
-    "cells",
-    "places",
-    "head",
-    "target",
-    "weight",
-    "on",
-    "off",
-]  # not worth a compile each
+# Triton would compile apart for sizes that are 1 or multiples of 16, and for tensors that start at such an address.
+_VARYING = ["out", "programs", "tasks", "cells", "places", "head", "target", "weight", "on", "off"]
 
 
 @triton.jit
@@ -82,16 +73,18 @@ def _first_inside(cell, old, new):
 
 @triton.jit
 def _cells(task, cells, places, small, large, BLOCK: tl.constexpr):
-    """A task's cells: their corners, the new positions inside along each axis, which exist, and the places to visit."""
+    """A task's cells: their corners, their spans of new positions, which of them exist, and the places to visit.
+
+    A span is an axis's first position, its end, and the higher corner's share of the first. The last axis comes first.
+    """
     if len(small) == 0:
         cell = task * BLOCK + tl.arange(0, BLOCK)
         corners, spans, exists, start, stop = (cell,), (), cell < cells, 0, 1
     else:
-        cell, start = (
-            task % tl.cdiv(cells, BLOCK) * BLOCK + tl.arange(0, BLOCK),
-            task // tl.cdiv(cells, BLOCK) * TASK_PLACES,
-        )
-        corners, spans, exists, stop, stride = (0,), (), cell < cells, tl.minimum(start + TASK_PLACES, places), 1
+        blocks = tl.cdiv(cells, BLOCK)
+        cell, start = task % blocks * BLOCK + tl.arange(0, BLOCK), task // blocks * TASK_PLACES
+        stop = tl.minimum(start + TASK_PLACES, places)
+        corners, spans, exists, stride = (0,), (), cell < cells, 1
         for axis in tl.static_range(len(small) - 1, -1, -1):  # each doubles the corners
             old, new = small[axis], large[axis]
             k, cell = cell % (old + 1), cell // (old + 1)
