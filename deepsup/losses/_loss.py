@@ -16,6 +16,7 @@ class DenseLoss(nn.Module, ABC):
     """A loss in two stages, so that the criterion can share the first among the heads of one scale."""
 
     _activation: ClassVar[Activation | None] = None  # what it puts the head through
+    _compares_classes = False  # asked for each head, and a Module is slow to say that it lacks an attribute
     rescale: str
 
     def __init__(self, ignore_index: int | None) -> None:

@@ -38,7 +38,7 @@ def backward(kernel: Kernel, head: Tensor, size: Size, slopes: Tensor, kept: Ten
     if kept is None:
         _, kept = forward(kernel, head, size, keep=True)
         assert kept is not None
-    for tile in tiles(kept, kept.shape[1]) if slopes.shape[1] > 1 else [WHOLE]:
+    for tile in tiles(kept, kept.shape[1]) if slopes.shape[1] > 1 and not is_small(kept) else [WHOLE]:
         tile.cut(kernel).backward(tile(kept), tile(slopes))
     return kept.view_as(head)
 
