@@ -17,7 +17,6 @@ from . import _passes
 from ._pixels import PixelLoss
 
 _SWITCH = "DEEPSUP_TRITON"
-_DEVICES = ("cuda",)
 _MOST_CHANNELS = 512  # a program holds all of a pixel's channels in registers
 _COMPARED = 2**13  # pixels
 
@@ -28,7 +27,7 @@ _failed: set[torch.device] = set()
 def serves(pixels: PixelLoss, head: Tensor) -> bool:
     """Whether the kernels can score heads like this one."""
     return (
-        head.device.type in _DEVICES
+        _is_on_gpu(head)
         and os.environ.get(_SWITCH, "1").lower() not in ("0", "false", "no", "off")
         and head.dtype in (torch.float32, torch.float16, torch.bfloat16)
         and head.numel() > 0
@@ -45,9 +44,9 @@ def forward(pixels: PixelLoss, head: Tensor, size: Size) -> Tensor | None:
     def run() -> Tensor | None:
         from ._launch import Launch
 
-        if not Launch.fits(head, size):
-            return None
         launch = Launch(pixels, head, size)
+        if not launch.suits():
+            return None
         if launch.variant not in _trusted:
             _compare(*_made_up(pixels, head, size))
             _trusted.add(launch.variant)
@@ -57,10 +56,11 @@ def forward(pixels: PixelLoss, head: Tensor, size: Size) -> Tensor | None:
 
 
 def backward(pixels: PixelLoss, head: Tensor, size: Size, slopes: Tensor) -> Tensor | None:
-    """The head's gradient in its own dtype and layout, or ``None``."""
+    """The head's gradient in its own layout, or ``None``. Deterministic mode may have begun since the forward."""
     from ._launch import Launch
 
-    return _guarded(lambda: Launch(pixels, head, size).gradient(slopes), head.device)
+    launch = Launch(pixels, head, size)
+    return _guarded(lambda: launch.gradient(slopes), head.device) if launch.suits() else None
 
 
 def _guarded(run: Callable[[], Tensor | None], device: torch.device) -> Tensor | None:
@@ -112,7 +112,7 @@ def _made_up(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Te
 
     (_, classes, *small), count = head.shape, math.prod(size)
     if tuple(small) == size:
-        count = min(count, _COMPARED + count % 16)  # Triton compiles apart for multiples of 16
+        count = min(count, _COMPARED)
         small, size = [count], (count,)
     logits = noise_like(flat(head), *small)
     dtype, weight = pixels.target.dtype, pixels.weight
@@ -125,6 +125,10 @@ def _made_up(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Te
     on, off = (None if factor is None else noise(*factor.shape[-2:])[0] for factor in (pixels.on, pixels.off))
     made = pixels._replace(target=target, weight=weight, on=on, off=off, is_clean=False)
     return made, (8 * logits - 4).to(head.dtype), size
+
+
+def _is_on_gpu(head: Tensor) -> bool:
+    return head.is_cuda
 
 
 @functools.cache
