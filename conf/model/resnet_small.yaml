@@ -4,6 +4,7 @@ model:
   num_classes: ${from_data:num_classes}
   widths: [32, 64, 128]  # channels by stage
   blocks: 3  # in each
+  skips: true  # false leaves the shortcuts out
 taps: [layer1, layer2.1, layer3.0]  # deepsup-check list_taps=true lists what else there is
 out_channels: ${from_data:num_classes}
 example_input: [1, 3, "${data.size}", "${data.size}"]
