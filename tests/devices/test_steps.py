@@ -1,4 +1,4 @@
-"""Losses and callbacks under a real Trainer: the CPU's weights, and only the syncs that docs/devices.md lists."""
+"""Losses and callbacks under a real Trainer: the CPU's weights, and only the syncs that docs/limits.md lists."""
 
 from collections import Counter
 from contextlib import nullcontext

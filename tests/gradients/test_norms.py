@@ -219,6 +219,33 @@ def test_a_move_along_the_batch_is_found_when_it_starts(move):
         assert bool(assert_exact(model, torch.randn(4, 4))) == bool(model.mixes)
 
 
+def test_batch_norm_is_found_when_its_own_flag_changes():
+    statistics = torch.zeros(4), torch.ones(4)
+    model = Odd(lambda m, x: nn.functional.batch_norm(m.first(x), *statistics, training=m.mixes))
+    for model.mixes in (False, True):
+        assert bool(assert_exact(model, torch.randn(4, 4))) == model.mixes
+
+
+def test_mixing_is_found_when_only_the_wiring_changes():
+    def between(m, x):
+        pair = m.first(x), nn.functional.linear(x.sin(), m.attention.out_proj.weight, m.gain)
+        return pair[0] + pair[1] - pair[m.tap].mean(0)
+
+    model = Odd(between)
+    for model.tap in (0, 1):
+        assert_exact(model, torch.randn(4, 4))
+
+
+def test_rows_that_are_sorted_and_put_back_are_not_mixed():
+    def between(m, x):
+        order = x[:, 0].argsort()
+        return m.first(x).index_select(0, order).tanh().index_select(0, order.argsort())
+
+    model = Odd(between)
+    for _ in range(3):
+        assert assert_exact(model, torch.randn(4, 4)) == []
+
+
 def counted(passes, tensor):
     tensor.register_hook(lambda _: passes.append(None))
     return tensor

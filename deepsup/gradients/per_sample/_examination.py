@@ -1,7 +1,6 @@
 """What backward passes have shown of a graph, kept for later steps whose graph is alike."""
 
 from collections.abc import Collection, Hashable
-from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,14 +11,12 @@ from torch.autograd.graph import GradientEdge
 from ..._torch_private import outputs_of, saved_by, version_of
 from .._graph import Graph, GraphNode, kind_of, leaves_of
 from ._layout import Layout
-from ._mixing import Layouts, find_layouts
+from ._mixing import Layouts, find_layouts, shuffles
 
-# Which samples these operations join can depend on the data.
-_SHUFFLING = {"Index", "Gather", "Scatter", "Take", "Put", "Sort", "Topk", "Sparse", "MaskedSelect", "Embedding"}
-_SHUFFLING |= {"Segment", "Unique"}
-# For these it depends on arguments, which can change while the graph keeps its form.
+# Which samples these operations join depends on arguments, which can change while the graph keeps its form.
 _MOVING = {"Roll": ("shifts", "dims"), "Flip": ("dims",), "Transpose": ("dim0", "dim1"), "Permute": ("dims",)}
 _CUTTING = {"Slice": ("start", "end", "step"), "SplitWithSizes": ("split_sizes",), "Select": ("index",)}
+_BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm")
 _EXAMINATIONS_KEPT = 64
 
 
@@ -90,17 +87,12 @@ def _shuffled(nodes: set[GraphNode], relevant: set[GraphNode]) -> set[GraphNode]
     """The ``relevant`` inputs of those ``nodes`` that may take other elements from them at each step."""
     found: set[GraphNode] = set()
     for node in nodes:
-        if _shuffles(name := node.name()) or name.endswith("CopySlices"):
+        if shuffles(name := node.name()) or name.endswith("CopySlices"):
             inputs = [(child, output) for child, output in node.next_functions if child in relevant]
             # CopySlices is an in-place operation on a view, and does not tell where that lies. Most cover everything.
             sizes = {outputs_of(each)[output].shape.numel() for each, output in [(node, 0), *inputs]}
-            found.update(child for child, _ in inputs if _shuffles(name) or len(sizes) > 1)
+            found.update(child for child, _ in inputs if shuffles(name) or len(sizes) > 1)
     return found
-
-
-@cache
-def _shuffles(name: str) -> bool:
-    return any(word in name for word in _SHUFFLING)
 
 
 def _has_rows(nodes: set[GraphNode], layouts: Layouts) -> bool:
@@ -116,8 +108,12 @@ def _describe(
     """The graph's form, which inputs of other sizes give too, and the sizes and cuts that it leaves out."""
     form: list[Any] = [batch, *(module.training for module in model.modules()), *map(id, leaves_of(graph.nodes))]
     details: list[Any] = []
+    positions = {node: i for i, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         form.append(kind := kind_of(node) or node.name())
+        form += [(positions.get(child), output) for child, output in node.next_functions]
+        if kind in _BATCH_NORMS:
+            form.append(saved_by(node, "training"))
         if node in watched or (node in above and "View" in kind):
             details += (shapes := [output.shape for output in outputs_of(node)])
             # An axis of 1 hides its place in a flattened one, and uneven windows may hold parts of two samples.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from .._graph import REARRANGING, Gradients, Graph, GraphNode, kind_of
 from ._layout import Layout
 from ._rules import RULES
 
+# Which samples these operations join can depend on the data.
+_SHUFFLING = {"Index", "Gather", "Scatter", "Take", "Put", "Sort", "Topk", "Sparse", "MaskedSelect", "Embedding"}
+_SHUFFLING |= {"Segment", "Unique"}
 _WITHOUT_GATE = REARRANGING | {"Stack"}
 _PICKING = ("Max", "Min", "Median", "Nanmedian", "Mode", "Kthvalue", "AdaptiveMax", "FractionalMax")
 
@@ -46,7 +49,7 @@ def find_layouts(graph: Graph, losses: Tensor, nodes: Collection[GraphNode], fil
 
     with torch.autograd.set_detect_anomaly(False), ExitStack() as hooks:
         for node in graph.above(nodes):
-            if kind_of(node) == "Where" or (kind_of(node) not in _WITHOUT_GATE and node.name() not in RULES):
+            if _may_be_a_gate(node):
                 hooks.enter_context(node.register_hook(partial(_open_gate, node)))
         for marked in marks:
             graph.visit(losses, torch.zeros_like(losses).masked_fill(marked, torch.nan), nodes, look)
@@ -59,6 +62,17 @@ def find_layouts(graph: Graph, losses: Tensor, nodes: Collection[GraphNode], fil
         found = {axis: np.stack([next(on_host).numpy() for _ in passes]) for axis, passes in by_axis.items()}
         layouts[node][output] = [layout for axis in found for layout in _fitting(axis, found[axis], expected)]
     return {node: by_output for node, by_output in layouts.items() if all(by_output.values())}
+
+
+@cache
+def shuffles(name: str) -> bool:
+    """Whether a node of this name is tested anew at each step."""
+    return any(word in name for word in _SHUFFLING)
+
+
+def _may_be_a_gate(node: GraphNode) -> bool:
+    kind, name = kind_of(node), node.name()
+    return kind == "Where" or not (kind in _WITHOUT_GATE or name in RULES or shuffles(name))
 
 
 def _marks(batch: int, device: torch.device) -> Tensor:

@@ -217,8 +217,9 @@ class PerSample:
         if names and is_first_rank() and self._model not in _warned_of_slow:
             _warned_of_slow[self._model] = True
             warnings.warn(
-                f"{self._options.who} takes a backward pass per sample, exact but slow, for {listing(names)}. "
-                "If a train-mode BatchNorm follows them, try GroupNorm.",
+                f"{self._options.who} takes a backward pass per sample, exact but slow, for {listing(names[-3:])}"
+                f"{f' and {len(names) - 3} more' * (len(names) > 3)}. Their operations have no rule, or a later one "
+                "mixes the samples, as train-mode BatchNorm does and GroupNorm does not.",
                 stacklevel=1,
             )
 

@@ -57,10 +57,14 @@ def forward(pixels: PixelLoss, head: Tensor, size: Size) -> Tensor | None:
 
 def backward(pixels: PixelLoss, head: Tensor, size: Size, slopes: Tensor) -> Tensor | None:
     """The head's gradient in its own layout, or ``None``. Deterministic mode may have begun since the forward."""
-    from ._launch import Launch
 
-    launch = Launch(pixels, head, size)
-    return _guarded(lambda: launch.gradient(slopes), head.device) if launch.suits() else None
+    def run() -> Tensor | None:
+        from ._launch import Launch
+
+        launch = Launch(pixels, head, size)
+        return launch.gradient(slopes) if launch.suits() else None
+
+    return _guarded(run, head.device)
 
 
 def _guarded(run: Callable[[], Tensor | None], device: torch.device) -> Tensor | None:
