@@ -21,14 +21,16 @@ from deepsup import (
     SampleGradients,
     SideOutputImages,
     SupervisionError,
+    Term,
     WithSideHeads,
 )
-from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, ExternalLoss, HeatmapMSE
+from deepsup.losses import BalancedBCE, DiceBCE, DiceCE, Distill, ExternalLoss, HeatmapMSE
 from tests.devices.pretend import DEVICE, PretendDevice, StepSyncs, strategy
 from tests.devices.test_recipes import VALUE_CHECKS
-from tests.toys import Pyramid, regressor, trainer, weights_of
+from tests.toys import LanguageModel, Pyramid, gradient_of, regressor, tokens, trainer, weights_of
 
 MIXING, HOOKS = "gradients/per_sample/_mixing.py", "gradients/per_sample/_norms.py"
+PROJECTED = "supervision/scoring/_projected.py"
 
 
 def batches(steps):
@@ -83,6 +85,8 @@ MODULES = {
     "enlarged cross-entropy": lambda: module(nn.CrossEntropyLoss(), "labels", rescale="output"),
     "DiceCE": lambda: module(DiceCE(ignore_index=255), "labels", mask="mask"),
     "enlarged DiceCE": lambda: module(DiceCE(), "labels", rescale="output"),
+    "masked MSE, aligned": lambda: module(mask="mask", rescale="output", align_corners=True),
+    "deferred": lambda: module(model=lambda: WithSideHeads(Pyramid(), "down.0", 2, [1, 1, 10, 10], defer=True)),
     "DiceBCE": lambda: module(DiceBCE(), "binary"),
     "BalancedBCE": lambda: module(BalancedBCE(), "binary", mask="mask"),
     "HeatmapMSE": lambda: module(HeatmapMSE(), mask="mask"),
@@ -109,6 +113,24 @@ def test_on_cuda_a_loss_stops_checking_its_targets(make):
             device.syncs.clear()
             criterion(head, {"y": target, "mask": target[:, :1]}).backward()
     assert not device.syncs
+
+
+@pytest.mark.parametrize("mps", [False, True])
+def test_a_deferred_linear_layer_waits_only_to_find_its_labels(monkeypatch, mps):
+    def gradient(device):
+        model, (ids, labels) = LanguageModel().to(device), (each.to(device) for each in tokens())
+        monkeypatch.setattr("deepsup.supervision.deferred._call._PLAIN", (type(ids), nn.Parameter))
+        terms = [
+            Term(nn.CrossEntropyLoss(label_smoothing=0.1), class_dim=-1),
+            Term(Distill(), class_dim=-1, teacher=-1),
+        ]
+        total = DeepSupervisionLoss(terms)(model(ids), labels)
+        return torch.stack([gradient_of(total, model.parameters()) for _ in range(2)]).cpu()
+
+    with PretendDevice(mps) as device:
+        found = gradient(DEVICE)
+    assert [sync.file for sync in device.syncs.elements() if sync.file] == [PROJECTED] * 3
+    assert_close(found, gradient("cpu"))
 
 
 class Indexing(Pyramid):

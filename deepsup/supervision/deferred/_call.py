@@ -12,6 +12,8 @@ from ..._preserve import Repeatable
 from ..._torch_private import calls_forward_alone, pytree, version_of
 from .._errors import SupervisionError, describe
 
+_PLAIN = (Tensor, nn.Parameter)  # a subclass may be sharded or quantised
+
 
 class Projection(NamedTuple):
     """``x @ weight.T + bias``, multiplied in ``dtype``."""
@@ -103,7 +105,7 @@ class DeferredCall:
             return None
         x, weight, bias, *_ = *arguments, None, None
         tensors = [x, weight] if bias is None else [x, weight, bias]
-        if len(arguments) > 3 or not all(type(t) in (Tensor, nn.Parameter) and t.is_floating_point() for t in tensors):
+        if len(arguments) > 3 or not all(type(t) in _PLAIN and t.is_floating_point() for t in tensors):
             return None
         dtypes = {t.dtype if self._autocast is None or t.dtype == torch.float64 else self._autocast for t in tensors}
         fits = x.ndim > 1 and weight.shape[1:] == x.shape[-1:] and (bias is None or bias.shape == weight.shape[:1])
