@@ -6,6 +6,7 @@ import random
 import shlex
 import signal
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -56,9 +57,16 @@ class Watching(pl.Callback):
         with open(f"rank{trainer.global_rank}.txt", "a") as file:  # noqa: PTH123
             print(*(20 * batch[0]).round().int().flatten().tolist(), random.random(), file=file)
         if trainer.is_global_zero and str(trainer.global_step) == os.environ.get("STOP_AT"):
-            os.kill(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid(), signal.SIGTERM)
-            if "TORCHELASTIC_RUN_ID" in os.environ:
-                signal.pause()  # until torchrun has passed it on
+            signal_and_wait(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid())
+
+
+def signal_and_wait(pid):
+    """Sends SIGTERM, and returns once this process has handled one, however early or late torchrun passes it on."""
+    handler, arrived = signal.getsignal(signal.SIGTERM), []
+    signal.signal(signal.SIGTERM, lambda *arguments: arrived.append(handler(*arguments)))
+    os.kill(pid, signal.SIGTERM)
+    while not arrived:
+        time.sleep(0.01)
 
 
 def noisy(folder, *more):
