@@ -45,12 +45,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu", help="cpu (default) or cuda")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads (default: 1)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to see that it all runs")
-    parser.add_argument("--tests", action="store_true", help="first run the tests that need a card")
+    parser.add_argument("--tests", action="store_true", help="first run the tests that need a GPU")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.subjects if name not in SUBJECTS + ON_REQUEST]:
         parser.error(f"unknown subject {unknown[0]!r}; choose from {', '.join(SUBJECTS + ON_REQUEST)}")
     if options.device not in ("cpu", *(["cuda"] if torch.cuda.is_available() else [])):
-        parser.error(f"--device {options.device} is not available; use cpu, or cuda on a machine with a card")
+        parser.error(f"--device {options.device} is not available; use cpu, or cuda on a machine with a GPU")
     if options.threads < 1:
         parser.error("--threads must be 1 or more")
 
@@ -77,7 +77,7 @@ def _test() -> None:
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
-    print(f"\n{table('Tests that need a card', ['result'], [done.stdout.splitlines()[-1:]])}", flush=True)
+    print(f"\n{table('Tests that need a GPU', ['result'], [done.stdout.splitlines()[-1:]])}", flush=True)
 
 
 def _run(name: str, bench: Bench) -> None:

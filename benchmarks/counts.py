@@ -1,4 +1,4 @@
-"""What Dice + CE would launch and move on a card, counted on ``meta`` tensors. A count is not a time."""
+"""What Dice + CE would launch and move on a GPU, counted on ``meta`` tensors. A count is not a time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack

@@ -85,7 +85,7 @@ def _unet(bench: Bench) -> list[str]:
 
 
 def _step(bench: Bench, title: str, model: nn.Module, images: Tensor, losses: dict[str, Loss]) -> list[str]:
-    """Forward, loss, backward and an SGD step; on a card in bfloat16, as people train there."""
+    """Forward, loss, backward and an SGD step; on a GPU in bfloat16, as is usual there."""
     model, images = model.to(bench.device), images.to(bench.device)
     optimizer = SGD(model.parameters())
 

@@ -1,4 +1,4 @@
-"""Prediction by sliding windows, against the bytes of the answer's logits and against MONAI."""
+"""Prediction by sliding windows, against the bytes of the main output's logits and against MONAI."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,7 +16,7 @@ from .measure import OURS, Bench, check_equal, mib, ms, ratio, table
 CLASSES = 14
 # No stride divides the second size, so its coarse heads need further windows.
 WORK = (((384, 384), (64, 64)), ((383, 381), (64, 64)), ((96, 80, 80), (32, 32, 32)))
-COLUMNS = ("work", "by", "ms", "peak, MiB", "peak over the answer's logits")
+COLUMNS = ("work", "by", "ms", "peak, MiB", "peak over the main output's logits")
 
 
 def tables(bench: Bench) -> Iterator[str]:

@@ -16,7 +16,7 @@ def labels_among(targets: Any) -> Any:
     items = targets.items() if isinstance(targets, Mapping) else enumerate(targets)
     tensors = {key: value for key, value in items if isinstance(value, Tensor)}
     if (labels := tensors.get("label")) is not None:
-        rivals = [other for key, other in tensors.items() if key != "label" and other.ndim > 2]
-        return targets if any(other.shape[-2:] == labels.shape[-2:] for other in rivals) else labels
+        other_maps = [other for key, other in tensors.items() if key != "label" and other.ndim > 2]
+        return targets if any(other.shape[-2:] == labels.shape[-2:] for other in other_maps) else labels
     maps = [tensor for tensor in tensors.values() if len(tensors) == 1 or tensor.ndim > 2]
     return maps[0] if len(maps) == 1 else targets

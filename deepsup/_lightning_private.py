@@ -151,9 +151,8 @@ def around_epoch_start(trainer: Any, wrapper: Callable[..., Any]) -> AbstractCon
 
 def reload_if_due(trainer: Any) -> None:
     """A resume has made the loaders already, from other random numbers than this epoch had."""
-    if (
-        every := trainer.reload_dataloaders_every_n_epochs
-    ) and trainer.current_epoch % every == 0 < trainer.current_epoch:
+    every = trainer.reload_dataloaders_every_n_epochs
+    if every and trainer.current_epoch and trainer.current_epoch % every == 0:
         trainer.fit_loop._last_train_dl_reload_epoch = trainer.current_epoch - every
 
 

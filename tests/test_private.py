@@ -20,7 +20,7 @@ from torchmetrics import MeanAbsoluteError
 
 from deepsup import _lightning_private as of_lightning
 from deepsup import _torch_private as of_torch
-from deepsup.gradients._graph import nodes_below
+from deepsup._autograd_nodes import nodes_below
 from tests.ranks import on_ranks
 from tests.toys import loader, regressor, trainer
 

@@ -11,4 +11,4 @@ crop: 0.2  # training cuts up to this share off the height and the width
 flip: true  # training mirrors half of the images
 batch_size: 16
 num_workers: 0
-verify: true  # read every picture before training, to name a broken one
+verify: true  # read every image before training, to name a broken one

@@ -15,4 +15,4 @@ shift: 0.08  # moves it,
 brightness: 0.25  # and dims or brightens it
 batch_size: 4
 num_workers: 0
-verify: true  # read every picture before training, to name a broken one
+verify: true  # read every image before training, to name a broken one

@@ -7,12 +7,12 @@ test_root: null  # a third, for the test; null takes root's own split, or else n
 fold: null  # from 0; null is the first of splits_final.json if there is one, and else the last
 folds: null  # null is 5
 group: null  # what keeps cases on one side: folder, case, a CSV column or a regular expression; null goes by sub-folders
-patch_size: [64, 64]  # two sides for pictures, three for NIfTI volumes
+patch_size: [64, 64]  # two sides for images, three for NIfTI volumes
 num_classes: null  # background included; null counts them in the label files
 class_names: null  # null takes them from dataset.json or labelmap.txt
 label_values: null  # the number or the colour that the files hold for each class; null finds and prints them
 ignore_index: null  # the label of unlabelled pixels, such as 255; null takes the data set's, if it implies one
-in_channels: null  # how many bands of a picture to read; null is 3 for grey and colour, else all
+in_channels: null  # how many bands of an image to read; null is 3 for grey and colour, else all
 intensity_window: null  # the stored values that become 0 and 1, such as [-1000, 400] for CT
 spacing: median  # the millimetres that volumes are resampled to; median is the training split's, and null leaves them
 standardize: null  # bring each volume to mean 0 and deviation 1; null does, unless a window or a mean is stated

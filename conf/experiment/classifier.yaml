@@ -19,4 +19,4 @@ trainer:
   max_epochs: 5
 
 callbacks:
-  images: null  # class logits are no picture
+  images: null  # class logits are not an image

@@ -23,7 +23,7 @@ trainer:
   max_epochs: 8
 
 callbacks:
-  images: null  # a grid's channels are no picture
+  images: null  # a grid's channels are not an image
   boxes:
     _target_: deepsup.recipes.detection.BoxImages
     samples: 4

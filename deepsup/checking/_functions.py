@@ -187,7 +187,7 @@ def _explain(error: Exception, backward: Any, inputs: int, outputs: int) -> tupl
             f"backward returns the wrong number of gradients: forward has {plural(inputs, 'input')} ({text}).",
             f"Return {inputs}: one for each input, with None for those that need none.",
         )
-    return f"backward raises {text}.", "Call it on a small input, as torch.autograd.gradcheck does, and mend that."
+    return f"backward raises {text}.", "Call it on a small input, as torch.autograd.gradcheck does, and fix that."
 
 
 def _compare(call: Call, findings: Findings) -> None:

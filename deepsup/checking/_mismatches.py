@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..gradients._graph import nodes_below
+from .._autograd_nodes import nodes_below
 from ..supervision._errors import SupervisionError, describe
 from ..supervision._nested import tensors_in
 from ..supervision._traits import Traits, loss_name
@@ -36,9 +36,8 @@ def examine_eval_mode(plan: Plan, trained: Plan, findings: Findings) -> None:
 
     in_training = {entry.node.name: activation(entry) for entry in trained.entries}
     for entry in plan.entries:
-        if (applied := activation(entry)) in ("Sigmoid", "Softmax") and applied != in_training.get(
-            entry.node.name, applied
-        ):
+        applied = activation(entry)
+        if applied in ("Sigmoid", "Softmax") and applied != in_training.get(entry.node.name, applied):
             findings.add(
                 f"Head {entry.node.name!r}",
                 f"it ends in a {applied.lower()} in eval mode only, so its validation loss is wrong.",

@@ -1,4 +1,4 @@
-"""The command line as people type it, put into Hydra's grammar."""
+"""The command line as users type it, put into Hydra's grammar."""
 
 import re
 from pathlib import Path

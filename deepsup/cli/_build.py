@@ -16,7 +16,7 @@ from ..training._batches import only_labels
 from ..training._module import ModuleMixin
 from ..training._packages import is_a
 from ._config import escaped, instantiate
-from ._stored_cases import take_up_cases
+from ._stored_cases import restore_cases
 
 _PARTS = ("criterion", "model", "optimizer", "scheduler")
 
@@ -29,11 +29,9 @@ def build(config: DictConfig, checkpoint: dict[str, Any] | None = None) -> tuple
     if config.seed is not None:
         pl.seed_everything(config.seed, workers=True, verbose=False)
     data = build_data(config)
-    take_up_cases(data, config, checkpoint)
+    restore_cases(data, config, checkpoint)
     if isinstance(data, CaseData) and config.data.get("ignore_index", 0) is None:
-        config.data.ignore_index = getattr(
-            data, "ignore_index", None
-        )  # what the data set implies, for all that read it
+        config.data.ignore_index = getattr(data, "ignore_index", None)  # what the data set implies
     return data, build_module(config)
 
 

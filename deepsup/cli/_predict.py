@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..recipes._data._pairing import by_case
 from ..recipes._data.files._folders import IMAGE_SUFFIXES, find_files, of_kind, say_left_out, stem_of
-from ..recipes._data.files._pictures import read_image
+from ..recipes._data.files._images import read_image
 from ..supervision._errors import SupervisionError, listing
 from ..supervision._rescale import resize
 from ..supervision._tree import Node, gather
@@ -53,7 +53,7 @@ def predict(composed: DictConfig, line: CommandLine) -> None:
     set_command_options(module, CommandOptions(pick=pick, picks_any=pick.pattern is not None))
     if predict_file is None:
         predict_file = partial(_predict_array, module, pick)
-        say("Pictures go in as floats from 0 to 1, arrays as they are. For other preprocessing, write predict_file.")
+        say("Images go in as floats from 0 to 1, arrays as they are. For other preprocessing, write predict_file.")
 
     failures = 0
     for file, destination in track(destinations.items(), "Predicting", transient=True):

@@ -18,7 +18,7 @@ from ..supervision._criterion import engine_of
 from ..supervision._engine import Step
 from ..supervision._traits import loss_name
 from ..supervision.deferred._head import UNKNOWN_SHAPE
-from ._data import describe
+from ._data_identity import describe
 
 
 def say(line: str) -> None:

@@ -60,9 +60,7 @@ def restore(composed: DictConfig, *, with_data: bool = False) -> Restored:
     if any(key_of(each).startswith("module.") for each in overrides) and "module" in unused_groups(config):
         raise ValueError("This checkpoint's model is a module itself, so module. keys are not read. Use model. keys.")
     anchor_paths(config)
-    data, module = (
-        build(config, checkpoint) if with_data else (None, build_module(config))
-    )  # seeded, and in training's order
+    data, module = build(config, checkpoint) if with_data else (None, build_module(config))
     _checkpoints.load_into(module, checkpoint, path)
     for part in module.modules():
         if isinstance(part, WithSideHeads):
@@ -79,7 +77,7 @@ def pick_head(plan: Plan, pattern: str | None) -> Node:
             f"head={pattern} means {listing(absent)}, which the network returns in training only. Add "
             "module.eval_heads=true, or the name of the submodule whose training flag decides."
         )
-    return one(plan.selection.as_they_came(), "head", pattern)
+    return one(plan.selection.as_returned(), "head", pattern)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

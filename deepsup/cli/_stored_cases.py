@@ -15,12 +15,12 @@ from .._spreadsheet import write_csv
 from ..recipes._data import _format_1
 from ..recipes._data._base import CaseData, adopt, present_rows, start_after
 from ..training._record import read_record
-from ._data import changed_since
+from ._data_identity import changed_since
 
 _FOR_RANKS = "DEEPSUP_CASES"  # a file with the data module's state
 
 
-def take_up_cases(data: Any, config: DictConfig, checkpoint: dict[str, Any] | None) -> None:
+def restore_cases(data: Any, config: DictConfig, checkpoint: dict[str, Any] | None) -> None:
     """Before the config asks the data for its classes. Lightning would restore it only after ``setup``."""
     if not isinstance(data, CaseData):
         return

@@ -36,7 +36,7 @@ def build_trainer(config: DictConfig, module: Any, first: Sequence[Any] = (), la
 
     factory = build("trainer", _partial_=True)
     options, known = dict(factory.keywords), inspect.signature(pl.Trainer).parameters
-    for key in options.keys() - known.keys():
+    if key := min(options.keys() - known.keys(), default=None):
         nearest = difflib.get_close_matches(key, known, cutoff=0)
         raise ValueError(f"Lightning's Trainer has no argument {key!r}. The nearest are {listing(nearest)}.")
 

@@ -11,30 +11,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from .._torch_private import outputs_of, running_backward
+from .._autograd_nodes import GraphNode, leaves_of, nodes_below
 
-GraphNode = Any  # torch.autograd.graph.Node, whose subclasses have further attributes
 Gradients = tuple[Tensor | None, ...]
 
 # Kinds of node whose backward only moves a gradient's values, and so keeps its norm.
 COPYING = {"Alias", "Clone", "ToCopy"}
 REARRANGING = COPYING | {"T", "Transpose", "Permute", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 REARRANGING |= {"Slice", "Select", "Split", "SplitWithSizes", "Unbind", "Flip"}
-
-
-def nodes_below(root: GraphNode) -> list[GraphNode]:
-    """``root`` and each node that its gradient flows on to."""
-    seen, queue = {root, None}, [] if root is None else [root]
-    for node in queue:
-        for child, _ in node.next_functions:
-            if child not in seen:
-                seen.add(child)
-                queue.append(child)
-    return queue
-
-
-def leaves_of(nodes: list[GraphNode]) -> list[Tensor]:
-    """The tensors whose ``.grad`` these nodes fill."""
-    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def kind_of(node: GraphNode) -> str:

@@ -11,7 +11,7 @@ from .._lightning_private import allowed_by_fabric
 from .._preserve import buffers_kept, values_kept
 from .._torch_private import hidden_from_ddp
 from ..supervision._nested import widen
-from ._graph import GraphNode
+from .._autograd_nodes import GraphNode
 
 T = TypeVar("T")
 

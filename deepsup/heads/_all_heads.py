@@ -41,9 +41,10 @@ def require_all_heads(network: nn.Module, where: bool | str, run: Callable[[], A
     name = type(_flagged(network, where)).__name__
     if len(first) < 2 and [head.shape for head in first] == [head.shape for head in plain]:
         raise SupervisionError(
-            f"eval_heads={where!r} sets the training flag of {name}, but no further head comes. Name the submodule "
-            f"whose flag decides, eval_heads='<name>', such as one of {listing(dict(network.named_children()))}. "
-            "If the network has no side heads, or always returns them, leave eval_heads off."
+            f"eval_heads={where!r} sets the training flag of {name}, but that brings no further head. Name the "
+            f"submodule whose flag decides, eval_heads='<name>', such as one of "
+            f"{listing(dict(network.named_children()))}. If the network has no side heads, or always returns them, "
+            "leave eval_heads off."
         )
     fix = "Leave eval_heads off, and have forward return the heads in eval mode too."
     if len(first) != len(second) or not all(map(_agree, first, second)):

@@ -27,9 +27,9 @@ def sum_dtype(head: Tensor) -> torch.dtype:
 def fit_target(head: Tensor, target: Any, *, labels: bool = False, advice: str = "") -> Tensor:
     """The target as ``(B, C, N)``; with ``labels``, a label map fits too, and comes as ``(B, 1, N)``."""
     if not isinstance(head, Tensor) or not head.is_floating_point() or head.ndim < 2:
-        came = f"{head.dtype} {describe(head)}" if isinstance(head, Tensor) else describe(head)
+        found = f"{head.dtype} {describe(head)}" if isinstance(head, Tensor) else describe(head)
         raise SupervisionError(
-            f"The head must be one floating-point tensor (B, C, *S), but is {came}. "
+            f"The head must be one floating-point tensor (B, C, *S), but is {found}. "
             "For several heads, wrap the loss in DeepSupervisionLoss."
         )
     if not isinstance(target, Tensor):
@@ -53,7 +53,7 @@ def fit_mask(head: Tensor, mask: Any, check: ValueCheck) -> Tensor | None:
     """The mask as weights ``(B, C or 1, N or 1)``."""
     if mask is None:
         return None
-    came = describe(mask)
+    found = describe(mask)
     if isinstance(mask, Tensor) and mask.ndim == head.ndim - 1 and not _names_channels(head, mask):
         mask = mask.unsqueeze(1)
     if not (
@@ -63,7 +63,7 @@ def fit_mask(head: Tensor, mask: Any, check: ValueCheck) -> Tensor | None:
     ):
         raise SupervisionError(
             f"A head of shape {describe(head)} needs a mask of that shape, or one without the channel axis, "
-            f"but got {came}. Any axis may have size 1: {(*head.shape[:2], *[1] * (head.ndim - 2))} "
+            f"but got {found}. Any axis may have size 1: {(*head.shape[:2], *[1] * (head.ndim - 2))} "
             "masks whole channels."
         )
     _same_device(head, mask, "mask")

@@ -38,6 +38,9 @@ _MOVED: dict[str, dict[str, str | None]] = {
     "heads._taps": {"Tap": "heads.side_heads._taps"},
     "heads._early_exit": {"EarlyExit": "heads.exits._early_exit"},
     "gradients._per_sample": {"Options": "gradients.per_sample._watcher"},
+    "recipes.detection._picture": {"BoxImages": "recipes.detection"},
+    "recipes.keypoints._picture": {"KeypointImages": "recipes.keypoints"},
+    "recipes.segmentation._padding": {"Padding": "recipes.segmentation._inference._padding"},
     "training._troubles": {"Troubles": None},
     "training._monai_metrics": {"MonaiMetric": "training.metrics._monai"},
 }

@@ -13,7 +13,7 @@ from deepsup._lightning_private import trainer_of
 from deepsup.recipes._data import _format_1
 from deepsup.recipes._data._base import CaseData
 from deepsup.recipes._data.files._folders import IMAGE_SUFFIXES
-from deepsup.recipes._data.files._pictures import read_image
+from deepsup.recipes._data.files._images import read_image
 
 _KEY = "deepsup_recipe"  # in a checkpoint: what the data module has told of itself
 

@@ -18,7 +18,7 @@ _SMALLEST_SIZE = 16
 
 @dataclass(frozen=True)
 class Scene:
-    """A picture, and what each task should find in it.
+    """An image, and what each task should find in it.
 
     Coordinates are continuous: pixel ``[row, column]`` covers x from ``column`` to ``column + 1``.
     """

@@ -31,7 +31,7 @@ class Combiner(nn.Module):
         if late := [name for name in names if name not in self._slots]:
             raise SupervisionError(
                 f"combine has slots for the heads of the first step ({listing(self._slots)}), but now "
-                f"{listing(late)} came. Return the same heads in every training step."
+                f"there is also {listing(late)}. Return the same heads in every training step."
             )
         idle = torch.full_like(next(iter(weighted.values())), _IDLE)
         local = torch.stack([weighted.get(name, idle) for name in self._slots])
@@ -64,7 +64,7 @@ class Combiner(nn.Module):
         if (slopes[0] - slopes[1]).norm() > 1e-2 * slopes[1].norm():
             idle_heads = [name for name, is_active in zip(self._slots, active, strict=True) if not is_active]
             raise SupervisionError(
-                f"{listing(idle_heads)} has weight 0 or did not come, which under "
+                f"{listing(idle_heads)} has weight 0 or is absent, which under "
                 f"combine={type(self._unregistered[0]).__name__} would scale the other heads' gradients too. "
                 "Leave it out with exclude=, or give it a weight above 0."
             )

@@ -18,9 +18,9 @@ from ._tree import Node, walk
 from ._weights import SideWeights, Weight
 from .deferred._call import DeferredCall
 from .deferred._head import Deferred, Skipped, call_of
-from .deferred._memory import Memory
+from .deferred._history import DeferredHistory
 from .planning._agreement import agreed_plan
-from .planning._blueprint import Blueprint, form_of
+from .planning._cached_plan import CachedPlan, form_of
 from .planning._eval_plan import make_eval_plan
 from .planning._layout import Layout
 from .planning._plan import Plan, Request, make_plan
@@ -111,11 +111,14 @@ class Engine:
         self._trial_scorer: ScoreFunction | None = None
         self._hints = Hints()
         self._always_trains = False
-        self._blueprint: Blueprint | None = None
-        self._memory = Memory()
+        self._cached_plan: CachedPlan | None = None
+        self._history = DeferredHistory()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(Engine(self.main)) | {"layout": self.layout, "combiner": self.combiner}
+        return {"main": self.main, "layout": self.layout, "combiner": self.combiner}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Engine(state["main"])), layout=state["layout"], combiner=state["combiner"])
 
     def step(self, settings: Settings, outputs: Any, targets: Any) -> Step:
         nodes = _heads_of(outputs)
@@ -139,7 +142,7 @@ class Engine:
         # Losses may sum over ranks, so all take the heads in one order, whatever their dicts' orders.
         scores, total = self._score(sorted(plan.entries, key=lambda e: e.name) if together else plan.entries, training)
         if calls:  # their shapes are known by now
-            self._memory.note_shapes(calls, training=training)
+            self._history.note_shapes(calls, training=training)
             plan.layout = plan.layout and Layout.of(plan.selection, plan.main, request.targets.shape(), self.layout)
         self.layout = plan.layout or self.layout
         step = Step(plan, scores, self._reduce(plan, scores, total, like))
@@ -189,7 +192,7 @@ class Engine:
             _listeners=[steps.append],
             _scorer=scorer or self._trial_scorer,
             _always_trains=True,
-            _blueprint=None,
+            _cached_plan=None,
             layout=self.layout,
             warn=warn or self.warn,
         ):
@@ -211,14 +214,14 @@ class Engine:
     def _plan(self, request: Request, progress: float) -> Plan:
         if not request.targets.training:
             return make_eval_plan(request, self.layout, self._hints, scoring=True)
-        if self._blueprint is not None and self._blueprint.form == form_of(request):
-            return self._blueprint.plan(request)
+        if self._cached_plan is not None and self._cached_plan.form == form_of(request):
+            return self._cached_plan.plan(request)
         plan = make_plan(request, progress, self.layout)
-        self._blueprint = Blueprint.of(plan, request)
+        self._cached_plan = CachedPlan.of(plan, request)
         return plan
 
     def _recall_shapes(self, request: Request, calls: dict[str, DeferredCall]) -> None:
-        self._memory.recall_shapes(calls, training=request.targets.training)
+        self._history.recall_shapes(calls, training=request.targets.training)
         for node in request.nodes:
             if isinstance(node.value, Skipped):
                 calls[node.name].shape = self.layout.shape_of(node.path, request.targets.shape())
@@ -261,7 +264,7 @@ class Engine:
                     f"Head {entry.name!r} is supervised, but {'its loss' if entry.has_gradient() else 'it'} "
                     f"{NO_GRADIENT}. Look for a detach(), no_grad or NumPy step, or exclude it."
                 )
-        if unreached and (tie := anchor(unreached, active, self._memory)) is not None:
+        if unreached and (tie := anchor(unreached, active, self._history)) is not None:
             total = total + tie
         return Breakdown(total, losses, weights, parts)
 

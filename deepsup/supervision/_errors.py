@@ -12,7 +12,7 @@ Warn = Callable[[str], None]
 
 
 class SupervisionError(ValueError):
-    """A mistake in heads, targets or weights. The message names the head, what came, and the fix."""
+    """A mistake in heads, targets or weights. The message names the head, what was found, and the fix."""
 
 
 class SupervisionWarning(UserWarning):

@@ -124,7 +124,7 @@ def from_every_rank(value: T) -> list[T]:
 
 
 def ranks_agree(text: str) -> bool:
-    """Whether every rank came with the same text. One small exchange between hosts; no device waits."""
+    """Whether every rank has the same text. One small exchange between hosts; no device waits."""
     if world_size() == 1:
         return True
     digest = zlib.crc32(text.encode(errors="backslashreplace"))

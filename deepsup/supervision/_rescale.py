@@ -198,6 +198,5 @@ def _interpolate(values: Tensor, size: Size, mode: str, align_corners: bool | No
         resized: Tensor = F.interpolate(values, size, mode=mode, align_corners=align_corners)
         return resized
     leading, spatial = values.shape[: -len(size)], values.shape[-len(size) :]
-    return _interpolate(values.reshape(leading.numel(), 1, *spatial), size, mode, align_corners).reshape(
-        *leading, *size
-    )
+    flat = values.reshape(leading.numel(), 1, *spatial)
+    return _interpolate(flat, size, mode, align_corners).reshape(*leading, *size)

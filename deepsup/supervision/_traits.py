@@ -1,4 +1,4 @@
-"""What a loss declares about itself. All that is known or assumed of other people's losses is in this file."""
+"""What a loss declares about itself. All that is known or assumed of third-party losses is in this file."""
 
 import copy
 import inspect

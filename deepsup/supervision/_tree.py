@@ -49,7 +49,7 @@ class Node:
     Attributes:
         name: Its path as text. In eval mode, name and path are those of the training head that it stands for.
         stack: The axis and index at which it was cut from a stacked tensor.
-        came: In eval mode, the node under the name that tags and messages show.
+        returned: In eval mode, the node under the name that tags and messages show.
         depth: In eval mode, how many levels of the path the output really has.
         trained_shape: In eval mode, its shape in training; for a container, that of its largest head.
         is_absent: It stands in for a part of the training output that eval mode lacks, and has no values.
@@ -60,7 +60,7 @@ class Node:
     name: str
     path: Path
     stack: tuple[int, int] | None = None
-    came: "Node | None" = None
+    returned: "Node | None" = None
     depth: int | None = None
     trained_shape: tuple[int, ...] | None = None
     is_absent: bool = False
@@ -102,10 +102,10 @@ class Node:
 
     @property
     def label(self) -> str:
-        return self.name if self.came is None else self.came.name
+        return self.name if self.returned is None else self.returned.name
 
-    def as_it_came(self) -> "Node":
-        return self if self.came is None else replace(self.came, value=self.value)
+    def as_returned(self) -> "Node":
+        return self if self.returned is None else replace(self.returned, value=self.value)
 
     def lies_in(self, other: "Node") -> bool:
         return self.path[: len(other.path)] == other.path

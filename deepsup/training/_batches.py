@@ -59,8 +59,10 @@ def count_samples(inputs: Any, heads: list[Any]) -> int:
     shapes = [head.shape for head in heads if isinstance(head, Tensor) and head.ndim]
     if len(lengths := {shape[0] for shape in shapes}) != 1:
         return rows
-    length, second = lengths.pop(), first.shape[1] if isinstance(first, Tensor) and first.ndim > 1 else None
-    if second is not None and any(shape[1:2] == (rows,) and (len(shape) > 2 or length == second) for shape in shapes):
+    length = lengths.pop()
+    second = first.shape[1] if isinstance(first, Tensor) and first.ndim > 1 else None  # the input's second axis
+    has_time_first = any(shape[1:2] == (rows,) and (len(shape) > 2 or length == second) for shape in shapes)
+    if second is not None and has_time_first:
         return rows
     is_packed = 0 < length < (rows if isinstance(first, list) else max(sizes, default=math.inf))  # as graphs are
     return length if is_packed or length in sizes or (length == second and rows > 1) else rows

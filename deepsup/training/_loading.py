@@ -7,7 +7,7 @@ from typing import Any
 _ELSE = "For another, pass the arguments that the module was built from, such as criterion= and model=."
 
 
-class PointingToLoad:
+class LoadWithHint:
     """Lightning's method, with a hint in its errors. A descriptor, so that it still refuses a call on an instance."""
 
     def __set_name__(self, owner: type, name: str) -> None:

@@ -27,7 +27,7 @@ from ..supervision.planning._untrained import Hints
 from . import _batches, _record
 from ._command_options import CommandOptions
 from ._eval_heads import EvalHeads
-from ._loading import PointingToLoad
+from ._loading import LoadWithHint
 from ._optimizers import Schedule, check_factories, make_optimizer, make_scheduler
 from ._packages import ModuleBase, is_a, is_overridden, package_of
 from ._setups import is_sharded
@@ -58,7 +58,7 @@ class ModuleMixin(ModuleBase):
             as for the loss, which flatters it.
         eval_heads: For a network that returns its side heads only while its own ``training`` flag is set, as
             ``WithSideHeads`` does: ``True``, or the name of the submodule that has this flag. Validation, tests,
-            pictures and export then get all heads, while the layers stay in eval mode. It is refused unless the
+            images and export then get all heads, while the layers stay in eval mode. It is refused unless the
             heads come, two calls agree, and the main head is unchanged.
     """
 
@@ -68,7 +68,7 @@ class ModuleMixin(ModuleBase):
     _command_options = CommandOptions()
     _eval_heads = EvalHeads(False)
     if not TYPE_CHECKING:
-        load_from_checkpoint = PointingToLoad()
+        load_from_checkpoint = LoadWithHint()
 
     def __init__(
         self,
@@ -177,7 +177,7 @@ class ModuleMixin(ModuleBase):
         # A validation_step of the user's may change the batch, and can only run inside Lightning's loop.
         is_ours = type(self).validation_step is ModuleMixin.validation_step
         score_batch = partial(self._evaluate, "val") if is_ours else None
-        trainer.callbacks = [self._bookkeeping_class(self._scoring_of_stage, score_batch, self._take_schedule), *others]
+        trainer.callbacks = [self._bookkeeping_class(self._metric_settings, score_batch, self._take_schedule), *others]
         # Not a method: its mere presence would keep FSDPStrategy from wrapping the model.
         if is_a(trainer.strategy, "ModelParallelStrategy") and not is_overridden(self, "configure_model"):
             self.configure_model = partial(shard, self)  # type: ignore[method-assign]
@@ -212,7 +212,7 @@ class ModuleMixin(ModuleBase):
             new.layout = new.layout if new.layout.heads else engine_of(old).layout
         super().__setattr__(name, value)
 
-    def _scoring_of_stage(self, stage: str) -> MetricSettings:
+    def _metric_settings(self, stage: str) -> MetricSettings:
         return MetricSettings(
             stage,
             by_task(self.configure_metrics(stage)),
@@ -261,17 +261,14 @@ class ModuleMixin(ModuleBase):
         if bookkeeping is not None:
             plan, scores, _ = next((step for step in steps if step.breakdown.losses is breakdown.losses), steps[-1])
             samples = _batches.count_samples(inputs, [entry.node.value for entry in plan.entries])
-            bookkeeping.evaluation.scores_of(dataloader_idx).add(Step(plan, scores, breakdown), samples, real, targets)
+            bookkeeping.evaluation.of_loader(dataloader_idx).add(Step(plan, scores, breakdown), samples, real, targets)
         return breakdown.total if breakdown.losses else None
-
-    def _inputs_and_eval_heads(self) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
-        return self._inputs, self._eval_heads
 
 
 read_only(ModuleMixin, ["scheduler_interval", "metric_heads", "metrics_at", "eval_heads"])
 
 
-# Not methods, whose names would collide with the attributes of people's subclasses.
+# Not methods, whose names would collide with the attributes of users' subclasses.
 
 
 def _network(module: ModuleMixin) -> nn.Module:
@@ -311,7 +308,7 @@ def inferred(
     """
     run = partial(call, module, arguments) if whole else partial(module.infer, *arguments)
     if all_heads:
-        run = partial(_inputs_and_eval_heads(module)[1].run, module, _network(module), run)
+        run = partial(module._eval_heads.run, module, _network(module), run)
     # An infer of one's own, such as a sliding window, may call the network more often on one rank than on another.
     we_shard = getattr(vars(module).get("configure_model"), "func", None) is shard
     with gathered_once(module) if we_shard and type(module).infer is not ModuleMixin.infer else nullcontext():
@@ -327,13 +324,9 @@ def heads_of(module: ModuleMixin, outputs: Any, inputs: Any) -> Plan:
 
 
 def trained_inputs(module: ModuleMixin) -> list[dict[str, Any]] | None:
-    """The shape and dtype of each input of a training batch, and its name if they came as a mapping."""
-    return _inputs_and_eval_heads(module)[0]
-
-
-def _inputs_and_eval_heads(module: ModuleMixin) -> tuple[list[dict[str, Any]] | None, EvalHeads]:
-    return module._inputs_and_eval_heads()  # noqa: SLF001
+    """The shape and dtype of each input of a training batch, and its name if they were a mapping."""
+    return module._inputs
 
 
 def set_command_options(module: ModuleMixin, options: CommandOptions) -> None:
-    module._command_options = options  # noqa: SLF001
+    module._command_options = options

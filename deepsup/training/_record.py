@@ -13,7 +13,7 @@ FORMAT = 2
 
 
 def read_record(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The record of a checkpoint in a format that this version knows; empty for other people's checkpoints."""
+    """A checkpoint's record, empty if deepsup did not write it. A newer format is refused."""
     record: dict[str, Any] = checkpoint.get(KEY, {})
     if record and record["format"] > FORMAT:
         raise ValueError(

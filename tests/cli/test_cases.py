@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from deepsup.cli._report import show_scores
-from deepsup.recipes._data.files._pictures import image_size
+from deepsup.recipes._data.files._images import image_size
 from tests.cli.commands import ROOT, command, launched, load, scores_of, succeed
 from tests.recipes.segmentation.layouts import classes, nnunet, save
 from tests.recipes.test_splits import coco, numbered, paired

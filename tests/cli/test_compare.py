@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from scipy import stats
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
-from deepsup.cli._data import digests_of
+from deepsup.cli._data_identity import digests_of
 from deepsup.cli._scores import paired, unpaired
 from deepsup.cli.compare import _compare
 from deepsup.cli.compare._run_records import changes_to_scoring

@@ -1,4 +1,4 @@
-"""The pretend device catches what a card would."""
+"""The pretend device catches what a GPU would."""
 
 import pytest
 import torch

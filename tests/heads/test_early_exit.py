@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from deepsup import EarlyExit, SupervisionError, WithSideHeads, gather
-from deepsup.heads.exits._thresholds import Answers, choose
+from deepsup.heads.exits._thresholds import Predictions, choose
 
 
 def naive(heads, thresholds):
@@ -245,7 +245,7 @@ def test_calibration_keeps_the_accuracy_that_it_promises(made, max_drop):
 
 
 def test_a_few_samples_that_lose_nothing_prove_nothing():
-    answers = Answers(torch.rand(2, 30), torch.ones(2, 30, dtype=torch.bool))
+    answers = Predictions(torch.rand(2, 30), torch.ones(2, 30, dtype=torch.bool))
     assert choose(answers, [1, 2], 0.005).isinf().all()
     assert choose(answers, [1, 2], 0.05) <= answers.confidence[0].min()
 
@@ -264,7 +264,7 @@ def simulated(count, seed):
     ease, luck = torch.rand(2, count, generator=generator)
     sure = torch.stack([0.3 + 0.7 * ease**power for power in (0.8, 0.3, 0.2)])
     sure = (sure - 0.05 * torch.rand(3, count, generator=generator)).clamp(0, 1)
-    return Answers(sure, luck < sure)
+    return Predictions(sure, luck < sure)
 
 
 def test_thresholds_are_about_as_cheap_as_a_full_search_finds_and_hold_on_new_samples():

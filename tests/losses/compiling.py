@@ -1,4 +1,4 @@
-"""Compile the kernels for cards that are not there, with the arguments of real launches, and print what they use.
+"""Compile the kernels for GPUs that are not there, with the arguments of real launches, and print what they use.
 
 Run as a module, in a process of its own: the interpreter can't compile.
 """

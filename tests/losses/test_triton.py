@@ -1,4 +1,4 @@
-"""Triton's kernels against the formulas: on a card if there is one, else in Triton's interpreter."""
+"""Triton's kernels against the formulas: on a GPU if there is one, else in Triton's interpreter."""
 
 import json
 import math
@@ -48,7 +48,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
     pytest.importorskip("triton", "3.8", reason="older interpreters fail with NumPy 2.4")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
-EXAMPLES = 2 if DEVICE == "cuda" else 12  # on a card, each is compiled
+EXAMPLES = 2 if DEVICE == "cuda" else 12  # on a GPU, each is compiled
 SCALE = 2**10  # as a GradScaler's
 
 pytestmark = [pytest.mark.filterwarnings("error:deepsup's Triton"), *[pytest.mark.gpu] * (DEVICE == "cuda")]
@@ -364,7 +364,7 @@ def test_the_first_checks_name_a_bad_label():
         DiceCE()(*on_device(torch.randn(1, 3, 4), torch.tensor([[0, 1, 2, 3]])))
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends a card's process")
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion ends a GPU's process")
 @pytest.mark.parametrize(("kind", "bad"), [("softmax", 3), ("softmax", -1), ("softmax", 0.5), ("sigmoid", 1.5)])
 def test_the_kernel_itself_refuses_a_bad_target(kind, bad):
     head, target = torch.randn(1, 3 if kind == "softmax" else 1, 3), torch.tensor([[[0.0, 1, bad]]])
@@ -387,7 +387,7 @@ def _compiled(capability):
     return json.loads(done.stdout)
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="on a card, the other tests compile them")
+@pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, the other tests compile them")
 @pytest.mark.parametrize("capability", ["80", "90"])
 def test_the_kernels_compile_without_spills_and_only_an_enlarged_gradient_has_atomics(capability):
     kernels = _compiled(capability)["kernels"]
@@ -398,7 +398,7 @@ def test_the_kernels_compile_without_spills_and_only_an_enlarged_gradient_has_at
         assert kernel["asserts"] == (kernel["kernel"] == "sums" and "squared" not in kernel["case"]), kernel
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="the count needs no card")
+@pytest.mark.skipif(DEVICE == "cuda", reason="the count needs no GPU")
 def test_150_classes_are_worked_out_once_without_padding_and_other_sizes_compile_nothing():
     counts = _compiled("90")
     assert all(1 <= each < 1.1 for each in counts["exponentials for each logit"])

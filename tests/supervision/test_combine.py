@@ -21,7 +21,7 @@ def test_slots_are_fixed_and_derivatives_are_the_weights():
     assert_close(result.total, uncertainty(torch.tensor([1.0, 6, 3])))
     assert result.weights == pytest.approx({"a": 1 / 2, "b": 3 / 4, "c": 1 / 8})
     assert criterion.breakdown(heads(c=3, b=2)).weights == pytest.approx({"c": 1 / 8, "b": 3 / 4})
-    with pytest.raises(SupervisionError, match="now 'd' came"):
+    with pytest.raises(SupervisionError, match="there is also 'd'"):
         criterion(heads(b=1, d=1))
     with torch.no_grad():
         assert criterion(heads(a=1, b=2, c=3)) == 10

@@ -195,7 +195,7 @@ def test_given_targets():
     criterion = DeepSupervisionLoss(nn.MSELoss(), rescale="given")
     assert_same(criterion(heads, targets), sum(map(F.mse_loss, heads, targets)), heads)
     assert_close(criterion(heads[0].detach(), targets), F.mse_loss(heads[0], targets[0]))
-    with pytest.raises(SupervisionError, match="2 heads came with 3 targets"):
+    with pytest.raises(SupervisionError, match="2 heads and 3 targets"):
         criterion(heads, [*targets, targets[0]])
     with pytest.raises(SupervisionError, match="structure of the outputs"):
         criterion(heads, targets[0])

@@ -127,7 +127,7 @@ def test_faster_rcnn_trains_on_its_own_losses_and_has_metrics_but_no_validation_
     assert [tag for tag in run.logger.curves if "val" in tag] == ["val/excess"]
     assert run.callback_metrics["val/excess"] == sum(len(each["boxes"]) - 1 for each in found) / 2
     assert_close(run.predict(module, data), [found])
-    with torch.no_grad(), pytest.raises(SupervisionError, match="no loss on the heads that came"):
+    with torch.no_grad(), pytest.raises(SupervisionError, match="no loss on the returned heads"):
         criterion(found, targets)
 
 

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from ...recipes._data.files._text import read_text
 from ...supervision._errors import first_line, listing
-from .._data import only_loads
+from .._data_identity import only_loads
 from .._paths import leaves
 
 ABOUT, ERROR = "about.json", "error.txt"
@@ -54,8 +54,8 @@ class RunRecord(NamedTuple):
 
 def read_runs(folders: Sequence[Path]) -> tuple[list[RunRecord], list[str]]:
     """The finished runs below these folders, in their order, and a line on each of the others."""
-    for folder in (each for each in folders if not each.is_dir()):
-        raise FileNotFoundError(f"There is no folder {folder}. Give the folder of a sweep, or those of runs.")
+    if missing := [each for each in folders if not each.is_dir()]:
+        raise FileNotFoundError(f"There is no folder {missing[0]}. Give the folder of a sweep, or those of runs.")
     finished, remarks = [], []
     for folder in {each.resolve(): each for top in folders for each in _run_folders(top)}.values():
         if (folder / "scores.json").is_file():

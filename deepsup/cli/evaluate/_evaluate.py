@@ -20,7 +20,7 @@ from .. import _command
 from .._arguments import CommandLine
 from .._build import check_facts
 from .._config import key_of, typed_overrides
-from .._data import paths_in
+from .._data_identity import paths_in
 from .._paths import local
 from .._report import as_json, is_of_a_class, number, say, say_what_was_scored, show_table
 from .._restore import restore
@@ -28,7 +28,9 @@ from .._same_split import SameSplit
 from .._trainer import build_trainer, has_loader
 from .._writing import write_whole
 from ._cases import CaseScores
-from ._head_costs import Exits, HeadCosts, draw_exits
+from ._exits import Exits, draw_exits
+from ._head_costs import HeadCosts
+from ._outputs import read_outputs
 from ._intervals import Intervals
 
 Table = dict[str, dict[str, float]]  # by head, then by score
@@ -39,25 +41,7 @@ def main() -> None:
 
 
 def evaluate(composed: DictConfig, line: CommandLine) -> None:
-    output = None if composed.get("output") is None else local("output", composed.output)
-    if output is not None and output.suffix.lower() not in (".csv", ".json"):
-        raise ValueError(f"output must name a .csv or a .json file, but is {output.name}.")
-    if output is not None and output.name == "scores.json" and output.with_name("config.yaml").exists():
-        raise ValueError(f"{output} is that run's own record. Choose another file with output=.")
-    plot = None if composed.get("plot") is None else local("plot", composed.plot)
-    if plot is not None and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"plot must name a .png, .svg or .pdf file, but is {plot.name}.")
-    if plot is not None and not find_spec("matplotlib"):
-        raise ValueError("plot= needs matplotlib: pip install matplotlib")
-    if not isinstance(worst := composed.get("worst") or 0, int) or worst < 0:
-        raise ValueError(f"worst is the number of cases to list, such as 20, but is {worst!r}.")
-    cases_file = None if composed.get("cases") is None else local("cases", composed.cases)
-    if cases_file is not None and (cases_file.suffix.lower() != ".csv" or cases_file == output):
-        raise ValueError(f"cases must name a .csv file other than output, but is {cases_file.name}.")
-    if cases_file is not None and cases_file.name == "cases.csv" and _lists_splits(cases_file):
-        raise ValueError(f"{cases_file} holds a run's splits. Choose another file with cases=.")
-    if cases_file is None and worst and output is not None:
-        cases_file = output.with_name(f"{output.stem}-cases.csv")
+    output, plot, worst, cases_file = read_outputs(composed)
     module, data, config, record = restore(composed, with_data=True)
     if isinstance(data, CaseData):
         data.prepare_data()  # its splits are asked for before the Trainer would fetch them
@@ -80,10 +64,7 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
             raise ValueError(f"The {split} split is empty. Check data.root, or choose the other split.")
         tables = _report_heads(trainer, costs, composed.heads)
         intervals.report(tables[0])
-        loader = trainer.test_dataloaders if split == "test" else trainer.val_dataloaders
-        drawn = getattr(loader, "sampler" if trainer.world_size == 1 else "dataset", None)
-        size = f"has {len(drawn):,} samples" if isinstance(drawn, Sized) else "was scored"
-        say(f"The {split} split {size}.")
+        _say_size(trainer, split)
         say_what_was_scored(trainer, data, config, ["test" if split == "test" else "val"])
         _say_what_is_left_of_training(OmegaConf.create(record["config"]), config)
         if output is not None:
@@ -91,7 +72,7 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         if worst or cases_file:
             cases.report(worst, cases_file)
 
-    exits = costs.exits if costs.exits is not None and any(costs.exits.answers.values()) else None
+    exits = costs.exits if costs.exits is not None and any(costs.exits.predictions.values()) else None
     if all(from_every_rank(exits is not None)) and exits is not None:
         can_calibrate = split == "test" and has_loader(data, "val") and not getattr(data, "tests_on_val", False)
         failure = _validate(trainer, module, data) if can_calibrate else None
@@ -102,8 +83,10 @@ def evaluate(composed: DictConfig, line: CommandLine) -> None:
         say("There is no plot: it shows exits, which need side heads of class logits that cost less than the main one.")
 
 
-def _lists_splits(path: Path) -> bool:
-    return path.is_file() and b"split" in path.read_bytes().partition(b"\n")[0]
+def _say_size(trainer: Any, split: str) -> None:
+    loader = trainer.test_dataloaders if split == "test" else trainer.val_dataloaders
+    drawn = getattr(loader, "sampler" if trainer.world_size == 1 else "dataset", None)
+    say(f"The {split} split " + (f"has {len(drawn):,} samples." if isinstance(drawn, Sized) else "was scored."))
 
 
 def _validate_on_training(data: Any) -> None:

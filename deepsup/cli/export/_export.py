@@ -56,7 +56,7 @@ def export(composed: DictConfig, line: CommandLine) -> None:
     with torch.no_grad():
         first = tensors_in(model(*example.inputs, **example.named))  # a wrong head name is best reported before tracing
     # Tracing may leave the network changed: DynUNet's layers then fill another list of heads than it reads.
-    trials = [(example, first), *((each, _answer(model, each)) for each in examples[1:] if composed.dynamic)]
+    trials = [(example, first), *((each, _output_of(model, each)) for each in examples[1:] if composed.dynamic)]
     for name in ("torch.onnx", "torch.export", "torch.fx.experimental.symbolic_shapes", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -136,7 +136,7 @@ def _examples(specs: list[dict[str, Any]], *, dynamic: bool) -> list[Example]:
     return [make(2 if dynamic else None, (0,)), make(3, (0,)), make(1, (32, 64)), make(1, (5, 3))]
 
 
-def _answer(model: OneHead, example: Example) -> list[Tensor] | None:
+def _output_of(model: OneHead, example: Example) -> list[Tensor] | None:
     try:
         with torch.no_grad():
             return tensors_in(model(*example.inputs, **example.named))

@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 from ...checking._check import check
 from ...heads.side_heads._list_taps import list_taps
 from ...heads.side_heads._side_heads import WithSideHeads
-from ...recipes._data._base import CaseData, look_at
+from ...recipes._data._base import CaseData, preview
 from .. import _command
 from .._arguments import CommandLine
 from .._build import build_data, first_batch
@@ -32,9 +32,9 @@ def check_run(composed: DictConfig, line: CommandLine) -> None:
         print(remark)
     inputs, targets = first_batch(module, data)
     if isinstance(data, CaseData):
-        for header, *rows in look_at(data, picture := run.folder / "samples.png"):
+        for header, *rows in preview(data, path := run.folder / "samples.png"):
             show_table(header, rows)
-        say(f"Training samples as the network gets them, with their labels: {picture}\n")
+        say(f"Training samples as the network gets them, with their labels: {path}\n")
     if run.config.get("list_taps") and not is_wrapped:
         network = module if module.model is None else module.model
         print(list_taps(network.strip() if isinstance(network, WithSideHeads) else network, inputs), end="\n\n")

@@ -29,7 +29,7 @@ def composed_with(overrides: list[str]) -> Any:
     return OmegaConf.to_container(compose(hydra.job.config_name, [*places, *overrides]))
 
 
-def drop_leftovers(config: DictConfig, overrides: list[str]) -> list[str]:
+def drop_unfit_keys(config: DictConfig, overrides: list[str]) -> list[str]:
     """Take out, and list, what the experiment sets for its own option of a group, and the chosen one can't take."""
     choices, typed = list(filter(is_choice, overrides)), set(map(key_of, overrides))
     groups = [group for group in _BUILT if group in map(key_of, choices)]
@@ -58,8 +58,8 @@ def with_other_choices(stored: dict[str, Any], earlier: list[str], now: list[str
         old, new = (OmegaConf.create(composed_with(overrides)) for overrides in (earlier, now))
     except MissingConfigException as error:
         raise ValueError(f"To choose another group on a resume, give the run's --config-dir again. {error}") from None
-    drop_leftovers(old, earlier)
-    drop_leftovers(new, now)
+    drop_unfit_keys(old, earlier)
+    drop_unfit_keys(new, now)
     changed: dict[str, Any] = _changed(stored, OmegaConf.to_container(old), OmegaConf.to_container(new))
     return changed
 

@@ -16,7 +16,7 @@ class ResumeRun(pl.Callback):
     """Adapts a checkpoint to the run that takes it up."""
 
     def __init__(self, run: Run) -> None:
-        self._home = run.last.parent if run.is_at_home else None  # which may have been moved
+        self._home = run.last.parent if run.resumes_in_place else None  # which may have been moved
         self._new_optimizer = run.new_optimizer
         self._outdated: list[Path] = []  # the best by a monitor that has changed
 

@@ -42,9 +42,9 @@ def open_run(composed: DictConfig, line: CommandLine, *, leads: bool) -> Iterato
         composed.name = experiment
     asked = _asked_folder(composed)
     if is_launched_rank():
-        folder, resumed, is_at_home = json.loads(os.environ[_FOR_RANKS])
+        folder, resumed, resumes_in_place = json.loads(os.environ[_FOR_RANKS])
         run = start(resumed and Path(resumed))
-        run.folder, run.is_at_home = Path(folder), is_at_home
+        run.folder, run.resumes_in_place = Path(folder), resumes_in_place
     else:
         own = _before_requeue(asked.folder)
         run = _choose(composed, start, asked) if own is None else start(own)
@@ -56,12 +56,12 @@ def open_run(composed: DictConfig, line: CommandLine, *, leads: bool) -> Iterato
             _place(run, asked, is_newest=composed.ckpt_path == "last", may_make=leads)
             _refuse_other_job(run, line)
         else:
-            run.folder, run.is_at_home = own.parent.parent, True
+            run.folder, run.resumes_in_place = own.parent.parent, True
     if not is_sweep() and hydra.run.dir != "." and _hydras_folder() != asked.folder:
         run.remarks.append("run_dir is the run's folder. hydra.run.dir gets Hydra's own files only.")
     run.config.run_dir, run.config.ckpt_path = as_text(run.folder), None
     follow_run_dir(run.config)
-    decision = json.dumps([str(run.folder), run.resumed and str(run.resumed), run.is_at_home])
+    decision = json.dumps([str(run.folder), run.resumed and str(run.resumed), run.resumes_in_place])
     with _held(run, asked) if leads else nullcontext():
         if hydra.job.chdir and run.folder.is_dir():
             os.chdir(run.folder)
@@ -75,7 +75,7 @@ def open_run(composed: DictConfig, line: CommandLine, *, leads: bool) -> Iterato
 @contextmanager
 def _held(run: Run, asked: _Asked) -> Iterator[None]:
     with _folders.locked(run.folder):
-        if not run.is_at_home and newest_in(run.folder) is not None:
+        if not run.resumes_in_place and newest_in(run.folder) is not None:
             raise FileExistsError(
                 f"{run.folder} holds a run already. Add ckpt_path=last to resume it, or choose another run_dir."
             )
@@ -139,14 +139,14 @@ def _place(run: Run, asked: _Asked, *, is_newest: bool, may_make: bool) -> None:
         is_free = asked.folder == _hydras_folder() and not _folders.starts_in(asked.folder)  # Hydra has just made it
     # From an older checkpoint, it would overwrite what the run has reached.
     if home is not None and is_own and (is_newest or newest_in(home) == run.resumed):
-        run.folder, run.is_at_home = home, True
+        run.folder, run.resumes_in_place = home, True
     else:
         run.folder = asked.folder if is_free or not may_make else _folders.unused(asked.folder)
 
 
 def _refuse_other_job(run: Run, line: CommandLine) -> None:
     """A sweep's folders go by number, so a sweep over other values would take these weights for its own."""
-    if not (is_sweep() and run.is_at_home):
+    if not (is_sweep() and run.resumes_in_place):
         return
     swept = {*line.swept, *map(key_of, HydraConfig.get().sweeper.get("params") or ())}
     before, now = (

@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 
 from ..._lightning_private import around
 from ..._random_state import seed_generators
-from ...training._draws import draws_of, with_draws
+from ...training._resumable_sampler import resumable_sampler_of, with_resumable_sampler
 
 
 class SeedEachRank(pl.Callback):
@@ -19,8 +19,8 @@ class SeedEachRank(pl.Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         def loader(process: Callable[[Any], Any], given: Any) -> Any:
-            if (draws := draws_of(twin := with_draws(process(given)))) is not None:
-                draws.draw_from(lambda: hash((self._seed or 0, trainer.current_epoch)))
+            if (sampler := resumable_sampler_of(twin := with_resumable_sampler(process(given)))) is not None:
+                sampler.draw_from(lambda: hash((self._seed or 0, trainer.current_epoch)))
             return twin
 
         if trainer.world_size > 1:

@@ -12,7 +12,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from ...training._packages import is_a
 from .._config import as_plain
-from .._data import digests_of
+from .._data_identity import digests_of
 from .._paths import leaves
 from .._report import count_parameters
 from .._stored_cases import held_out_digests, write_cases
@@ -24,7 +24,7 @@ from ._start import Run
 _NO_SETTINGS = ("run_dir", "ckpt_path", "logger.", "callbacks.checkpoint.", "callbacks.last.", "callbacks.images.")
 
 
-def set_scores_aside(folder: Path) -> None:
+def archive_scores(folder: Path) -> None:
     with suppress(FileNotFoundError):
         (folder / "scores.json").replace(folder / "earlier-scores.json")
 
@@ -34,7 +34,7 @@ def note_rescoring(run: Run) -> None:
     kept = ("seconds", "digests", "held_out", "overrides", "config")
     about: dict[str, Any] = {key: run.record[key] for key in kept if key in run.record}
     with suppress(ValueError, TypeError):
-        about |= read_about(run.folder) if run.is_at_home else {}
+        about |= read_about(run.folder) if run.resumes_in_place else {}
     about["rescored_with"] = changes_to_scoring(about, as_plain(run.config), digests_of(run.config))
     write_whole(run.folder / ABOUT, json.dumps(about, indent=2) + "\n")
 
@@ -63,7 +63,7 @@ class RecordSettings(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if trainer.is_global_zero:
-            set_scores_aside(self._folder)  # only a finished run has scores, and only a failed one an error
+            archive_scores(self._folder)  # only a finished run has scores, and only a failed one an error
             for name in (ABOUT, ERROR):
                 (self._folder / name).unlink(missing_ok=True)
         self._started = time.monotonic() - self._record["seconds"]

@@ -10,11 +10,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from ...supervision._errors import listing
 from ...training._record import read_record
-from .. import _checkpoints, _data
+from .. import _checkpoints, _data_identity
 from .._build import build, check_facts
 from .._config import as_text, key_of, lay_over, resolved, typed_overrides
 from .._paths import anchor_paths, leaves, local
-from ._choices import composed_with, drop_leftovers, is_choice, with_other_choices
+from ._choices import composed_with, drop_unfit_keys, is_choice, with_other_choices
 from ._pretrained import settle_pretraining
 from ._weights import init_from
 
@@ -35,7 +35,7 @@ class Run:
     resumed_step: int = 0
     new_optimizer: bool = False
     folder: Path = Path()
-    is_at_home: bool = False  # whether it goes on in its checkpoint's folder
+    resumes_in_place: bool = False  # whether it goes on in its checkpoint's folder
     remarks: list[str] = field(default_factory=list)
 
     @property
@@ -52,7 +52,7 @@ def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[st
     if not (stored and _take_stored_config(run, stored, unchecked)):
         if unchecked:
             _refuse_unknown(unchecked, composed_with([each for each in run.overrides if key_of(each) not in unchecked]))
-        if dropped := drop_leftovers(run.config, run.overrides):
+        if dropped := drop_unfit_keys(run.config, run.overrides):
             run.remarks.append(f"The experiment's {listing(dropped)} would not fit what you chose, so it goes without.")
         settle_pretraining(run.config)
     anchor_paths(run.config)
@@ -62,7 +62,7 @@ def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[st
         before = OmegaConf.create(stored)
         anchor_paths(before)
         run.new_optimizer = any(resolved(before, g) != resolved(run.config, g) for g in ("optimizer", "scheduler"))
-        _refuse_another_run(run, _data.differences(before, run.record.get("digests", {}), run.config))
+        _refuse_another_run(run, _data_identity.differences(before, run.record.get("digests", {}), run.config))
     return run
 
 
@@ -119,7 +119,7 @@ def _take_stored_config(run: Run, stored: dict[str, Any], unchecked: list[str]) 
 def _edited(stored: dict[str, Any], composed: DictConfig, overrides: list[str]) -> list[str]:
     """The keys that no override has set, and that are not as they were."""
     now = composed.copy()
-    drop_leftovers(now, overrides)
+    drop_unfit_keys(now, overrides)
     anchor_paths(now)
     old, typed = dict(leaves(stored)), tuple(f"{key_of(each)}." for each in overrides if not is_choice(each))
     return [

@@ -19,7 +19,7 @@ from ...supervision._errors import listing
 from ...training._command_options import CommandOptions
 from ...training._module import set_command_options
 from ...training._packages import is_a
-from .. import _command, _data
+from .. import _command, _data_identity
 from .._arguments import CommandLine, quoted
 from .._build import facts_of, unused_groups
 from .._config import as_plain, is_sweep, key_of, sweep_folder, typed_in, typed_overrides
@@ -32,7 +32,7 @@ from .._writing import write_whole
 from ..compare._compare import compared_after_a_sweep
 from ..compare._run_records import ERROR
 from . import _cluster
-from ._closing import conclude
+from ._final_scores import score_run
 from ._monitor import settle_mode
 from ._resume import ResumeRun, keep_csv_rows
 from ._runs import open_run
@@ -70,7 +70,7 @@ def train(composed: DictConfig, line: CommandLine) -> float | None:
                 trainer.fit(module, datamodule=data, ckpt_path=run.resumed, weights_only=True)
             # With training over, a warning of the job's end is no reason to stop scoring.
             with handled(set(numbers) - {signal.SIGINT, signal.SIGTERM}, signal.SIG_IGN):
-                return conclude(run, trainer, module, data, report)
+                return score_run(run, trainer, module, data, report)
     return _run_apart(run, line, numbers)
 
 
@@ -140,10 +140,12 @@ def _run_apart(run: Run, line: CommandLine, numbers: list[int]) -> float | None:
 def _introduce(run: Run, data: Any, module: Any) -> None:
     network = type(module if module.model is None else module.model).__name__
     size = count_parameters(module)
-    say(f"Training {network} ({size:,} parameters) on {_data.describe(data, run.config)}, in {run.folder}")
+    say(f"Training {network} ({size:,} parameters) on {_data_identity.describe(data, run.config)}, in {run.folder}")
     if run.resumed is not None:
         say(f"Resuming {run.resumed}")
-    if not isinstance(data, CaseData) and (changed := _data.changed_since(run.record.get("digests", {}), run.config)):
+    if not isinstance(data, CaseData) and (
+        changed := _data_identity.changed_since(run.record.get("digests", {}), run.config)
+    ):
         say(
             f"Files under {listing(changed)} have changed since the checkpoint. If validation data is among them, "
             "the best score so far no longer compares: choose another run_dir, and name the checkpoint."

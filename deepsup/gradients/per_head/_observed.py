@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...supervision._engine import Breakdown
-from .._graph import GraphNode
+from ..._autograd_nodes import GraphNode
 from ._accumulator import probe
 
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from ..._torch_private import outputs_of, saved_by, version_of
-from .._graph import Graph, GraphNode, kind_of, leaves_of
+from ..._autograd_nodes import GraphNode, leaves_of
+from .._graph import Graph, kind_of
 from ._layout import Layout
 from ._mixing import Layouts, find_layouts, shuffles
 

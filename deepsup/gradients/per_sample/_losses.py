@@ -17,7 +17,7 @@ from ...supervision._ranks import from_every_rank, sum_over_ranks, this_rank_onl
 from ...supervision._sample_scores import shares_over_ranks
 from ...supervision._traits import Traits, loss_name
 from ...supervision.scoring._entry import Entry, HeadLoss
-from ...supervision.scoring._step import scores_of
+from ...supervision.scoring._step import score_entries
 from ._loop import FIRST_ORDER, one_by_one
 
 MeanOver = Literal["batch", "sample"] | None
@@ -96,7 +96,7 @@ def _in_one_pass(entries: list[Entry]) -> dict[str, tuple[Tensor, HeadLoss]]:
         return {}
     heads = {entry.name: entry.node.value for entry in entries}
     leaves = {name: widen(head.detach()).requires_grad_(head.requires_grad) for name, head in heads.items()}
-    scores = scores_of([replace(entry, node=replace(entry.node, value=leaves[entry.name])) for entry in entries])
+    scores = score_entries([replace(entry, node=replace(entry.node, value=leaves[entry.name])) for entry in entries])
     with torch.no_grad():
         shares = shares_over_ranks([by_sample() for name in heads if (by_sample := scores[name].by_sample)])
     values = dict(zip(heads, weighted(shares, world_size()), strict=True))

@@ -13,7 +13,8 @@ from ..._torch_private import function_of, has_gradient_hook, hooks_its_paramete
 from ...supervision._criterion import DeepSupervisionLoss
 from ...supervision._errors import SupervisionError, listing
 from ...supervision._nested import widen
-from .._graph import Gradients, Graph, GraphNode, leaves_of, refuse_reentrant
+from ..._autograd_nodes import GraphNode, leaves_of
+from .._graph import Gradients, Graph, refuse_reentrant
 from .._probing import in_own_backward, norm_of, probing
 from ._collector import Collector
 from ._examination import examine

@@ -19,7 +19,8 @@ from ...supervision._engine import Step
 from ...supervision._errors import SupervisionError, listing
 from ...supervision._ranks import is_first_rank
 from ...supervision.scoring._entry import Entry, HeadLoss
-from .._graph import Graph, GraphNode, is_multiple_of, nodes_below, refuse_hidden
+from ..._autograd_nodes import GraphNode, nodes_below
+from .._graph import Graph, is_multiple_of, refuse_hidden
 from ._losses import MeanOver, refuse_joint_losses, sample_losses, weighted
 from ._norms import SampleNorms
 

@@ -1,4 +1,4 @@
-"""A classifier that answers easy inputs from a side head."""
+"""A classifier that predicts easy inputs from a side head."""
 
 import inspect
 import math
@@ -18,7 +18,7 @@ from .._flops import counting
 from ..side_heads._survey import Call, example_call, trial
 from ._costs import CostTracker
 from ._cutting import Cut, cut
-from ._thresholds import Answers, choose, confidence
+from ._thresholds import Predictions, choose, confidence
 
 _SLOT = torch.empty(0)  # stands where a call has a tensor
 
@@ -30,7 +30,7 @@ class EarlyExit(nn.Module):
 
     Args:
         model: A network with side heads of its own, or a :class:`WithSideHeads`.
-        heads: Names of class logits ``(B, C)``, as :func:`gather` gives them, cheapest first. The last is the answer.
+        heads: Names of class logits ``(B, C)``, as :func:`gather` gives them, cheapest first. The last is the main one.
         example_input: As for :class:`WithSideHeads`. Later inputs have its size, in any number of samples.
         thresholds: For each head but the last, the top probability at which a sample leaves. By default none does.
 
@@ -87,12 +87,12 @@ class EarlyExit(nn.Module):
             loader: Samples that the network was not trained on, in batches ``(inputs, labels)``, or in dicts with
                 ``"label"`` or ``"labels"`` beside ``"image"`` or the example's keys.
         """
-        answers = []
+        predictions = []
         for batch in loader:
             call, labels = self._split(batch)
             on_device = map_tensors(lambda tensor: tensor.to(self.thresholds.device), call)
-            answers.append(Answers.of(self._all_logits(on_device), labels))
-        chosen = choose(Answers.joined(answers), self.flops, max_drop)
+            predictions.append(Predictions.of(self._all_logits(on_device), labels))
+        chosen = choose(Predictions.joined(predictions), self.flops, max_drop)
         self.thresholds = chosen.to(self.thresholds.device)
         return self
 
@@ -118,18 +118,18 @@ class EarlyExit(nn.Module):
         if not 0 < (count := tensors[0].shape[0]) <= cut.most:
             limit = f"at most {cut.most:g} samples" if count else "at least one sample"
             raise SupervisionError(f"EarlyExit needs {limit} in a batch, but got {count}.")
-        values, answers = dict(zip(cut.inputs, tensors, strict=True)), []
+        values, predictions = dict(zip(cut.inputs, tensors, strict=True)), []
         rows = torch.arange(count, device=tensors[0].device)
         for index, stage in enumerate(cut.stages):
             logits, values = stage.run(values, count)
             gone = [True] if stage is cut.stages[-1] else leaves(index, logits)
             if any(gone):
-                answers.append((index, rows, logits))
+                predictions.append((index, rows, logits))
                 if all(gone):
                     break
                 staying = rows.new_tensor([row for row, left in enumerate(gone) if not left])
                 count, rows, values = len(staying), rows[staying], stage.keep(values, staying)
-        (index, rows, logits), *later = answers
+        (index, rows, logits), *later = predictions
         exits = torch.full_like(rows, index)
         for index, rows, overruling in later:
             logits = logits.index_copy(0, rows, overruling.to(logits.dtype))
@@ -171,7 +171,7 @@ class EarlyExit(nn.Module):
         tolerance = 1e-4 if like.is_cpu and like.dtype.itemsize >= 4 else 3e-2  # a GPU may round to TF32
         if not (logits - wanted).abs().max() <= tolerance * wanted.abs().max():
             raise SupervisionError(
-                "EarlyExit's answers on a shrinking batch differ from the network's on the whole one. Its samples "
+                "EarlyExit's predictions on a shrinking batch differ from the network's on the whole one. Its samples "
                 "depend on each other, as under BatchNorm without running statistics, or it is random, as with "
                 "F.dropout(x, training=self.training). Take that out of forward."
             )

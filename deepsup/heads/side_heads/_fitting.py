@@ -78,7 +78,7 @@ def strides_of(image: Sequence[int], size: Sequence[int]) -> tuple[int, ...]:
 def fit_head(
     tap: str,
     feature: Feature,
-    answer: Tensor | None,
+    main_output: Tensor | None,
     head: Callable[[int, int], nn.Module] | str | None,
     pool: str,
     out_channels: int,
@@ -92,11 +92,11 @@ def fit_head(
         )
     last = feature.layout == LAST
     channels, layout, axis = x.shape[-1 if last else 1], [_ChannelsFirst()] if last else [], 1 if last else 2
-    is_pooled = head is None and answer is not None and answer.ndim <= 2
+    is_pooled = head is None and main_output is not None and main_output.ndim <= 2
     if pool != "mean" and not (is_pooled and x.ndim == 3):
         raise SupervisionError(
             f"pool={pool!r} picks a token for the default head of a classifier, but the tap {tap!r} returns "
-            f"{describe(x)}, the network {describe(answer)}, and head is {head!r}. Leave pool= out."
+            f"{describe(x)}, the network {describe(main_output)}, and head is {head!r}. Leave pool= out."
         )
     if callable(head):
         return head(channels, out_channels), None
@@ -112,12 +112,12 @@ def fit_head(
         stages, width = conv_stages(channels, feature.size)
         made = nn.Sequential(*layout, *stages, _Mean(), nn.Linear(width, out_channels))
         return made, TokenPool(tap, axis, None) if x.ndim == 3 else None
-    grid = feature.grid if answer is not None and answer.ndim > 3 else None
+    grid = feature.grid if main_output is not None and main_output.ndim > 3 else None
     axes = len(grid.size if grid else feature.size)
-    if answer is None or axes != answer.ndim - 2 or axes > 3:
+    if main_output is None or axes != main_output.ndim - 2 or axes > 3:
         raise SupervisionError(
             f"The tap {tap!r} returns {describe(x)}, which no 1×1 convolution turns into a map like the "
-            f"output {describe(answer)}. Choose another tap, or pass head=."
+            f"output {describe(main_output)}. Choose another tap, or pass head=."
         )
     if last and axes == 1:  # a label for each token
         return nn.Linear(channels, out_channels), None

@@ -16,7 +16,7 @@ from ...supervision._inputs import forward_of
 from ...supervision.deferred._head import Deferred, Skipped
 from ._fitting import fit_head
 from ._signature import ShowsSignature
-from ._survey import FIRST, LAST, answer_in, example_call, is_batch_first, survey
+from ._survey import FIRST, LAST, example_call, is_batch_first, main_output_of, survey
 from ._taps import Tap, find_taps, run_tapped
 
 Layout = Literal["channels_first", "channels_last"]
@@ -89,9 +89,9 @@ class WithSideHeads(nn.Module):
                 if not is_batch_first(feature.value, output):
                     raise SupervisionError(
                         f"The tap {name!r} returns {describe(feature.value)}, but the output is "
-                        f"{describe(answer_in(output))}. Choose a submodule whose output has the batch axis first."
+                        f"{describe(main_output_of(output))}. Choose a submodule whose output has the batch axis first."
                     )
-                made, reader = fit_head(name, feature, answer_in(output), head, pool, out_channels)
+                made, reader = fit_head(name, feature, main_output_of(output), head, pool, out_channels)
                 self.heads[f"on_{name.replace('.', '/')}"] = made.to(feature.value.device, feature.value.dtype)
                 self._readers.append(reader)
 
@@ -137,7 +137,7 @@ class WithSideHeads(nn.Module):
         has_own = "input_ids" not in given or any(given.get(f"decoder_{key}") is not None for key in _TOKEN_INPUTS)
         prefix = "decoder_" if is_decoder and has_own else ""
         mask, tokens = given.get(f"{prefix}attention_mask"), given.get(f"{prefix}input_ids")
-        # Causal layers need no mask for padding on the right, so people leave it out.
+        # Causal layers need no mask for padding on the right, so it is often left out.
         if mask is None and tokens is not None and getattr(reader, "pool", None) in ("last", prefix and "mean"):
             padding = getattr(getattr(self.model, "config", None), "pad_token_id", None)
             if padding is not None:

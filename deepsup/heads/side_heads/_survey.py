@@ -138,15 +138,15 @@ def image_size(call: Call, axes: int) -> tuple[int, ...] | None:
     return next((tuple(x.shape[2:]) for x in maps), None) if axes else None
 
 
-def answer_in(output: Any) -> Tensor | None:
+def main_output_of(output: Any) -> Tensor | None:
     """The output's first tensor, other than a loss that the network worked out itself."""
     return next((head for head in gather(output).values() if head.ndim), None)
 
 
 def is_batch_first(feature: Tensor, output: Any) -> bool:
     """A detector's output is a list with a dict for each image."""
-    answer = answer_in(output)
-    if feature.ndim < 2 or answer is None:
+    main_output = main_output_of(output)
+    if feature.ndim < 2 or main_output is None:
         return feature.ndim >= 2
     by_image = isinstance(output, list) and all(isinstance(item, Mapping) for item in output)
-    return len(feature) == len(answer) or (by_image and len(feature) == len(output))
+    return len(feature) == len(main_output) or (by_image and len(feature) == len(output))

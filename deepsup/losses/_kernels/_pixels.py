@@ -25,7 +25,7 @@ class Prepared(NamedTuple):
 
 
 class PixelLoss(NamedTuple):
-    """The per-pixel half of a loss, with its target as it came. Triton's kernels take it as it is.
+    """The per-pixel half of a loss, with its target unchanged. Triton's kernels take it as it is.
 
     Attributes:
         kind: A cross-entropy over a softmax or over sigmoids, or the squared error.

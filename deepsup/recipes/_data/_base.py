@@ -16,12 +16,12 @@ from torch.utils.data import DataLoader, Dataset
 from deepsup.recipes._data import _format_1
 from deepsup.recipes._data._case import HELD_OUT, Case, Listing, without_collecting
 from deepsup.recipes._data._digests import digests_of
-from deepsup.recipes._data._look import SAMPLES, Marks, Measures, draw_samples, tables_of
+from deepsup.recipes._data._preview import SAMPLES, CaseStatistics, Drawing, draw_samples, tables_of
 from deepsup.recipes._data._split import Folding, split
-from deepsup.recipes._data._stated import StatedSplits
+from deepsup.recipes._data._split_files import SplitFiles
 from deepsup.recipes._data._stored import Row, Table, follow
 from deepsup.recipes._data.files._folders import examples, read_each, say_left_out, tell
-from deepsup.recipes._data.files._pictures import read_image
+from deepsup.recipes._data.files._images import read_image
 
 _Found = TypeVar("_Found")
 _SPLITS = ("train", *HELD_OUT)
@@ -37,7 +37,7 @@ class CaseData(LightningDataModule, ABC):
         sources: The settings that choose the files, ``root`` among them. Those for one split start with its name.
     """
 
-    _counted = "cases"  # what the counts of ``_measure`` are of
+    _counted = "cases"  # what the counts of ``_statistics`` are of
 
     def __init__(
         self, sources: Mapping[str, Any], folding: Folding, *, verify: bool, batch_size: int, num_workers: int
@@ -47,8 +47,7 @@ class CaseData(LightningDataModule, ABC):
         self._folding = folding._replace(group=None if folding.group is None else str(folding.group))
         self.root = self._path("root")
         self.synthetic = not any(self._path(key) for key in sources if key.endswith("root"))
-        for key in (key for key, value in self._keys.items() if value is not None and self.synthetic):
-            raise ValueError(f"data.{key} is for files, and these cases are synthetic. Set data.root to your folder.")
+        self._refuse_if_synthetic(self._keys)
         self.batch_size, self.num_workers, self._verifies = batch_size, num_workers, verify
         self._stored: dict[str, Any] = {}
         self._found: dict[str, Any] = {}
@@ -60,7 +59,7 @@ class CaseData(LightningDataModule, ABC):
         """A fault in the files shows now, and not at the first validation or after the last epoch."""
         if self.trainer is not None and self.trainer.world_size > 1 and not self._is_shared:
             # One rank reads what the split needs, and all get the same.
-            own: Any = (self.state_dict(), self._table.objection) if self.trainer.is_global_zero else None
+            own: Any = (self.state_dict(), self._table.resume_error) if self.trainer.is_global_zero else None
             adopt(self, *self.trainer.strategy.broadcast(own))
             self._is_shared = True
         if stage == "fit":
@@ -70,8 +69,8 @@ class CaseData(LightningDataModule, ABC):
                 self._samples(each)
 
     def train_dataloader(self) -> DataLoader[Any]:
-        if self._table.objection is not None:
-            raise ValueError(self._table.objection)
+        if self._table.resume_error is not None:
+            raise ValueError(self._table.resume_error)
         return self._loader(self._samples("train"), trains=True)
 
     def val_dataloader(self) -> DataLoader[Any]:
@@ -113,11 +112,11 @@ class CaseData(LightningDataModule, ABC):
         """Of these cases, or of synthetic ones for ``None``."""
 
     @abstractmethod
-    def _measure(self, case: Case) -> Measures:
-        """For a look at the data."""
+    def _statistics(self, case: Case) -> CaseStatistics:
+        """For the tables of ``deepsup-check``."""
 
     @abstractmethod
-    def _marks(self, sample: Any) -> Marks:
+    def _drawing(self, sample: Any) -> Drawing:
         """A training sample's image and labels, to be drawn."""
 
     def _verify(self, case: Case) -> None:
@@ -142,6 +141,10 @@ class CaseData(LightningDataModule, ABC):
     @property
     def _read_image(self) -> Callable[[Path], Tensor]:
         return partial(read_image, as_format_1=self._found.get("is_format_1", False))
+
+    def _refuse_if_synthetic(self, file_settings: Mapping[str, object]) -> None:
+        if self.synthetic and (key := next((k for k, value in file_settings.items() if value is not None), None)):
+            raise ValueError(f"data.{key} is for files, and these cases are synthetic. Set data.root to your folder.")
 
     def _path(self, key: str) -> Path | None:
         return None if (value := self._sources[key]) is None else Path(value).expanduser()
@@ -219,7 +222,7 @@ class CaseData(LightningDataModule, ABC):
                 )
             if key.endswith("root"):
                 folding = self._folding if may_fold else Folding(group=self._folding.group)
-                stated = StatedSplits(self._folder(key), folding, is_narrowed=is_narrowed)
+                stated = SplitFiles(self._folder(key), folding, is_narrowed=is_narrowed)
                 if as_format_1:
                     listed = _format_1.with_stated_splits(listed, stated, folding.fold)
                 else:
@@ -293,22 +296,22 @@ def start_after(data: CaseData, state: Mapping[str, Any]) -> None:
     data._forget({"seen": " ".join(sorted(seen))})
 
 
-def adopt(data: CaseData, state: dict[str, Any], objection: str | None = None) -> None:
+def adopt(data: CaseData, state: dict[str, Any], resume_error: str | None = None) -> None:
     """Take what another rank has worked out, and read no file for it."""
     if state and not ("_table" in vars(data) and state == data.state_dict()):
         data._stored = state
         data._forget(state["found"])
-        data._table = Table(rows_in(state), objection)
+        data._table = Table(rows_in(state), resume_error)
 
 
-def look_at(data: CaseData, picture: Path) -> list[list[list[str]]]:
-    """Tables of what the files hold, each with its header first. Some training samples are drawn to ``picture``."""
+def preview(data: CaseData, path: Path) -> list[list[list[str]]]:
+    """Tables of what the files hold, each with its header first. Some training samples are drawn to ``path``."""
     samples: Any = data._samples("train")
-    draw_samples([data._marks(samples[index * len(samples) // SAMPLES]) for index in range(SAMPLES)], picture)
+    draw_samples([data._drawing(samples[index * len(samples) // SAMPLES]) for index in range(SAMPLES)], path)
     if data.synthetic:
         return []
-    measures = {split: read_each(data._measure, cases) for split, cases in data._splits.items()}
-    return tables_of(data._splits, measures, data._described().get("names", ()), data._counted)
+    statistics = {split: read_each(data._statistics, cases) for split, cases in data._splits.items()}
+    return tables_of(data._splits, statistics, data._described().get("names", ()), data._counted)
 
 
 def _part(cases: list[Case], split: str, key: str) -> list[Case]:

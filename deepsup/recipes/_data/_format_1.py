@@ -7,7 +7,7 @@ from typing import Any
 from deepsup.recipes._data._case import HELD_OUT, Case, in_order
 from deepsup.recipes._data._digests import Digests
 from deepsup.recipes._data._split import Folding
-from deepsup.recipes._data._stated import VOC_LISTS, StatedSplits
+from deepsup.recipes._data._split_files import VOC_LISTS, SplitFiles
 from deepsup.recipes._data.files._folders import say_left_out
 
 _KEYS = ("fold", "folds", "val_root", "test_root", "val_labels", "test_labels")
@@ -43,7 +43,7 @@ def state_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return {"found": found, "keys": keys and {key: keys.get(key) for key in _KEYS}}
 
 
-def with_stated_splits(cases: list[Case], stated: StatedSplits, fold: int | None) -> list[Case]:
+def with_stated_splits(cases: list[Case], stated: SplitFiles, fold: int | None) -> list[Case]:
     """It read VOC's lists, and nnU-Net's folds under ``data.fold``. Beside a COCO file it looked for no others."""
     if not isinstance(labels := cases[0].labels, Path | str):
         return [case for case in cases if not case.is_held_out]

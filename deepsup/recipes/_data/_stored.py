@@ -25,11 +25,11 @@ class Table(NamedTuple):
 
     Attributes:
         rows: Those of a checkpoint stay when their files are gone, so that what was trained on is known for good.
-        objection: Why the checkpoint's run can't go on with these cases.
+        resume_error: Why the checkpoint's run can't go on with these cases.
     """
 
     rows: list[Row]
-    objection: str | None = None
+    resume_error: str | None = None
 
 
 def follow(
@@ -60,7 +60,7 @@ def follow(
     anew = {"train", *HELD_OUT} if is_other_data else anew & set(HELD_OUT)
 
     kept = [row for row in stored if row.split not in anew]
-    objection = _say_changes(kept, now)
+    resume_error = _say_changes(kept, now)
     if not anew and (new := sorted(now.keys() - {row.name for row in stored})):
         warn(
             f"Leaving out {len(new):,} cases that the checkpoint's run did not have: {examples(new)}. To score them, "
@@ -95,12 +95,12 @@ def follow(
             )
             rows = [row for row in rows if row.split != split or row.name not in seen]
     if any(_contents(rows, split) != _contents(stored, split) for split in anew - {"test"}):
-        objection = f"These are other cases than those of the checkpoint's run, by {settings}. {_FINE_TUNE}"
-    return Table(rows, objection)
+        resume_error = f"These are other cases than those of the checkpoint's run, by {settings}. {_FINE_TUNE}"
+    return Table(rows, resume_error)
 
 
 def _say_changes(rows: Sequence[Row], now: Mapping[str, Digests]) -> str | None:
-    """Name what is missing or edited. Returns the objection to a resume, if a held-out case is."""
+    """Name what is missing or edited. Returns why a resume is refused, if a held-out case is."""
     missing = [row for row in rows if row.name not in now]
     edited = [row for row in rows if now.get(row.name, row[3:]) != row[3:]]
     for state, found in {"missing": missing, "edited": edited}.items():

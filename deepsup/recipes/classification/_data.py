@@ -1,4 +1,4 @@
-"""Pictures with one class each."""
+"""Images with one class each."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ from torch.utils.data import Dataset
 from torchvision.transforms.v2 import functional as T
 
 from deepsup.recipes._data._case import Case, Listing
-from deepsup.recipes._data._labelled import LabelledData
-from deepsup.recipes._data._look import Marks, Measures
+from deepsup.recipes._data._label_files import LabelFileData
+from deepsup.recipes._data._preview import CaseStatistics, Drawing
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data.files._folders import examples
 from deepsup.recipes._scenes import draw_scene
@@ -21,23 +21,23 @@ _SCENES = {"train": 2048, "val": 512, "test": 512}
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's, which most pretrained networks expect
 
 
-class ClassificationData(LabelledData):
-    """Batches of standardised ``(B, 3, size, size)`` pictures, and their class numbers.
+class ClassificationData(LabelFileData):
+    """Batches of standardised ``(B, 3, size, size)`` images, and their class numbers.
 
     Args:
-        root: The folder of the pictures; ``None`` for the shapes of the synthetic scenes.
+        root: The folder of the images; ``None`` for the shapes of the synthetic scenes.
         labels: A CSV file or a folder of class folders, from ``root``. The default is ``train/``, else ``root``'s own
             folders, else its only CSV file.
         val_labels: The default is ``val/``, or a split that the data set states, and without that a fold.
         test_labels: Likewise ``test/``, and without that there is no test.
         fold: Of ``folds``, for validation. By default the last of five: every fifth group.
         group: What keeps cases on one side: ``"folder"``, ``"case"``, a CSV column, or a regular expression.
-        size: A picture's shorter side is brought to this, and its centre cut out.
+        size: An image's shorter side is brought to this, and its centre cut out.
         mean: Of each channel, as is ``std``. ``None`` is ImageNet's.
-        shift: Training moves a picture by up to this share of its side.
-        flip: Whether training mirrors half of the pictures.
-        cache: Keep every picture in memory, at 12 bytes a pixel.
-        verify: Read every picture before training, so that a broken one is named at once.
+        shift: Training moves an image by up to this share of its side.
+        flip: Whether training mirrors half of the images.
+        cache: Keep every image in memory, at 12 bytes a pixel.
+        verify: Read every image before training, so that a broken one is named at once.
 
     >>> [tuple(part.shape) for part in next(iter(ClassificationData(batch_size=2).val_dataloader()))]
     [(2, 3, 32, 32), (2,)]
@@ -103,11 +103,11 @@ class ClassificationData(LabelledData):
         items = None if cases is None else [(case.images[0], numbers[case.labels]) for case in cases]
         return _Samples(self, split, items, self._read_image, trains=trains)
 
-    def _measure(self, case: Case) -> Measures:
-        return Measures.of({case.labels: 1}, self._read_image(case.images[0]))
+    def _statistics(self, case: Case) -> CaseStatistics:
+        return CaseStatistics.of({case.labels: 1}, self._read_image(case.images[0]))
 
-    def _marks(self, sample: tuple[Tensor, int]) -> Marks:
-        return Marks(sample[0], caption=self._names[sample[1]])
+    def _drawing(self, sample: tuple[Tensor, int]) -> Drawing:
+        return Drawing(sample[0], caption=self._names[sample[1]])
 
 
 class _Samples(Dataset[tuple[Tensor, int]]):
@@ -146,8 +146,8 @@ class _Samples(Dataset[tuple[Tensor, int]]):
         scene = next(scene for scene in scenes if len(scene.classes))
         shape = index % len(scene.classes)
         left, top, right, bottom = scene.boxes[shape].long().tolist()
-        picture = scene.image[:, max(top - 3, 0) : bottom + 3, max(left - 3, 0) : right + 3]
-        return as_input(picture, *self.view), int(scene.classes[shape])
+        crop = scene.image[:, max(top - 3, 0) : bottom + 3, max(left - 3, 0) : right + 3]
+        return as_input(crop, *self.view), int(scene.classes[shape])
 
 
 def as_input(image: Tensor, size: int, mean: list[float], std: list[float]) -> Tensor:

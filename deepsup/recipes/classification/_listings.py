@@ -1,4 +1,4 @@
-"""Which picture has which class: from a folder for each class, or from a table."""
+"""Which image has which class: from a folder for each class, or from a table."""
 
 import re
 from collections.abc import Iterable
@@ -76,7 +76,7 @@ def refuse_near_names(names: Iterable[str]) -> None:
     spellings: dict[str, list[str]] = {}
     for name in sorted(names):
         spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", name.casefold()), []).append(name)
-    for alike in (each for each in spellings.values() if len(each) > 1):
+    if alike := next((each for each in spellings.values() if len(each) > 1), None):
         raise ValueError(
             f"The labels have the classes {examples(map(repr, alike))}. If they are one, spell them alike; if not, "
             "give them names that differ by more than that."
@@ -114,8 +114,8 @@ def _from_folders(folders: list[Path], root: Path) -> list[Case]:
         if len(cases) == count:
             warn(f"Leaving out {folder}, which has no file that ends in {', '.join(IMAGE_SUFFIXES)}.")
     if not cases:
-        raise FileNotFoundError("There is no folder of pictures. Give each class one, or list them in a CSV file.")
-    say_left_out(others, "they are no pictures in a class's folder.")
+        raise FileNotFoundError("There is no folder of images. Give each class one, or list them in a CSV file.")
+    say_left_out(others, "they are not images in a class's folder.")
     return cases
 
 
@@ -140,13 +140,13 @@ def _from_table(file: Path, root: Path) -> list[Case]:
     first = lines[0][1] if lines else []
     header, of_file, of_class = _columns(first)
     if of_file is None or of_class is None or not (lines := lines[bool(header) :]):
-        raise ValueError(f"{file} needs the columns 'file' and 'label', and a row for each picture, but has {header}.")
+        raise ValueError(f"{file} needs the columns 'file' and 'label', and a row for each image, but has {header}.")
     for line, cells in lines:
         wanted = [cells[index] for index in (of_file, of_class) if index < len(cells)]
         if any(cells[len(first) :]) or len(wanted) < 2 or any(not cell or "\n" in cell for cell in wanted):
             raise ValueError(f"{file}, line {line} needs one file and one label. Quote a cell that has the separator.")
     folders = [root, file.parent, root / "images", root / file.stem, file.parent / "images"]
-    if split_of(file.stem):  # its pictures may have the names of another split's
+    if split_of(file.stem):  # its images may have the names of another split's
         folders = [root / file.stem, root / f"{file.stem}_images", *folders]
     finder = ImageFinder(file, folders, [cells[of_file] for _, cells in lines], by_name=True)
     cases: dict[str, Case] = {}

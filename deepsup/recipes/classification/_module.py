@@ -1,4 +1,4 @@
-"""Scores classifiers by accuracy, and writes a picture's classes to a file."""
+"""Scores classifiers by accuracy, and writes an image's classes to a file."""
 
 from collections.abc import Sequence
 from pathlib import Path

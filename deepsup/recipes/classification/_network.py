@@ -1,4 +1,4 @@
-"""A ResNet for small pictures."""
+"""A ResNet for small images."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torchvision.ops import Conv2dNormActivation
 
 
 class ResNet(nn.Sequential):
-    """torchvision's blocks behind a stem that only halves the picture. ``layer2.0`` is the second stage's first block.
+    """torchvision's blocks behind a stem that only halves the image. ``layer2.0`` is the second stage's first block.
 
     Args:
         widths: The channels of each stage. Every stage after the first halves the size again.

@@ -5,6 +5,6 @@ from deepsup.recipes.detection._loss import GridLoss
 from deepsup.recipes.detection._metric import BoxMAP
 from deepsup.recipes.detection._module import DetectionModule
 from deepsup.recipes.detection._network import GridDetector
-from deepsup.recipes.detection._picture import BoxImages
+from deepsup.recipes.detection._tensorboard import BoxImages
 
 __all__ = ["BoxImages", "BoxMAP", "DetectionData", "DetectionModule", "GridDetector", "GridLoss"]

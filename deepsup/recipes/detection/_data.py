@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2.functional import resize
 
 from deepsup.recipes._data._case import Case, Listing
-from deepsup.recipes._data._labelled import LabelledData, coco_file_of
-from deepsup.recipes._data._look import Marks, Measures
+from deepsup.recipes._data._label_files import LabelFileData, coco_file_of
+from deepsup.recipes._data._preview import CaseStatistics, Drawing
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data.files._coco import CocoImage, check_size, read_coco
 from deepsup.recipes._data.files._finding import choose_file
@@ -26,7 +26,7 @@ _Sample = tuple[Tensor, Objects]
 _SCENES = {"train": 2048, "val": 128, "test": 512}
 
 
-class DetectionData(LabelledData):
+class DetectionData(LabelFileData):
     """Batches of ``(B, 3, size, size)`` images, with a list of each image's objects, as ``GridLoss`` takes.
 
     Args:
@@ -40,7 +40,7 @@ class DetectionData(LabelledData):
         size: Images are stretched to this height and width.
         crop: Training cuts up to this share off an image's height and width.
         flip: Whether training mirrors half of the images.
-        verify: Read every picture before training, so that a broken one is named at once.
+        verify: Read every image before training, so that a broken one is named at once.
 
     >>> images, objects = next(iter(DetectionData(batch_size=2).val_dataloader()))
     >>> images.shape, len(objects), list(objects[0])
@@ -100,12 +100,14 @@ class DetectionData(LabelledData):
     def _loader(self, dataset: Any, *, trains: bool, **options: Any) -> DataLoader[_Sample]:
         return super()._loader(dataset, trains=trains, collate_fn=_collate)
 
-    def _measure(self, case: Case) -> Measures:
-        return Measures.of(Counter(each.category for each in case.labels.annotations), self._read_image(case.images[0]))
+    def _statistics(self, case: Case) -> CaseStatistics:
+        return CaseStatistics.of(
+            Counter(each.category for each in case.labels.annotations), self._read_image(case.images[0])
+        )
 
-    def _marks(self, sample: _Sample) -> Marks:
+    def _drawing(self, sample: _Sample) -> Drawing:
         found = zip(sample[1]["labels"].tolist(), sample[1]["boxes"].tolist(), strict=True)
-        return Marks(sample[0], boxes=[(label, self._names[label], box) for label, box in found])
+        return Drawing(sample[0], boxes=[(label, self._names[label], box) for label, box in found])
 
 
 @dataclass

@@ -24,7 +24,7 @@ class DetectionModule(RecipeModule):
     Args:
         class_names: One for each class channel of the grid.
         size: The height and width that ``predict_file`` stretches an image to: the data's ``size``.
-        min_score: Predictions and pictures leave out boxes below this score; mAP does not.
+        min_score: Predictions and images leave out boxes below this score; mAP does not.
         options: As for ``DeepSupervisionModule``.
     """
 

@@ -1,4 +1,4 @@
-"""The files of BSDS500: where they lie, how to fetch them, and how to read people's boundaries."""
+"""The files of BSDS500: where they lie, how to fetch them, and how to read the annotators' boundaries."""
 
 import tarfile
 import tempfile
@@ -10,8 +10,8 @@ from scipy.io import loadmat
 from torch import Tensor
 
 from deepsup.recipes._data.files._folders import IMAGE_SUFFIXES
+from deepsup.recipes._data.files._images import image_size
 from deepsup.recipes._data.files._masks import read_mask
-from deepsup.recipes._data.files._pictures import image_size
 
 URL = "https://www2.eecs.berkeley.edu/Research/Projects/CS/vision/grouping/BSR/BSR_bsds500.tgz"
 
@@ -50,7 +50,7 @@ def download(url: str, root: Path) -> None:
 
 
 def read_boundaries(path: Path) -> Tensor:
-    """The boundaries that each person drew, as ``(people, H, W)`` booleans. A picture is one person's."""
+    """The boundaries that each annotator drew, as ``(annotators, H, W)`` booleans. An image file is one annotator's."""
     if path.suffix.lower() != ".mat":
         mask = read_mask(path)
         edges = mask.values != 0 if mask.white is None else mask.white
@@ -60,8 +60,8 @@ def read_boundaries(path: Path) -> Tensor:
             )
         return edges[None]
     try:
-        people = loadmat(path)["groundTruth"].flat
-        return torch.from_numpy(np.stack([person["Boundaries"].item() != 0 for person in people]))
+        annotators = loadmat(path)["groundTruth"].flat
+        return torch.from_numpy(np.stack([annotator["Boundaries"].item() != 0 for annotator in annotators]))
     except Exception as error:  # SciPy has a dozen ways to refuse a damaged file
         raise ValueError(
             f"{path} is not a MATLAB file with groundTruth{{i}}.Boundaries ({error!r}). Restore it from the archive."

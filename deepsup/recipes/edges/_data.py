@@ -14,34 +14,34 @@ from torchvision.transforms import v2
 from deepsup.recipes._data._base import CaseData
 from deepsup.recipes._data._case import Case, Listing
 from deepsup.recipes._data._layouts import folder_of, read_layout
-from deepsup.recipes._data._look import Marks, Measures
+from deepsup.recipes._data._preview import CaseStatistics, Drawing
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._scenes import draw_scene
 from deepsup.recipes.edges import _bsds
 
 Sample = dict[str, Tensor]
 
-UNSURE = 2  # the label of a pixel that too few people marked; 0 is ground and 1 is an edge
+UNSURE = 2  # the label of a pixel that too few annotators marked; 0 is ground and 1 is an edge
 
 
 class EdgeData(CaseData):
     """BSDS500 or a folder like it, or synthetic scenes when ``root`` is None.
 
-    A batch has ``image``, ``(B, 3, H, W)`` in [0, 1], and ``edges``, ``(B, 1, H, W)``: 1 where enough people
+    A batch has ``image``, ``(B, 3, H, W)`` in [0, 1], and ``edges``, ``(B, 1, H, W)``: 1 where enough annotators
     marked the pixel, 0 where nobody did, and 2, which the loss should ignore, in between. Validation and test
-    batches hold whole images, and also ``boundaries``, ``(B, people, H, W)``.
+    batches hold whole images, and also ``boundaries``, ``(B, annotators, H, W)``.
 
     Args:
-        root: the folder of the official archive, at any of its levels, or one with images and pictures of their edges.
+        root: the folder of the official archive, at any of its levels, or one with images and their edge maps.
         download: fetch the archive from ``url`` into ``root``, unless the data is there.
         fold: of ``folds``, for validation. By default the last of five: every fifth group.
         group: what keeps cases on one side: ``"folder"``, ``"case"``, a CSV column, or a regular expression.
         batch_size: photographs differ in size, so they are validated and tested one at a time.
         size: the side of a training crop, and of a scene.
-        consensus: the share of people who must have marked a pixel for it to be an edge.
+        consensus: the share of annotators who must have marked a pixel for it to be an edge.
         zoom: the range of the random magnification of a training photograph.
         scenes: the number of training scenes; validation and test have an eighth as many each.
-        verify: read every picture before training, so that a broken one is named at once.
+        verify: read every image before training, so that a broken one is named at once.
 
     >>> data = EdgeData(batch_size=2, size=32)
     >>> data.setup("fit")
@@ -73,7 +73,7 @@ class EdgeData(CaseData):
         if download and root is None:
             raise ValueError("data.download needs a folder to download into. Set data.root as well.")
         if not 0 < consensus <= 1:
-            raise ValueError(f"data.consensus is a share of the people, above 0 and at most 1; got {consensus}.")
+            raise ValueError(f"data.consensus is a share of the annotators, above 0 and at most 1; got {consensus}.")
         if len(zoom) != 2 or not 0 < zoom[0] <= zoom[1]:
             raise ValueError(f"data.zoom is a range of positive factors, such as [0.7, 1.4]; got {zoom}.")
         if "://" in str(root):
@@ -107,14 +107,14 @@ class EdgeData(CaseData):
     def _loader(self, dataset: Any, *, trains: bool, **options: Any) -> DataLoader[Sample]:
         return super()._loader(dataset, trains=trains, **({} if trains or self.synthetic else {"batch_size": 1}))
 
-    def _measure(self, case: Case) -> Measures:
+    def _statistics(self, case: Case) -> CaseStatistics:
         counts = _vote(_bsds.read_boundaries(case.labels), self.consensus).flatten().bincount(minlength=3).tolist()
         by_name = dict(zip(("ground", "edge", "ignored"), counts, strict=True))
-        return Measures.of(by_name, self._read_image(case.images[0]))
+        return CaseStatistics.of(by_name, self._read_image(case.images[0]))
 
-    def _marks(self, sample: Sample) -> Marks:
+    def _drawing(self, sample: Sample) -> Drawing:
         edges = sample["edges"][0].long()
-        return Marks(sample["image"], edges.masked_fill(edges == UNSURE, -1))
+        return Drawing(sample["image"], edges.masked_fill(edges == UNSURE, -1))
 
 
 class _Augment:

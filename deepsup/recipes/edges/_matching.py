@@ -1,4 +1,4 @@
-"""The benchmark's one-to-one matching of predicted pixels with a person's, at every threshold.
+"""The benchmark's one-to-one matching of predicted pixels with an annotator's, at every threshold.
 
 Solving each threshold afresh repeats nearly all of the work, since the next one adds only a few pixels.
 So one optimal matching is kept, and repaired for each pixel that comes or goes.
@@ -51,7 +51,7 @@ class Matching:
             self._settle(other)
 
     def _settle(self, start: int) -> None:
-        """Mend an unmatched vertex with a price, by Dijkstra's search for the cheapest chain of swaps.
+        """Repair an unmatched vertex with a price, by Dijkstra's search for the cheapest chain of swaps.
 
         The chain ends at an unmatched vertex of the other side, or at one of this side that gives way.
         """
@@ -98,10 +98,10 @@ class Matching:
             last, taken = came_from[given_up], given_up
 
 
-def count_matches(levels: NDArray[np.int16], people: NDArray[np.bool_], thresholds: int) -> NDArray[np.int64]:
-    """For each threshold: the people's pixels (found, all) and the predicted pixels (right, all).
+def count_matches(levels: NDArray[np.int16], annotators: NDArray[np.bool_], thresholds: int) -> NDArray[np.int64]:
+    """For each threshold: the annotators' pixels (found, all) and the predicted pixels (right, all).
 
-    ``levels`` is ``(H, W)``: how many thresholds each pixel reaches. ``people`` is ``(people, H, W)``.
+    ``levels`` is ``(H, W)``: how many thresholds each pixel reaches. ``annotators`` is ``(annotators, H, W)``.
     """
     lines = [np.flatnonzero(thin(levels > threshold)) for threshold in range(thresholds)]
     predicted = np.unique(np.concatenate(lines))
@@ -111,8 +111,8 @@ def count_matches(levels: NDArray[np.int16], people: NDArray[np.bool_], threshol
 
     found = np.zeros(thresholds, np.int64)
     right = np.zeros((thresholds, len(predicted)), bool)
-    for person in people:
-        near, links = _link(person, predicted)
+    for annotator in annotators:
+        near, links = _link(annotator, predicted)
         marked = len(links) - len(near)
         matching = Matching(links, present=marked)
         for threshold in reversed(range(thresholds)):
@@ -126,24 +126,24 @@ def count_matches(levels: NDArray[np.int16], people: NDArray[np.bool_], threshol
             matched = near[partners[partners >= 0] - marked]
             found[threshold] += len(matched)
             right[threshold, matched] = True
-    return np.stack([found, np.full(thresholds, people.sum()), right.sum(1), shown[:-1].sum(1)], axis=1)
+    return np.stack([found, np.full(thresholds, annotators.sum()), right.sum(1), shown[:-1].sum(1)], axis=1)
 
 
-def _link(person: NDArray[np.bool_], predicted: NDArray[np.intp]) -> tuple[NDArray[np.intp], Links]:
-    """Those of ``predicted`` (flat positions) within reach of the person's pixels, and the graph of both.
+def _link(annotator: NDArray[np.bool_], predicted: NDArray[np.intp]) -> tuple[NDArray[np.intp], Links]:
+    """Those of ``predicted`` (flat positions) within reach of the annotator's pixels, and the graph of both.
 
-    The person's pixels are the first vertices. A link is worth the two outliers it saves, less its length.
+    The annotator's pixels are the first vertices. A link is worth the two outliers it saves, less its length.
     """
-    tolerance = TOLERANCE * math.hypot(*person.shape)
+    tolerance = TOLERANCE * math.hypot(*annotator.shape)
     reach = int(tolerance)
     steps = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
     lengths = np.hypot(*steps)
     order = np.argsort(lengths, kind="stable")[: np.count_nonzero(lengths <= tolerance)]
     worths = math.ceil(2 * _OUTLIER * tolerance * _UNIT) - np.rint(lengths[order] * _UNIT)
 
-    numbers = np.full(person.shape, -1)
+    numbers = np.full(annotator.shape, -1)
     numbers.flat[predicted] = np.arange(len(predicted))
-    rows, columns = np.argwhere(person).T[:, :, None] + steps[:, None, order] + reach
+    rows, columns = np.argwhere(annotator).T[:, :, None] + steps[:, None, order] + reach
     around = np.pad(numbers, reach, constant_values=-1)[rows, columns]
     step, mark = np.nonzero(around.T >= 0)
     near, pixel = np.unique(around[mark, step], return_inverse=True)

@@ -19,14 +19,14 @@ from deepsup.recipes.edges import _scores
 from deepsup.recipes.edges._matching import TOLERANCE, count_matches
 from deepsup.recipes.edges._thinning import suppress
 
-# Less work than this (pixels, over all maps and people) is done before a process could start.
+# Less work than this (pixels, over all maps and annotators) is done before a process could start.
 _WORTH_PROCESSES = 2_000_000
 
 
 class BoundaryF(Metric):
     """ODS, OIS and AP as the BSDS500 benchmark defines them (Arbeláez et al. 2011).
 
-    At each threshold ``k / (thresholds + 1)`` a map is thinned, then matched one to one with each person's
+    At each threshold ``k / (thresholds + 1)`` a map is thinned, then matched one to one with each annotator's
     boundaries, within 0.0075 of the image's diagonal. ``update`` only stores the maps. ``compute`` matches
     them, in as many processes as torch has threads, and shows its progress on a terminal.
 
@@ -49,7 +49,7 @@ class BoundaryF(Metric):
     counts: Tensor
     best_counts: Tensor
     levels: list[Tensor]
-    people: list[Tensor]
+    people: list[Tensor]  # the annotators' boundaries, under the name that stored metrics have
 
     def __init__(self, thresholds: int = 99, nms: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -62,10 +62,10 @@ class BoundaryF(Metric):
         self.add_state("people", [], None)
 
     def update(self, maps: Iterable[Tensor], boundaries: Iterable[Tensor]) -> None:
-        """Add images: for each an ``(H, W)`` map of probabilities, and ``(people, H, W)`` booleans."""
-        for edges, people in _pairs(maps, boundaries):
+        """Add images: for each an ``(H, W)`` map of probabilities, and ``(annotators, H, W)`` booleans."""
+        for edges, annotators in _pairs(maps, boundaries):
             self.levels.append(_levels(suppress(edges) if self.nms else edges, self.thresholds))
-            self.people.append(people.bool().cpu())
+            self.people.append(annotators.bool().cpu())
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
         # torchmetrics calls this before every compute. Each rank matches its own images; only counts travel.
@@ -90,17 +90,17 @@ class BoundaryF(Metric):
     def _match(self) -> None:
         if not self.levels:
             return
-        levels, people = ([tensor.cpu().numpy() for tensor in state] for state in (self.levels, self.people))
+        levels, annotators = ([tensor.cpu().numpy() for tensor in state] for state in (self.levels, self.people))
         count = partial(count_matches, thresholds=self.thresholds)
         workers = min(torch.get_num_threads(), len(levels))
-        worthwhile = workers > 1 and sum(array.size for array in people) >= _WORTH_PROCESSES
+        worthwhile = workers > 1 and sum(array.size for array in annotators) >= _WORTH_PROCESSES
         with ExitStack() as stack:
             if worthwhile and not multiprocessing.current_process().daemon:
                 pool = ProcessPoolExecutor(workers)
                 stack.callback(pool.shutdown, cancel_futures=True)
-                results = pool.map(count, levels, people)
+                results = pool.map(count, levels, annotators)
             else:
-                results = map(count, levels, people)
+                results = map(count, levels, annotators)
             shown = rich.get_console().is_terminal
             images = list(track(results, "Matching boundaries", len(levels), transient=True) if shown else results)
         self.counts = self.counts + self.counts.new_tensor(sum(images))
@@ -131,8 +131,8 @@ class RelaxedF(Metric):
         self.add_state("counts", torch.zeros(thresholds, 4, dtype=torch.int64), "sum")
 
     def update(self, maps: Iterable[Tensor], boundaries: Iterable[Tensor]) -> None:
-        for edges, people in _pairs(maps, boundaries):
-            levels, votes = _levels(suppress(edges), self.thresholds), people.cpu().sum(0, dtype=torch.int16)
+        for edges, annotators in _pairs(maps, boundaries):
+            levels, votes = _levels(suppress(edges), self.thresholds), annotators.cpu().sum(0, dtype=torch.int16)
             # At least a pixel, or small scenes would allow no slack at all.
             radius = max(1.0, TOLERANCE * math.hypot(*edges.shape))
             marked = votes > 0
@@ -156,11 +156,11 @@ def _pairs(maps: Iterable[Tensor], boundaries: Iterable[Tensor]) -> Iterator[tup
     maps, boundaries = list(maps), list(boundaries)
     if len(maps) != len(boundaries):
         raise ValueError(f"Got {len(maps)} maps and {len(boundaries)} sets of boundaries. Give one for each.")
-    for index, (edges, people) in enumerate(zip(maps, boundaries, strict=True)):
-        if edges.ndim != 2 or people.shape[1:] != edges.shape:
+    for index, (edges, annotators) in enumerate(zip(maps, boundaries, strict=True)):
+        if edges.ndim != 2 or annotators.shape[1:] != edges.shape:
             raise ValueError(
-                f"Image {index}: expected a map (H, W) and boundaries (people, H, W), "
-                f"got {tuple(edges.shape)} and {tuple(people.shape)}."
+                f"Image {index}: expected a map (H, W) and boundaries (annotators, H, W), "
+                f"got {tuple(edges.shape)} and {tuple(annotators.shape)}."
             )
         low, high = (float(value) for value in edges.detach().float().aminmax())
         if not 0 <= low <= high <= 1:

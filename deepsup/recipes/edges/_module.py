@@ -12,14 +12,14 @@ from torchmetrics import Metric, MetricCollection
 from deepsup import DeepSupervisionLoss
 from deepsup.recipes._module import RecipeModule
 from deepsup.recipes.edges._metric import BoundaryF, RelaxedF
-from deepsup.recipes.edges._picture import draw_curve
+from deepsup.recipes.edges._tensorboard import draw_curve
 
 
 class EdgeModule(RecipeModule):
     """Trains a network of edge logits on the batches of ``EdgeData``.
 
     It takes the arguments of ``DeepSupervisionModule``. ``metrics`` join ``RelaxedF``, and are updated with
-    probabilities ``(B, H, W)`` and boundaries ``(B, people, H, W)``.
+    probabilities ``(B, H, W)`` and boundaries ``(B, annotators, H, W)``.
 
     Args:
         backbone_lr_scale: a factor on the learning rate of ``model.backbone``.

@@ -32,8 +32,8 @@ def suppress(edges: Tensor) -> Tensor:
     x = torch.arange(width, device=edges.device)
     sides = torch.tensor([1, -1], device=edges.device)[:, None, None]
     points = torch.stack([(x + sides * across.cos()) / (width - 1), (y + sides * across.sin()) / (height - 1)], dim=-1)
-    rivals = F.grid_sample(edges.expand(2, 1, -1, -1), 2 * points - 1, padding_mode="border", align_corners=True)
-    crest = edges * _MARGIN >= rivals.amax((0, 1))
+    neighbours = F.grid_sample(edges.expand(2, 1, -1, -1), 2 * points - 1, padding_mode="border", align_corners=True)
+    crest = edges * _MARGIN >= neighbours.amax((0, 1))
 
     fade_y = (torch.minimum(y, height - 1 - y) / _BORDER).clamp(max=1)
     fade_x = (torch.minimum(x, width - 1 - x) / _BORDER).clamp(max=1)

@@ -4,6 +4,6 @@ from deepsup.recipes.keypoints._data import KeypointData
 from deepsup.recipes.keypoints._metric import KeypointError
 from deepsup.recipes.keypoints._module import KeypointModule
 from deepsup.recipes.keypoints._network import StackedHourglass
-from deepsup.recipes.keypoints._picture import KeypointImages
+from deepsup.recipes.keypoints._tensorboard import KeypointImages
 
 __all__ = ["KeypointData", "KeypointError", "KeypointImages", "KeypointModule", "StackedHourglass"]

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from deepsup.recipes._data._case import Case, Listing
-from deepsup.recipes._data._labelled import LabelledData, coco_file_of
-from deepsup.recipes._data._look import Marks, Measures
+from deepsup.recipes._data._label_files import LabelFileData, coco_file_of
+from deepsup.recipes._data._preview import CaseStatistics, Drawing
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data.files._coco import check_size
 from deepsup.recipes._scenes import draw_scene
@@ -23,7 +23,7 @@ _Sample = dict[str, Tensor]
 _SCENES = {"train": 64, "val": 32, "test": 64}
 
 
-class KeypointData(LabelledData):
+class KeypointData(LabelFileData):
     """Batches of square windows on the images: the whole image, padded, or with ``crop_to_box`` a subject's box.
 
     A batch is a dict:
@@ -48,7 +48,7 @@ class KeypointData(LabelledData):
         zoom_jitter: The most that it scales one, as a fraction.
         shift: The most that it moves one, as a fraction.
         brightness: The most that it dims or brightens one, as a fraction.
-        verify: Read every picture before training, so that a broken one is named at once.
+        verify: Read every image before training, so that a broken one is named at once.
 
     >>> batch = next(iter(KeypointData(batch_size=2).val_dataloader()))
     >>> batch["heatmaps"].shape, batch["labelled"].shape
@@ -109,13 +109,13 @@ class KeypointData(LabelledData):
     def _dataset(self, split: str, cases: list[Case] | None, *, trains: bool) -> Dataset[_Sample]:
         return _Samples(self, split, cases or [], self._read_image, trains=trains)
 
-    def _measure(self, case: Case) -> Measures:
+    def _statistics(self, case: Case) -> CaseStatistics:
         points = Counter(name for subject in case.labels for name in subject.points)
-        return Measures.of(points, self._read_image(case.images[0]))
+        return CaseStatistics.of(points, self._read_image(case.images[0]))
 
-    def _marks(self, sample: _Sample) -> Marks:
+    def _drawing(self, sample: _Sample) -> Drawing:
         points = enumerate(zip(self._names, sample["keypoints"].tolist(), strict=True))
-        return Marks(sample["image"], boxes=[(i, name, at * 2) for i, (name, at) in points if math.isfinite(at[0])])
+        return Drawing(sample["image"], boxes=[(i, name, at * 2) for i, (name, at) in points if math.isfinite(at[0])])
 
 
 class _Samples(Dataset[_Sample]):

@@ -9,7 +9,7 @@ from pathlib import Path
 from deepsup.recipes._data._case import Case, Listing
 from deepsup.recipes._data.files._finding import ImageFinder
 from deepsup.recipes._data.files._folders import name_from, plain_name
-from deepsup.recipes._data.files._pictures import image_size
+from deepsup.recipes._data.files._images import image_size
 from deepsup.recipes._data.files._text import Line, read_text
 from deepsup.recipes.keypoints._subject import Point, Subject, checked_point, refuse_fractions
 

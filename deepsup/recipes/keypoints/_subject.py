@@ -8,7 +8,7 @@ from typing import NamedTuple
 from deepsup.recipes.keypoints._window import Window
 
 Point = tuple[float, float]
-_OVERHANG = 0.1  # people do click a little outside the frame
+_OVERHANG = 0.1  # annotators do click a little outside the frame
 
 
 class Subject(NamedTuple):
@@ -36,7 +36,7 @@ def checked_point(x: float, y: float, width: int, height: int, place: str) -> Po
     if abs(x / width - 0.5) > 0.5 + _OVERHANG or abs(y / height - 0.5) > 0.5 + _OVERHANG:
         raise ValueError(
             f"{place}: ({x:g}, {y:g}) is outside the image, which is {width}×{height}. "
-            "Use the image as it was labelled, or mend the label."
+            "Use the image as it was labelled, or correct the label."
         )
     return x, y
 

@@ -14,7 +14,7 @@ from deepsup._extras import require
 from deepsup.recipes._data._case import Case
 from deepsup.recipes._data.files._folders import is_volume
 from deepsup.recipes._data.files._volumes import ras_affine
-from deepsup.recipes.segmentation._numbering import Numbering
+from deepsup.recipes.segmentation._labels._numbering import Numbering
 from deepsup.recipes.segmentation._reading import Reading
 from deepsup.recipes.segmentation._synthetic import SyntheticCases
 from deepsup.recipes.segmentation._transforms import Transforms

@@ -14,19 +14,20 @@ from torch.utils.data import DataLoader, Dataset
 from deepsup.recipes._data._base import CaseData
 from deepsup.recipes._data._case import Case, Listing
 from deepsup.recipes._data._layouts import folder_of, read_layout
-from deepsup.recipes._data._look import Marks, Measures
+from deepsup.recipes._data._preview import CaseStatistics, Drawing
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data.files._folders import IMAGE_SUFFIXES, VOLUME_SUFFIXES, read_each, stem_of, tell
 from deepsup.recipes._data.files._volumes import ras_affine, read_volume, spacing_of
 from deepsup.recipes.segmentation._cases import CaseFiles, Cases
-from deepsup.recipes.segmentation._counting import count_classes
 from deepsup.recipes.segmentation._headers import channels_of, check_case
-from deepsup.recipes.segmentation._legend import Legend, read_legend
-from deepsup.recipes.segmentation._numbering import Numbering
+from deepsup.recipes.segmentation._labels._counting import count_classes
+from deepsup.recipes.segmentation._labels._legend import Legend, read_legend
+from deepsup.recipes.segmentation._labels._numbering import Numbering
 from deepsup.recipes.segmentation._patches import RandomPatches
 from deepsup.recipes.segmentation._reading import Reading
 from deepsup.recipes.segmentation._synthetic import SYNTHETIC_CHANNELS, SYNTHETIC_NAMES, SyntheticCases
 from deepsup.recipes.segmentation._transforms import Steps, Transforms
+import math
 
 _Example = tuple[Tensor, Tensor]
 _KINDS = {2: (IMAGE_SUFFIXES, (*IMAGE_SUFFIXES, ".gif")), 3: (VOLUME_SUFFIXES, VOLUME_SUFFIXES)}
@@ -41,7 +42,7 @@ class SegmentationData(CaseData):
     Args:
         root: A data set, in one of the manual's layouts. ``None`` draws synthetic cases of about the patch's size.
         val_root: A second such folder, for validation. Alone, it can only be scored.
-        patch_size: Two sides for pictures, or three for NIfTI volumes.
+        patch_size: Two sides for images, or three for NIfTI volumes.
         num_classes: Background included. ``None`` reads every label file to count them.
         ignore_index: The label of pixels that nobody labelled. By default the data set's, if it implies one.
         flip_axes: The spatial axes along which a training patch may be mirrored.
@@ -59,7 +60,7 @@ class SegmentationData(CaseData):
         spacing: The millimetres that volumes are resampled to: one number or three. ``"median"`` is the training
             split's, and ``None`` leaves them.
         standardize: Bring each volume to mean 0 and deviation 1. ``None``: unless a window or a mean is stated.
-        in_channels: How many bands of a picture to read. By default grey and colour give three.
+        in_channels: How many bands of an image to read. By default grey and colour give three.
         mean: Of each channel. It is subtracted last, and the image divided by ``std``.
         intensity_window: The stored values that become 0 and 1, as for CT.
         transform: For every split and for prediction. It may resize, and change the image's values.
@@ -116,9 +117,14 @@ class SegmentationData(CaseData):
             raise ValueError(f"data.label_values has {len(label_values)} classes. Leave data.num_classes out.")
         if isinstance(class_names, str):
             raise TypeError("data.class_names is a list, as in 'data.class_names=[background,liver]'.")
-        if self.synthetic:
-            of_files = {"label_values": label_values, "in_channels": in_channels, "intensity_window": intensity_window}
-            _check_synthetic(of_files, num_classes, self.spatial_dims)
+        self._refuse_if_synthetic(
+            {"label_values": label_values, "in_channels": in_channels, "intensity_window": intensity_window}
+        )
+        if self.synthetic and (num_classes or math.inf) < (drawn := len(SYNTHETIC_NAMES[self.spatial_dims])):
+            raise ValueError(
+                f"Synthetic cases have {drawn} classes, not {num_classes}. "
+                "Set data.root to your own folder, or leave data.num_classes out."
+            )
         self.val_root, self.cache = self._path("val_root"), cache
         self.patch_size, self.flip_axes, self.warp = tuple(patch_size), tuple(flip_axes), warp
         self._stated_classes, self._stated_names, self._stated_values = num_classes, class_names, label_values
@@ -130,7 +136,7 @@ class SegmentationData(CaseData):
 
     @property
     def in_channels(self) -> int:
-        """What the network gets: by default 3 for pictures, and for volumes the length of their fourth axis, or 1."""
+        """What the network gets: by default 3 for 2D images, and for volumes the length of their fourth axis, or 1."""
         if not self._transform:
             return sum(self._values.channels)
         cases = None if self.synthetic else [self._first_case]
@@ -267,18 +273,18 @@ class SegmentationData(CaseData):
         reading = {"reading": self._reading._asdict(), "has_transform": bool(self._transform)}
         return super()._described() | reading | classes
 
-    def _measure(self, case: Case) -> Measures:
+    def _statistics(self, case: Case) -> CaseStatistics:
         labels, counts = (each.tolist() for each in self._numbering.read(case.labels).unique(return_counts=True))
         names = [*self.class_names, "ignored"]
         by_name = {
             names[-1 if label == self.ignore_index else label]: n for label, n in zip(labels, counts, strict=True)
         }
         if not self._has_volumes:
-            return Measures.of(by_name, self._values.read(case.images))
+            return CaseStatistics.of(by_name, self._values.read(case.images))
         stored = torch.cat([read_volume(file) for file in case.images])
-        return Measures.of(by_name, stored, spacing_of(ras_affine(case.images[0])).tolist())
+        return CaseStatistics.of(by_name, stored, spacing_of(ras_affine(case.images[0])).tolist())
 
-    def _marks(self, sample: _Example) -> Marks:
+    def _drawing(self, sample: _Example) -> Drawing:
         """Of a volume, the axial slice with the most foreground, front up."""
         image, labels = sample
         labels = labels if self.ignore_index is None else labels.masked_fill(labels == self.ignore_index, -1)
@@ -286,7 +292,7 @@ class SegmentationData(CaseData):
             areas = (labels > 0).sum((0, 1))
             level = int(areas.argmax()) if areas.any() else len(areas) // 2
             image, labels = image[..., level].rot90(1, (1, 2)), labels[..., level].rot90()
-        return Marks(image, labels)
+        return Drawing(image, labels)
 
 
 def _checked_spacing(spacing: Any, standardize: bool | None, has_volumes: bool) -> list[float] | str | None:
@@ -309,11 +315,3 @@ def _check_patches(patch_size: Sequence[int], flip_axes: Sequence[int], warp: fl
         raise ValueError(f"data.warp must lie between 0 and 0.5, got {warp}.")
 
 
-def _check_synthetic(of_files: Mapping[str, object], num_classes: int | None, spatial_dims: int) -> None:
-    for key in (key for key, value in of_files.items() if value is not None):
-        raise ValueError(f"data.{key} is for files, and these cases are synthetic. Set data.root to your own folder.")
-    if num_classes is not None and num_classes < len(SYNTHETIC_NAMES[spatial_dims]):
-        raise ValueError(
-            f"Synthetic cases have {len(SYNTHETIC_NAMES[spatial_dims])} classes, not {num_classes}. "
-            "Set data.root to your own folder, or leave data.num_classes out."
-        )

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from deepsup.recipes._data._case import Case
 from deepsup.recipes._data.files._folders import is_volume, warn
-from deepsup.recipes._data.files._pictures import Header, read_header
+from deepsup.recipes._data.files._images import Header, read_header
 from deepsup.recipes._data.files._volumes import check_same_grid, volume_shape
 
 
 class _Extent(NamedTuple):
     channels: int
     size: tuple[int, ...]
-    picture: Header | None = None
+    header: Header | None = None
 
     @property
     def is_turned(self) -> bool:
-        return self.picture is not None and self.picture.orientation != 1
+        return self.header is not None and self.header.orientation != 1
 
 
 def channels_of(case: Case, in_channels: int | None) -> tuple[int, ...]:
@@ -25,7 +25,7 @@ def channels_of(case: Case, in_channels: int | None) -> tuple[int, ...]:
     extents = [_extent(image) for image in case.images]
     if in_channels not in (None, sum(channels := _channels(extents, in_channels))):
         raise ValueError(f"data.in_channels is {in_channels}, but {case.images[0]} has {sum(channels)}. Leave it out.")
-    if in_channels is None and (picture := extents[0].picture) and picture.format == "TIFF" and picture.has_alpha:
+    if in_channels is None and (header := extents[0].header) and header.format == "TIFF" and header.has_alpha:
         warn(
             f"The last band of {case.images[0]} is marked as alpha, and such bands are not read. If it is data, count "
             "it in data.in_channels."
@@ -48,13 +48,13 @@ def check_case(case: Case, channels: Sequence[int], in_channels: int | None) -> 
                 f"{' once turned by its EXIF tag' if extent.is_turned else ''}. "
                 "Export the labels at the image's size and orientation."
             )
-        if extent.picture is None:
+        if extent.header is None:
             check_same_grid(image, case.labels)
 
 
 def _channels(extents: list[_Extent], stated: int | None) -> tuple[int, ...]:
-    """A grey picture counts as red, green and blue, unless it is one channel of a case."""
-    if len(extents) > 1 or extents[0].picture is None:
+    """A grey image counts as red, green and blue, unless it is one channel of a case."""
+    if len(extents) > 1 or extents[0].header is None:
         return tuple(extent.channels for extent in extents)
     return (stated or (3 if extents[0].channels == 1 else extents[0].channels),)
 

@@ -21,11 +21,16 @@ from deepsup.recipes._module import RecipeModule
 from deepsup.recipes.segmentation._class_scores import HD95, ClassScores
 from deepsup.recipes.segmentation._data import SegmentationData
 from deepsup.recipes.segmentation._dice import ForegroundDice
-from deepsup.recipes.segmentation._padding import Padding
+from deepsup.recipes.segmentation._inference._padding import Padding
+from deepsup.recipes.segmentation._inference._results import (
+    class_logits,
+    top_classes,
+    write_labels,
+    write_probabilities,
+)
+from deepsup.recipes.segmentation._inference._windows import enlarged, needs_windows, slide
 from deepsup.recipes.segmentation._reading import Reading
-from deepsup.recipes.segmentation._results import class_logits, top_classes, write_labels, write_probabilities
 from deepsup.recipes.segmentation._transforms import Steps, Transforms
-from deepsup.recipes.segmentation._windows import enlarged, needs_windows, slide
 
 
 class SegmentationModule(RecipeModule):
@@ -35,7 +40,7 @@ class SegmentationModule(RecipeModule):
     keep that for ``predict_file``.
 
     Args:
-        spatial_dims: 2 if ``predict_file`` is to read pictures, 3 for NIfTI volumes.
+        spatial_dims: 2 if ``predict_file`` is to read images, 3 for NIfTI volumes.
         window: Outside training, a larger input is covered by windows of this size. ``None`` takes it whole.
         ignore_index: The label of pixels that the score leaves out: the data's and the loss's.
         hd95: Also log the 95th percentile of the Hausdorff distance.
@@ -119,7 +124,7 @@ class SegmentationModule(RecipeModule):
 
     @torch.no_grad()
     def predict_file(self, source: Path, destination: Path, probabilities: bool = False) -> Path:
-        """Write each pixel's class: a palette PNG for a picture, NIfTI on the same grid for a volume.
+        """Write each pixel's class: a palette PNG for an image, NIfTI on the same grid for a volume.
 
         Args:
             source: Where each channel has a file, the first of them.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepsup.recipes._data.files._folders import is_volume
-from deepsup.recipes._data.files._pictures import read_image, windowed
+from deepsup.recipes._data.files._images import read_image, windowed
 from deepsup.recipes._data.files._volumes import MAX_VOXELS, ras_affine, read_volume, spacing_of, standardised
 
 Numbers = float | Sequence[float] | None
@@ -50,14 +50,14 @@ class Reading(NamedTuple):
         if is_volume(files[0]):
             parts = [self._volume(file) for file in files]
         else:
-            pictures = zip(files, self.channels or [3], strict=True)
-            parts = [read_image(*each, self.window, as_format_1=as_format_1) for each in pictures]
+            pairs = zip(files, self.channels or [3], strict=True)
+            parts = [read_image(*each, self.window, as_format_1=as_format_1) for each in pairs]
         if len({part.shape[1:] for part in parts}) > 1:
             raise ValueError(f"The channels of {files[0]} differ in size. Resample them to one grid.")
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def resampled(self, image: Tensor, file: Path) -> tuple[Tensor, np.ndarray | None]:
-        """A volume at ``spacing``, over the same extent, with its new affine. A picture stays as it is."""
+        """A volume at ``spacing``, over the same extent, with its new affine. A 2D image stays as it is."""
         if not is_volume(file):
             return image, None
         affine, before = ras_affine(file), image.shape[1:]

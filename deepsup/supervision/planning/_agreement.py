@@ -1,4 +1,4 @@
-"""One plan on all ranks, since losses sum over ranks, and a rank that came with other heads would wait for ever."""
+"""One plan on all ranks, since losses sum over ranks, and a rank with other heads would wait for ever."""
 
 from collections.abc import Callable
 
@@ -21,7 +21,7 @@ def agreed_plan(make_plan: Callable[[], Plan]) -> Plan:
         if len(set(views)) > 1:
             found = "".join(f"\n  rank {rank}: {text}" for rank, text in enumerate(views))
             raise SupervisionError(
-                f"The ranks came with different heads. Return the same heads on every rank in a step.{found}"
+                f"The ranks returned different heads. Return the same heads on every rank in a step.{found}"
             )
         for entry in plan.entries:
             entry.is_local = any(entry.name in names for names in skips)

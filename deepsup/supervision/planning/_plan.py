@@ -36,7 +36,7 @@ class Plan:
         entries: Each term on each of its heads, those of weight 0 too.
         training: Whether the heads carry gradients.
         layout: What eval mode needs to know of this step, if it is a training step.
-        absent: In eval mode, the heads that training scored and that did not come, without their values.
+        absent: In eval mode, the heads that training scored and that are absent, without their values.
     """
 
     entries: list[Entry]

@@ -27,7 +27,7 @@ class Selection:
         nodes: All heads and containers, and then the heads that were cut from stacks.
         by_term: What each term scores.
         stacks: The tensors among ``nodes`` that were cut, with their heads.
-        teachers: The head that teaches each term with ``teacher=``, if it came.
+        teachers: The head that teaches each term with ``teacher=``, if it is there.
         losses: The heads that are precomputed losses.
     """
 
@@ -44,9 +44,9 @@ class Selection:
         """By name. Where terms share a container, it is as the first of them sees it."""
         return {node.name: node for nodes in reversed(self.by_term) for node in nodes}
 
-    def as_they_came(self) -> "Selection":
+    def as_returned(self) -> "Selection":
         """With the names that eval mode shows, for the patterns that choose among tags or files."""
-        nodes, *by_term = ([node.as_it_came() for node in each] for each in (self.nodes, *self.by_term))
+        nodes, *by_term = ([node.as_returned() for node in each] for each in (self.nodes, *self.by_term))
         return Selection(nodes, by_term)
 
     def without_absent(self) -> "Selection":
@@ -187,7 +187,7 @@ def _remainder(container: Node, taken: set[Node]) -> Node:
     if container.is_absent:
         return container
     inside = [node for node in taken if node is not container and node.lies_in(container) and not node.is_absent]
-    paths = [node.as_it_came().path[len(container.path) :] for node in inside]
+    paths = [node.as_returned().path[len(container.path) :] for node in inside]
     rest = _without(container.value, [[level.key for level in path] for path in paths])
     if not any(map(is_head, tensors_in(rest, HEAD_TYPES))):
         raise SupervisionError(

@@ -34,7 +34,7 @@ class Hints:
     needs_loss: bool = True
 
 
-class Untrained:
+class UntrainedOutput:
     """An eval-mode output, and the heads of each term in it.
 
     Attributes:
@@ -51,7 +51,7 @@ class Untrained:
             self.selection = Selection([self.lone], by_term)
 
     def refuse_unsure_patterns(self) -> None:
-        """A pattern that matches nothing may mean a head that is absent, or one that came under another name."""
+        """A pattern that matches nothing may mean a head that is absent, or one under another name."""
         main, lone, nodes = self._request.main, self.lone, self.selection.nodes
         if lone is not None and self._hints.returns_main:
             return
@@ -70,7 +70,7 @@ class Untrained:
             unsure = [pattern for pattern in chosen if is_unsure(pattern, chosen)]
             unsure += [each for each in weighed if is_unsure(each, weighed) and not spec.weights.is_one(each)]
             if unsure:
-                raise NotYetKnown(f"It is not known whether {listing(unsure)} means a head that came. {_FIX}")
+                raise NotYetKnown(f"It is not known whether {listing(unsure)} means a returned head. {_FIX}")
 
     def weights(self, spec: TermSpec, heads: list[Node], progress: float) -> list[float]:
         listed = spec.weights.listed(progress)
@@ -97,7 +97,7 @@ class Untrained:
 
     def _lone_head(self) -> Node | None:
         nodes, specs, main = self._request.nodes, self._request.specs, self._request.main
-        came, root = nodes[-1], nodes[0].value
+        returned, root = nodes[-1], nodes[0].value
         stacking = [index for index, spec in enumerate(specs) if spec.stack_dim is not None]
         if nodes[0].is_leaf:
             stacking = [index for index in stacking if specs[index].teacher is None] or stacking
@@ -106,10 +106,10 @@ class Untrained:
         elif stacking or not main or any("." in spec.heads for spec in specs) or not is_list_of_one(root):
             return None
         if main in (None, "."):
-            return came
+            return returned
         indices = [(key, as_index(key)) for key in str(main).split("/")]
         path = tuple(Level(key, min(index or 0, 0), index is not None) for key, index in indices)
-        return Node(came.value, name_of(path), path, depth=0)
+        return Node(returned.value, name_of(path), path, depth=0)
 
     def _is_one_head(self, index: int, tensor: Tensor) -> bool:
         """Whether a bare tensor under ``stack_dim`` is one head as it stands, as DynUNet's is."""

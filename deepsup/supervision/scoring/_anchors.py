@@ -7,17 +7,20 @@ from torch import Tensor
 
 from .._nested import deferred_in, tensors_in, widen
 from ..deferred._head import call_of
-from ..deferred._memory import Memory
+from ..deferred._history import DeferredHistory
 from ._entry import Entry
 
 
-def anchor(idle: Sequence[Entry], active: Sequence[Entry], memory: Memory) -> Tensor | None:
-    """A zero that depends on the idle heads and their losses, whatever they hold. No deferred head is computed."""
+def anchor(idle: Sequence[Entry], active: Sequence[Entry], history: DeferredHistory) -> Tensor | None:
+    """A zero that depends on the idle heads and their losses, whatever they hold.
+
+    No deferred head is computed, except once under DDP if its function is no module, to find its parameters.
+    """
     tensors: dict[Tensor, None] = {}
     for entry in filter(Entry.has_gradient, idle):
         tensors |= dict.fromkeys([*tensors_in(entry.node.value), *entry.term.parameters()])
         for place, call in enumerate(map(call_of, deferred_in(entry.node.value))):
-            tensors |= dict.fromkeys([*call.tensors, *memory.parameters(f"{entry.name}/{place}", call)])
+            tensors |= dict.fromkeys([*call.tensors, *history.parameters(f"{entry.name}/{place}", call)])
     # Each anchor costs a gradient of zeros, and a weight that heads share may be the largest of all.
     calls = [call_of(head) for entry in active if entry.targets.has_deferred for head in deferred_in(entry.node.value)]
     used = {tensor for call in calls if (projection := call.projection()) for tensor in projection[:3]}

@@ -170,7 +170,7 @@ class Entry:
             result, parts = result
             parts = {str(key): self._scalar(torch.as_tensor(part)).detach() for key, part in parts.items()}
         return HeadLoss(
-            _beside(value, self._scalar(result)), {key: _beside(value, part) for key, part in parts.items()}
+            _on_device_of(value, self._scalar(result)), {key: _on_device_of(value, part) for key, part in parts.items()}
         )
 
     @contextmanager
@@ -201,7 +201,7 @@ class Entry:
         fixes, target, traits = [], prepared.target, prepared.traits
         if traits.takes_labels and isinstance(target, Tensor) and target.dtype != torch.long:
             fixes.append("Labels must be int64: give target.long(), and resize them by 'nearest' or 'max'.")
-        if not (traits.is_torchs or traits.is_ours or self.targets.came_bare) and self.spec.heads == ("**",):
+        if not (traits.is_torchs or traits.is_ours or self.targets.is_one_tensor) and self.spec.heads == ("**",):
             fixes.append("It got one tensor of the output; if it takes the whole output, set heads='.'.")
         if items_of(target) and self.spec.target is None and not (is_listed(target) and self.spec.per_sample):
             fixes.append(f"It got all the targets. {choose_one(target)}")
@@ -237,7 +237,7 @@ def _is_traced(head: Tensor) -> bool:
     return is_recorded or get_proxy_mode() is not None or unpack_dual(head).tangent is not None
 
 
-def _beside(head: Any, scalar: Tensor) -> Tensor:
+def _on_device_of(head: Any, scalar: Tensor) -> Tensor:
     """A loss's scalar on the head's device. Constants and counts are made on the CPU, whatever the head is on."""
     like = head if isinstance(head, Tensor) else next(iter(tensors_in(head)), scalar)
     if like.is_cpu or not scalar.is_cpu:

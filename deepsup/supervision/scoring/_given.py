@@ -11,15 +11,15 @@ from .._tree import BARE, Level, Node
 
 
 def given_for(node: Node, targets: Any, stack_dim: int | None, *, training: bool) -> Any:
-    """In eval mode the targets may be laid out like the heads of training, or like the fewer that came."""
-    came = node.as_it_came().path[: node.depth]
+    """In eval mode the targets may be laid out like the heads of training, or like its own fewer ones."""
+    returned = node.as_returned().path[: node.depth]
     path, target = node.path, targets
     if path is BARE and node.stack is None:
-        came = ()
-    if not came and path and not path[0].listed and is_listed(targets) and (len(targets) == 1 or not training):
+        returned = ()
+    if not returned and path and not path[0].listed and is_listed(targets) and (len(targets) == 1 or not training):
         return _of_its_size(node, targets)
     for depth, level in enumerate(path):
-        is_last, is_lacking = depth == len(path) - 1, depth >= len(came)
+        is_last, is_lacking = depth == len(path) - 1, depth >= len(returned)
         if isinstance(target, Tensor):
             if is_last and node.stack is not None:
                 target = target.unbind(node.stack[0])
@@ -30,9 +30,9 @@ def given_for(node: Node, targets: Any, stack_dim: int | None, *, training: bool
             elif is_lacking:
                 return target
         if not level.listed or items_of(target) is None or isinstance(target, Mapping):
-            target = _by_key(target, level.key, "main" if is_lacking else came[depth].key)
-        elif len(target) == (1 if is_lacking else came[depth].length) and not training:
-            target = target[0 if is_lacking else int(came[depth].key)]
+            target = _by_key(target, level.key, "main" if is_lacking else returned[depth].key)
+        elif len(target) == (1 if is_lacking else returned[depth].length) and not training:
+            target = target[0 if is_lacking else int(returned[depth].key)]
         else:
             target = _by_position(node, target, level, training)
     return target
@@ -57,7 +57,7 @@ def _by_position(node: Node, targets: Any, level: Level, training: bool) -> Any:
         return items[index]
     if training or len(items) < level.length:
         raise SupervisionError(
-            f"rescale='given' needs one target per head, but {level.length} heads came with "
+            f"rescale='given' needs one target per head, but there are {level.length} heads and "
             f"{len(items)} targets. Make the loader and the network agree on the number of scales."
         )
     return _of_its_size(node, items)
@@ -68,7 +68,7 @@ def _of_its_size(node: Node, targets: Any) -> Any:
     fitting = [t for t in targets if len(targets) == 1 or not size or getattr(t, "shape", ())[-len(size) :] == size]
     if len(fitting) != 1:
         raise NotYetKnown(
-            "more targets than heads came in eval mode, and their sizes don't show which is this head's. Say with "
+            "eval mode has more targets than heads, and their sizes don't show which is this head's. Say with "
             "main= which end of the list the network returns, or give only the targets of those heads."
         )
     return fitting[0]

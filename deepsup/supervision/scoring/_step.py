@@ -13,26 +13,25 @@ from ._entry import Entry, HeadLoss, staged_loss
 from ._projected import score_projected, with_gradients
 from ._recomputed import score_recomputed
 from ._targets import PreparedTarget
+from dataclasses import replace
 
 
 def score_step(entries: Sequence[Entry], *, summed: bool) -> tuple[dict[str, HeadLoss], Tensor | None]:
     """Each entry's score; and if they are ``summed`` and that is quicker here, their weighted sum."""
-    shared = [entry for entry in entries if not entry.is_local]
-    scores, gradients = score_projected(shared, summed=summed)
-    projected, others = ([entry for entry in shared if (entry.name in scores) == side] for side in (True, False))
-    scores |= scores_of(others)
-    if local := [entry for entry in entries if entry.is_local]:
+    scores, gradients = score_projected([entry for entry in entries if not entry.is_local], summed=summed)
+    projected, others = ([entry for entry in entries if (entry.name in scores) == side] for side in (True, False))
+    scores |= score_entries([entry for entry in others if not entry.is_local])
+    if local := [entry for entry in others if entry.is_local]:
         with this_rank_only():
-            scores |= score_projected(local, summed=False)[0]
-            scores |= scores_of([entry for entry in local if entry.name not in scores])
+            scores |= score_step([replace(entry, is_local=False) for entry in local], summed=False)[0]
     if not gradients:
         return scores, None
     losses = {name: score.loss for name, score in scores.items()}
     total = with_gradients(weighted_sum(projected, losses), gradients)
-    return scores, total + weighted_sum(others + local, losses) if others or local else total
+    return scores, total + weighted_sum(others, losses) if others else total
 
 
-def scores_of(entries: Sequence[Entry]) -> dict[str, HeadLoss]:
+def score_entries(entries: Sequence[Entry]) -> dict[str, HeadLoss]:
     """Each entry's score. Our losses do the small sums of a term's heads together, and exchange them at once."""
     scores: dict[str, HeadLoss] = {}
     groups: dict[Hashable, list[tuple[Entry, PreparedTarget, Stages]]] = defaultdict(list)

@@ -57,7 +57,7 @@ def mode_for(spec: TermSpec, traits: Traits, ndim: int) -> Mode:
 class Targets:
     def __init__(self, outputs: Any, targets: Any, *, training: bool, has_deferred: bool = False) -> None:
         self.training, self.has_deferred = training, has_deferred
-        self.came_bare = isinstance(outputs, HEAD_TYPES)
+        self.is_one_tensor = isinstance(outputs, HEAD_TYPES)
         self._outputs = outputs
         self._targets = targets
         self._teachers: dict[Source, Tensor | Deferred] = {}
@@ -206,7 +206,7 @@ class Targets:
                 raise SupervisionError(
                     f"the callable of {argument}= failed in eval mode, where the output is {describe(self._outputs)}: "
                     f"{type(error).__name__}: {error}. If it reads a head that eval mode lacks, take the heads that "
-                    "do come out of its term with exclude=."
+                    "it has out of its term with exclude=."
                 ) from error
         items = dict(items_of(targets) or ())
         if source in items:

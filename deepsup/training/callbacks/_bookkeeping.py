@@ -31,19 +31,19 @@ class BookkeepingMixin(CriterionCallback):
     """Passes Lightning's hooks on to its parts: ``Curves``, ``Evaluation``, ``Progress`` and ``Resuming``.
 
     Args:
-        scoring: How the module wants a stage scored.
+        settings: How the module wants a stage scored.
         score_batch: The module's validation of one batch, with its index and its loader's, if it can run alone.
         take_schedule: The module's schedule, once the Trainer has it.
     """
 
     def __init__(
         self,
-        scoring: Callable[[str], MetricSettings],
+        settings: Callable[[str], MetricSettings],
         score_batch: Callable[..., Any] | None,
         take_schedule: Callable[[], Schedule | None],
     ) -> None:
-        self.evaluation = Evaluation("val", scoring)
-        self._scoring, self._score_batch, self._take_schedule = scoring, score_batch, take_schedule
+        self.evaluation = Evaluation("val", settings)
+        self._settings, self._score_batch, self._take_schedule = settings, score_batch, take_schedule
         self._optimized: DeepSupervisionLoss | None = None
         self._patches = ExitStack()
 
@@ -114,7 +114,7 @@ class BookkeepingMixin(CriterionCallback):
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._curves.read()
-        self.evaluation = Evaluation("val", self._scoring)
+        self.evaluation = Evaluation("val", self._settings)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._resuming.end_validation()
@@ -126,7 +126,7 @@ class BookkeepingMixin(CriterionCallback):
             refuse_monitoring_the_loss(trainer)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
-        self.evaluation = Evaluation("test", self._scoring)
+        self.evaluation = Evaluation("test", self._settings)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         log_results(pl_module, self.evaluation.results(len(trainer.num_test_batches)))
@@ -135,8 +135,8 @@ class BookkeepingMixin(CriterionCallback):
         """The losses and validation metrics of a batch of one, with nothing logged and no other rank."""
         if self._score_batch is None:
             raise ValueError("Single cases can't be scored behind a validation_step of your own.")
-        scoring, steps = self._scoring("val")._replace(heads=(), on_computed=lambda *_: None), list[Step]()
-        before, self.evaluation = self.evaluation, Evaluation("val", lambda _: scoring)
+        settings, steps = self._settings("val")._replace(heads=(), on_computed=lambda *_: None), list[Step]()
+        before, self.evaluation = self.evaluation, Evaluation("val", lambda _: settings)
         try:
             with this_rank_only(), engine_of(self._criterion).listening(steps.append):
                 with self._trainer.precision_plugin.val_step_context():
@@ -170,7 +170,7 @@ class BookkeepingMixin(CriterionCallback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: ModuleBase, checkpoint: dict[str, Any]) -> None:
         record = read_record(checkpoint)
         if trainer.state.fn == "fit" and record.get("format") == 1:
-            self._outdated = partial(has_new_meaning, record, self._criterion, self._scoring("val"))
+            self._outdated = partial(has_new_meaning, record, self._criterion, self._settings("val"))
             regroup_tied_parameters(checkpoint, pl_module, self._criterion)
         if trainer.state.fn == "fit":
             self._resuming.load(checkpoint, record)

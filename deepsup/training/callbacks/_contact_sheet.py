@@ -29,8 +29,8 @@ def contact_sheet(image: Any, heads: Sequence[Entry], sample: int, title: str = 
     """An ``(H, W, 3)`` array: the input, then each head above its target. Volumes show their middle slice."""
     columns: list[list[tuple[str, Tensor]]] = []
     if isinstance(image, Tensor) and image.ndim in (4, 5):
-        picture = _plane(image[sample])
-        columns.append([(title, _stretch(picture if len(picture) == 3 else picture[:1]))])
+        plane = _plane(image[sample])
+        columns.append([(title, _stretch(plane if len(plane) == 3 else plane[:1]))])
     for head in heads:
         value, target = head.pair()
         size = "x".join(map(str, value.shape[2:]))

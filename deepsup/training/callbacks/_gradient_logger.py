@@ -11,7 +11,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..._read_only import read_only
 from ..._torch_private import allow_second_backward, is_view, running_backward, unscales_itself
-from ...gradients._graph import leaves_of, nodes_below, refuse_hidden, refuse_reentrant
+from ..._autograd_nodes import leaves_of, nodes_below
+from ...gradients._graph import refuse_hidden, refuse_reentrant
 from ...gradients._probing import PassingHook, probing
 from ...gradients.per_head._accumulator import HeadGradients, main_names, probe
 from ...gradients.per_head._modules import group_of, squares_by_group
@@ -25,7 +26,7 @@ from .._packages import ModuleBase, Trainer, is_a
 from .._setups import is_sharded, loss_scale, scaler_of
 from ._criterion_callback import CriterionCallback
 from ._gradient_alerts import GradientAlerts
-from ._manual import Followed, only_announced_backward
+from ._manual import TrackedOptimizer, only_announced_backward
 
 _WHO = "GradientLogger"
 
@@ -50,7 +51,7 @@ class GradientLoggerMixin(CriterionCallback):
             raise ValueError("at= says where head gradients are taken, but per_head is off. Drop one of them.")
         self._every_n_steps, self._per_head, self._at = every_n_steps, per_head, at
         vars(self).update(every_n_steps=every_n_steps, per_head=per_head, at=at)
-        self._followed: list[Followed] = []
+        self._tracked: list[TrackedOptimizer] = []
         self._step_hooks, self._on_layer, self._after_backward = ExitStack(), ExitStack(), ExitStack()
         self._steps: list[Step] = []
         self._totals: dict[int, Any] = {}
@@ -77,7 +78,9 @@ class GradientLoggerMixin(CriterionCallback):
     def _start(self, trainer: Trainer, pl_module: ModuleBase) -> None:
         self._checked(getattr(pl_module, "criterion", None))
         self._is_manual, optimizers = not pl_module.automatic_optimization, trainer.optimizers
-        self._followed = [Followed(optimizer, trainer.global_step // len(optimizers)) for optimizer in optimizers]
+        self._tracked = [
+            TrackedOptimizer(optimizer, trainer.global_step // len(optimizers)) for optimizer in optimizers
+        ]
         self._alerts = [GradientAlerts() for _ in optimizers]
         if self._at is not None:
             self._layer = find_submodule(
@@ -85,7 +88,7 @@ class GradientLoggerMixin(CriterionCallback):
             )
         if not self._is_manual:
             return
-        if not any(followed.parameters() for followed in self._followed):
+        if not any(tracked.parameters() for tracked in self._tracked):
             raise ValueError(
                 "GradientLogger follows the optimizers that configure_optimizers returns, and it has none."
             )
@@ -94,17 +97,17 @@ class GradientLoggerMixin(CriterionCallback):
                 f"A gradient at the output of {self._at!r} belongs to none of several optimizers. Drop at=, to take "
                 "the heads' gradients over each optimizer's parameters."
             )
-        for followed in self._followed:
-            self._step_hooks.enter_context(followed.optimizer.register_step_post_hook(followed.count_step))
+        for tracked in self._tracked:
+            self._step_hooks.enter_context(tracked.optimizer.register_step_post_hook(tracked.count_step))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: ModuleBase, batch: Any, batch_idx: int) -> None:
         self._unwatch()
-        if not self._followed:
+        if not self._tracked:
             self._start(trainer, pl_module)
-        for followed in self._followed:
-            followed.is_logged = False
+        for tracked in self._tracked:
+            tracked.is_logged = False
             if not self._is_manual:
-                followed.steps = trainer.global_step
+                tracked.steps = trainer.global_step
         # By hand, an optimizer may step several times in a batch, and so fall due in the middle of it.
         if not self._per_head or not (self._is_manual or self._due()):
             return
@@ -116,7 +119,7 @@ class GradientLoggerMixin(CriterionCallback):
             batch_end.callback(self._on_layer.close)
             self._on_layer.enter_context(self._layer.register_forward_hook(PassingHook(self._keep_output)))
         if self._is_manual:
-            parameters = [parameter for followed in self._due() for parameter in followed.parameters()]
+            parameters = [parameter for tracked in self._due() for parameter in tracked.parameters()]
             batch_end.enter_context(only_announced_backward(parameters, lambda: self._in_backward))
 
     def on_train_batch_end(
@@ -127,8 +130,8 @@ class GradientLoggerMixin(CriterionCallback):
     def on_before_backward(self, trainer: Trainer, pl_module: ModuleBase, loss: Tensor) -> None:
         self._after_backward.close()
         self._in_backward, due = True, self._due() if self._per_head else []
-        for followed in due if self._is_manual else ():
-            followed.notice_zero_grad()
+        for tracked in due if self._is_manual else ():
+            tracked.notice_zero_grad()
         if due and self._steps:
             self._probe(loss, due)
         if not self._is_manual:
@@ -140,43 +143,43 @@ class GradientLoggerMixin(CriterionCallback):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: ModuleBase, optimizer: Any) -> None:
         self._after_backward.close()
-        index = next((i for i, each in enumerate(self._followed) if each.optimizer is optimizer), 0)
-        followed = self._followed[index]
-        is_due, followed.is_logged = followed in self._due(), True
+        index = next((i for i, each in enumerate(self._tracked) if each.optimizer is optimizer), 0)
+        tracked = self._tracked[index]
+        is_due, tracked.is_logged = tracked in self._due(), True
         if not is_due:
             return
         if self._is_manual and self._per_head:
-            followed.notice_zero_grad()
-            if (followed.heads or self._steps) and not followed.is_complete:
-                followed.heads = None
+            tracked.notice_zero_grad()
+            if (tracked.heads or self._steps) and not tracked.is_complete:
+                tracked.heads = None
                 self._warn(
                     f"{_WHO} logs no heads for this optimizer, as it can't trace all of its gradient. Call zero_grad "
                     "before each step's backward, and send the loss backward in one stage, or set per_head=False."
                 )
-        gradients = followed.heads or HeadGradients(shared=self._at is None)
+        gradients = tracked.heads or HeadGradients(shared=self._at is None)
         heads, cosines = gradients.results(pl_module.device) if self._per_head else ({}, {})
-        followed.heads, scaler = None, scaler_of(trainer)
+        tracked.heads, scaler = None, scaler_of(trainer)
         # Lightning leaves the unscaling to a fused optimizer's own step.
         scale = scaler.get_scale() if scaler and unscales_itself(optimizer) else 1.0
-        squares = squares_by_group(pl_module, set(self._parameters_of(followed)))
+        squares = squares_by_group(pl_module, set(self._parameters_of(tracked)))
         modules = {name: math.sqrt(square) / scale for name, square in squares.items()}
         self._log(index, math.sqrt(sum(squares.values())) / scale, modules, heads, cosines)
         # A head that branches off before `at`, or that only another optimizer trains, rightly has no gradient here.
-        is_whole = self._at is None and len(self._followed) == 1
+        is_whole = self._at is None and len(self._tracked) == 1
         places = {f"head {name!r}": norm for name, norm in heads.items() if norm or is_whole}
         places |= {f"module {name!r}": norm for name, norm in modules.items()}
         for alert in self._alerts[index].new(places, scaled=bool(scaler)):
             if trainer.is_global_zero:
                 warnings.warn(f"{alert} (step {trainer.global_step}). Try deepsup.check.", stacklevel=1)
 
-    def _due(self) -> list[Followed]:
-        return [each for each in self._followed if (each.steps + 1) % self._every_n_steps == 0 and not each.is_logged]
+    def _due(self) -> list[TrackedOptimizer]:
+        return [each for each in self._tracked if (each.steps + 1) % self._every_n_steps == 0 and not each.is_logged]
 
-    def _parameters_of(self, followed: Followed) -> list[Tensor]:
+    def _parameters_of(self, tracked: TrackedOptimizer) -> list[Tensor]:
         """Its own alone, since nobody zeroes the gradients of parameters that are in no optimizer."""
-        if len(self._followed) > 1:
-            return followed.parameters()
-        own = set(followed.parameters())
+        if len(self._tracked) > 1:
+            return tracked.parameters()
+        own = set(tracked.parameters())
         return [parameter for parameter in self._module.parameters() if parameter.requires_grad and parameter in own]
 
     def _keep_output(self, layer: nn.Module, inputs: Any, output: Any) -> Any:
@@ -192,13 +195,13 @@ class GradientLoggerMixin(CriterionCallback):
             self._steps.append(step)
             self._totals[id(step)] = step.breakdown.total.grad_fn  # before the training step changes it in place
 
-    def _probe(self, loss: Tensor, due: list[Followed]) -> None:
+    def _probe(self, loss: Tensor, due: list[TrackedOptimizer]) -> None:
         nodes, scale = nodes_below(loss.grad_fn), loss_scale(self._trainer, loss)
         used = set(nodes)
         steps = [step for step in self._steps if _is_in(used, step.breakdown)]
         if self._is_manual and not steps:
-            for followed in due if loss.numel() > 1 else ():  # the second stage of a backward that was cut in two
-                followed.is_complete &= set(leaves_of(nodes)).isdisjoint(followed.parameters())
+            for tracked in due if loss.numel() > 1 else ():  # the second stage of a backward that was cut in two
+                tracked.is_complete &= set(leaves_of(nodes)).isdisjoint(tracked.parameters())
             return
         edges = [edge for edge in self._edges if edge.node in used or not self._is_manual]
         if self._at is not None and not edges:
@@ -208,32 +211,32 @@ class GradientLoggerMixin(CriterionCallback):
             )
         refuse_reentrant(nodes, f"{_WHO}(per_head=True)")
         main = main_names((steps or self._steps)[0].plan, _WHO, self._warn)
-        inputs = {followed: edges or self._parameters_of(followed) for followed in due}
+        inputs = {tracked: edges or self._parameters_of(tracked) for tracked in due}
         with probing(self._module, loss.device, nodes), refuse_hidden(self._module, nodes, f"{_WHO}(per_head=True)"):
             if not self._is_manual and len(self._steps) == 1:
-                for followed, places in inputs.items():
-                    self._add(followed, probe(self._weighted(bool(steps)), places, [scale]), main)
+                for tracked, places in inputs.items():
+                    self._add(tracked, probe(self._weighted(bool(steps)), places, [scale]), main)
                 return
             # Under FSDP all ranks must probe alike, so also a call that this one threw away.
             taken = self._steps if is_sharded(self._trainer) and not self._is_manual else steps
             calls = [(step.breakdown, self._totals[id(step)]) for step in taken]
             observed, reached = ObservedBackward(calls, scale), set(leaves_of(nodes))
-            for followed, places in inputs.items():
+            for tracked, places in inputs.items():
                 if edges or not reached.isdisjoint(places):
-                    observed.probe(followed, places)
+                    observed.probe(tracked, places)
         observed.watch()
 
         def finish() -> None:
             observed.stop()
-            for followed, places in inputs.items():
-                self._add(followed, observed.vectors(followed, places), main)
+            for tracked, places in inputs.items():
+                self._add(tracked, observed.vectors(tracked, places), main)
 
         self._after_backward.callback(finish)
 
-    def _add(self, followed: Followed, vectors: dict[str, Tensor], main: list[str]) -> None:
+    def _add(self, tracked: TrackedOptimizer, vectors: dict[str, Tensor], main: list[str]) -> None:
         if vectors:
-            followed.heads = followed.heads or HeadGradients(shared=self._at is None)
-            followed.heads.add(vectors, main)
+            tracked.heads = tracked.heads or HeadGradients(shared=self._at is None)
+            tracked.heads.add(vectors, main)
 
     def _weighted(self, is_used: bool) -> dict[str, Tensor]:
         """The heads' shares of a step with one call, without any factor that it puts on the total."""
@@ -247,10 +250,10 @@ class GradientLoggerMixin(CriterionCallback):
         scalars = {"grad/norm": norm}
         for tag, values in (("grad_head", heads), ("grad_cosine", cosines)):
             scalars |= {f"{tag}/{name}": value for name, value in values.items()}
-        if len(self._followed) > 1:  # as with several loaders, the first also answers to the plain tags
+        if len(self._tracked) > 1:  # as with several loaders, the first also answers to the plain tags
             suffixed = {f"{tag}/optimizer_idx_{index}": value for tag, value in scalars.items()}
             scalars = suffixed | (scalars if index == 0 else {})
-        others = {p for other in self._followed if other is not self._followed[index] for p in other.parameters()}
+        others = {p for other in self._tracked if other is not self._tracked[index] for p in other.parameters()}
         shared = {group_of(name) for name, parameter in self._module.named_parameters() if parameter in others}
         for name, value in modules.items():
             scalars[f"grad_module/{name}" + f"/optimizer_idx_{index}" * (name in shared)] = value
@@ -265,7 +268,7 @@ class GradientLoggerMixin(CriterionCallback):
         super()._release()
         self._step_hooks.close()
         self._after_backward.close()
-        self._followed, self._in_backward = [], False
+        self._tracked, self._in_backward = [], False
 
 
 read_only(GradientLoggerMixin, ["every_n_steps", "per_head", "at"])

@@ -1,4 +1,4 @@
-"""Pictures of the heads in TensorBoard."""
+"""Images of the heads in TensorBoard."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from ._criterion_callback import CriterionCallback
 class SideOutputImagesMixin(CriterionCallback):
     """Shows the input, and each 2D or 3D head with the very target that it was scored on.
 
-    The pictures are of the first validation samples, or of training samples where there is no validation.
+    The images are of the first validation samples, or of training samples where there is no validation.
     Their tags are ``side_outputs/0``, ``side_outputs/1`` and so on.
 
     Args:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...gradients.per_head._accumulator import HeadGradients
 
 
-class Followed:
+class TrackedOptimizer:
     """One optimizer, and the head gradients that its parameters have gathered since they were last zeroed.
 
     Attributes:

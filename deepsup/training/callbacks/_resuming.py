@@ -12,8 +12,8 @@ import torch
 from ... import _lightning_private as lightning
 from ..._random_state import RandomState, random_state, set_random_state
 from ...supervision._ranks import from_every_rank
-from .._draws import Draws, draws_of, with_draws
 from .._packages import Trainer
+from .._resumable_sampler import ResumableSampler, resumable_sampler_of, with_resumable_sampler
 
 _PLAIN_HOOK = "Callback.on_train_epoch_start"
 
@@ -36,7 +36,7 @@ class Resuming:
         trainer = self._trainer
 
         def loader(process: Callable[[Any], Any], given: Any) -> Any:
-            return with_draws(process(given)) if trainer.training else process(given)
+            return with_resumable_sampler(process(given)) if trainer.training else process(given)
 
         def validation(run: Callable[[], Any]) -> Any:
             self._before_validation = self._random_state()  # a checkpoint from here on validates again
@@ -56,8 +56,14 @@ class Resuming:
     def fields(self) -> dict[str, Any]:
         """For the checkpoint's record. Every rank calls this."""
         trainer = self._trainer
-        draws = [None if each is None else each.state() for each in map(draws_of, lightning.train_loaders(trainer))]
-        own = (self._before_validation or self._random_state()) | {"draws": draws, "before_epoch": self._before_epoch}
+        samplers = [
+            None if each is None else each.state()
+            for each in map(resumable_sampler_of, lightning.train_loaders(trainer))
+        ]
+        own = (self._before_validation or self._random_state()) | {
+            "draws": samplers,
+            "before_epoch": self._before_epoch,
+        }
         metrics = {tag: value.item() for tag, value in trainer.callback_metrics.items() if value.numel() == 1}
         epoch = {"batches": self._length(), "has_validated": self._has_validated, "metrics": metrics}
         return {"random": from_every_rank(own), "epoch": epoch}
@@ -88,8 +94,8 @@ class Resuming:
 
     def _enter_epoch(self, start: Callable[[], None]) -> None:
         for loader in lightning.train_loaders(self._trainer):
-            if (draws := draws_of(loader)) is not None:
-                draws.update(loader)
+            if (sampler := resumable_sampler_of(loader)) is not None:
+                sampler.update(loader)
         if (place := self._place) is None:
             start()
             return
@@ -100,17 +106,17 @@ class Resuming:
         if done and not place.is_last and sum(bool(state) for _, state in samplers) + sum(has_own_state) < len(loaders):
             warnings.warn("The checkpoint can't place a loader in mid-epoch, so some samples repeat.", stacklevel=1)
         cycles = lightning.cycles_short_loaders(trainer)
-        for draws, state in samplers:
+        for sampler, state in samplers:
             if 0 < done < trainer.num_training_batches:
-                draws.take_up(state, (done - 1) % len(draws) + 1 if cycles else done)
+                sampler.resume(state, (done - 1) % len(sampler) + 1 if cycles else done)
             else:
-                draws.set_generators(state)
+                sampler.set_generators(state)
         lightning.go_to_batch(trainer, done, place, is_new_pass=not (done and any(has_own_state)))
         start()
         if done:  # in the unbroken run, the epoch's hooks and its loaders had drawn their numbers before
             self._restore_random_state()
-            for draws, state in samplers:
-                draws.set_generators(state)
+            for sampler, state in samplers:
+                sampler.set_generators(state)
             if place.owes_batch_end:
                 lightning.end_batch(trainer, validates=not self._has_validated)
 
@@ -124,16 +130,18 @@ class Resuming:
 
     def _length(self) -> int:
         """The batches of a whole pass, whatever ``limit_train_batches``; 0 for a stream."""
-        found = map(draws_of, lightning.train_loaders(self._trainer))
+        found = map(resumable_sampler_of, lightning.train_loaders(self._trainer))
         return max((len(each) for each in found if each is not None), default=0)
 
     def _own_stored(self) -> dict[str, Any]:
         ranks: list[dict[str, Any]] = self._stored.get("random") or [{}]
         return ranks[self._trainer.global_rank % len(ranks)]
 
-    def _with_states(self, loaders: list[Any]) -> list[tuple[Draws, dict[str, Any]]]:
+    def _with_states(self, loaders: list[Any]) -> list[tuple[ResumableSampler, dict[str, Any]]]:
         states = dict(enumerate(self._own_stored().get("draws", ())))
-        return [(each, states.get(i) or {}) for i, each in enumerate(map(draws_of, loaders)) if each is not None]
+        return [
+            (each, states.get(i) or {}) for i, each in enumerate(map(resumable_sampler_of, loaders)) if each is not None
+        ]
 
     def _random_state(self) -> RandomState:
         device = self._trainer.lightning_module.device

@@ -23,22 +23,22 @@ class Evaluation:
         by_head: After :meth:`results`, each loader's scores as a table of heads.
     """
 
-    def __init__(self, stage: str, scoring: Callable[[str], MetricSettings]) -> None:
+    def __init__(self, stage: str, settings: Callable[[str], MetricSettings]) -> None:
         self.stage = stage
         self.by_head: list[dict[str, dict[str, float]]] = []
-        self._scoring = scoring
+        self._settings = settings
         self._scores: dict[int, LoaderScores] = {}
 
-    def scores_of(self, loader: int) -> LoaderScores:
+    def of_loader(self, loader: int) -> LoaderScores:
         if loader not in self._scores:
-            self._scores[loader] = LoaderScores(self._scoring(self.stage))
+            self._scores[loader] = LoaderScores(self._settings(self.stage))
         return self._scores[loader]
 
     def results(self, loaders: int) -> dict[str, float]:
         """Each tag's value. Every rank calls this, also one that got no batch."""
         results: dict[str, float] = {}
         for index in sorted({index for seen in from_every_rank(list(self._scores)) for index in seen}):
-            scores = self.scores_of(index)
+            scores = self.of_loader(index)
             values = scores.results()
             # The first of several loaders also answers to the plain tags, which the default monitor needs.
             for suffix in [""] * (index == 0) + [f"/dataloader_idx_{index}"] * (loaders > 1):

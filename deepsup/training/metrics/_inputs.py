@@ -162,8 +162,6 @@ def _is_resized(entry: Entry, node: Node, prepared: PreparedTarget) -> bool:
     """Whether the labels were resampled to the head's size."""
     if prepared.mode in ("none", "given", "output", "crop") or not isinstance(node.value, Tensor):
         return False
-    size, labels = (
-        node.value.shape[2:],
-        entry.targets.as_the_head(entry.targets.choose(entry.spec.target), entry.spec, node),
-    )
+    labels = entry.targets.as_the_head(entry.targets.choose(entry.spec.target), entry.spec, node)
+    size = node.value.shape[2:]
     return bool(labels.shape[-len(size) :] != size)

@@ -50,10 +50,10 @@ class LoaderScores:
         by_head: After :meth:`results`, those of the heads that the patterns match, as a table.
     """
 
-    def __init__(self, scoring: MetricSettings) -> None:
+    def __init__(self, settings: MetricSettings) -> None:
         self.by_head: dict[str, dict[str, float]] = {}
-        self._scoring = scoring
-        self._losses = LossMeans(scoring.stage)
+        self._settings = settings
+        self._losses = LossMeans(settings.stage)
         self._metrics: dict[_Place, MetricCollection] = {}
         self._ignored: dict[_Place, int] = {}
         self._updates: Counter[tuple[str, ...]] = Counter()
@@ -65,17 +65,17 @@ class LoaderScores:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def add(self, step: Step, samples: int, batch: Any, targets: Any) -> None:
-        scoring, entries = self._scoring, step.plan.entries
+        settings, entries = self._settings, step.plan.entries
         if step.scores:
             self._losses.add(step, samples)
-        self._absent |= dict.fromkeys(step.plan.lacks(scoring.heads))
+        self._absent |= dict.fromkeys(step.plan.lacks(settings.heads))
         self._entries |= {entry.name: entry.node.label for entry in entries}
-        shown = [entry.node.as_it_came() for entry in entries]
-        hits = {pattern: covered(pattern, shown) for pattern in scoring.heads}
+        shown = [entry.node.as_returned() for entry in entries]
+        hits = {pattern: covered(pattern, shown) for pattern in settings.heads}
         matched = [entries[i].node for i in sorted(set().union(*hits.values()))]
         self._used_patterns.update(pattern for pattern in hits if hits[pattern])
         self._matched |= dict.fromkeys(node.label for node in matched)
-        for task, (main, *further) in heads_by_task(scoring.metrics, step.plan, matched).items():
+        for task, (main, *further) in heads_by_task(settings.metrics, step.plan, matched).items():
             if (before := self._mains.setdefault(task, main.label)) != main.label:
                 raise SupervisionError(f"The main head was {before!r} and is now {main.label!r}. Name it with main=.")
             for node in {node.label: node for node in (*reversed(further), main)}.values():
@@ -83,7 +83,7 @@ class LoaderScores:
 
     def results(self) -> dict[str, float]:
         """Each tag's value over all ranks. Every rank calls this, and gets the same tags in the same order."""
-        scoring, stage = self._scoring, self._scoring.stage
+        settings, stage = self._settings, self._settings.stage
         heads = self._mains, list(self._matched), list(self._metrics)
         own = self._losses.read(), *heads, self._used_patterns, self._updates, self._ignored
         sums, mains, matches, places, patterns, updates, ignored = zip(*from_every_rank(own), strict=True)
@@ -105,7 +105,7 @@ class LoaderScores:
         # torchmetrics' own exchange goes over all ranks, also where this one is scoring alone.
         is_even = not works_alone() and all(each == updates[0] for each in updates)
         scored = {place for rank in places for place in rank}
-        order = [(task, head) for head in matched for task in scoring.metrics]
+        order = [(task, head) for head in matched for task in settings.metrics]
         for place in dict.fromkeys([*sorted(main), *(place for place in order if place in scored)]):
             _, head = place
             for metric, value in _scalars(self._computed(place, is_even=is_even)):
@@ -116,30 +116,30 @@ class LoaderScores:
                     results[f"{stage}/{metric}"] = value
                 if head in matched:
                     results[f"{stage}/{metric}/{head}"] = value
-            scoring.on_computed(stage, head, self._metrics[place])
+            settings.on_computed(stage, head, self._metrics[place])
         self.by_head = {head: rows.get(head, {}) for head in matched}
         return results
 
     def _check_patterns(self, used: set[str]) -> None:
         """A wildcard asks for whichever heads come, and a name for that head."""
         fix = "Give the module eval_heads=True (module.eval_heads=true for a command), or narrow metric_heads."
-        if unused := [pattern for pattern in self._scoring.heads if pattern not in used and "*" not in pattern]:
+        if unused := [pattern for pattern in self._settings.heads if pattern not in used and "*" not in pattern]:
             raise SupervisionError(
                 f"{listing(unused)} in metric_heads is none of the heads that are scored in eval mode, "
                 f"{listing(dict.fromkeys(self._entries.values()))}. Is it returned in training only? {fix}"
             )
         if self._absent:
-            self._scoring.warn(
+            self._settings.warn(
                 f"The heads {listing(self._absent)} get no scores, as the network returns them in training only. {fix}"
             )
 
     def _inputs(self, node: Node, plan: Plan, targets: Any) -> MetricInputs:
         if not plan.entries:
             return MetricInputs(node.computed().value, targets)
-        return inputs_for(node, plan, self._scoring.metrics_at, is_overridden=self._scoring.own_inputs is not None)
+        return inputs_for(node, plan, self._settings.metrics_at, is_overridden=self._settings.own_inputs is not None)
 
     def _update(self, place: _Place, inputs: MetricInputs, samples: int, batch: Any) -> None:
-        own, metrics, name, (_, head) = self._scoring.own_inputs, self._metrics_of(place), "", place
+        own, metrics, name, (_, head) = self._settings.own_inputs, self._metrics_of(place), "", place
         try:
             arguments = inputs[:2] if own is None else own(inputs.head, inputs.target, batch)
             are_maps = arguments is not None and len(arguments) == 2 and all(map(torch.is_tensor, arguments))
@@ -172,7 +172,7 @@ class LoaderScores:
 
     def _metrics_of(self, place: _Place) -> MetricCollection:
         if place not in self._metrics:
-            self._metrics[place] = self._scoring.metrics[place[0]].clone().to(self._scoring.device)
+            self._metrics[place] = self._settings.metrics[place[0]].clone().to(self._settings.device)
             self._metrics[place].reset()
         return self._metrics[place]
 

@@ -85,13 +85,13 @@ def _refuse_names_of_other_tasks(names: list[Any], plan: Plan) -> None:
 
 def _covered(pattern: str, nodes: list[Node]) -> list[Node]:
     """By the names of training, or by those that eval mode shows."""
-    return [nodes[i] for i in covered(pattern, nodes) or covered(pattern, [node.as_it_came() for node in nodes])]
+    return [nodes[i] for i in covered(pattern, nodes) or covered(pattern, [node.as_returned() for node in nodes])]
 
 
 def _main_head(pattern: str, nodes: list[Node], plan: Plan) -> Node:
     if not nodes:
-        came = listing(node.label for node in plan.selection.heads())
-        raise SupervisionError(f"The pattern {pattern!r} in metrics matches none of the heads of eval mode, {came}.")
+        found = listing(node.label for node in plan.selection.heads())
+        raise SupervisionError(f"The pattern {pattern!r} in metrics matches none of the heads of eval mode, {found}.")
     candidates = list(filter(plan.is_main, nodes)) or [node for node in nodes if not names_a_side_head(node.name)]
     first, *tied = finest(candidates or nodes)
     if tied:

@@ -13,8 +13,8 @@ from ..._random_state import random_state_kept
 from ..._torch_private import without_workers
 from ...supervision._errors import SupervisionError
 from ...supervision._nested import is_listed, items_of, tensors_in
-from .._draws import SamplerStandIn, StandIn, with_draws
 from .._packages import is_a
+from .._resumable_sampler import Proxy, SamplerProxy, with_resumable_sampler
 
 _TRIALS = 8  # batches on which a collate function is tried
 _Place = tuple[Any, ...]  # the keys that lead to a part of a batch
@@ -59,7 +59,7 @@ def indexed(loader: Any) -> Indexed:
         )
     if isinstance(loader, Indexed):  # that of an earlier fit
         return loader
-    twin: Indexed = without_workers(copy.copy(loader := with_draws(loader)))
+    twin: Indexed = without_workers(copy.copy(loader := with_resumable_sampler(loader)))
     twin.__class__ = type(type(loader).__name__, (Indexed, type(loader)), {})
     vars(twin)["batch_sampler"] = _Noting(loader.batch_sampler)  # the loader refuses an assignment
     if loader.collate_fn is not default_collate:
@@ -89,7 +89,7 @@ def _is_monais(collate: object) -> bool:
     return str(getattr(getattr(collate, "func", collate), "__module__", "")).startswith("monai.")
 
 
-class _Noting(SamplerStandIn):
+class _Noting(SamplerProxy):
     """A batch sampler that keeps what it has drawn. It runs in the main process, ahead of the workers."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -106,7 +106,7 @@ class _Noting(SamplerStandIn):
         return self._drawn
 
 
-class _EqualCrops(StandIn):
+class _EqualCrops(Proxy):
     """A collate function of MONAI's, which joins each sample's list of crops."""
 
     def __call__(self, samples: Any) -> Any:
@@ -118,7 +118,7 @@ class _EqualCrops(StandIn):
         return self._inner(samples)
 
 
-class _InOrder(StandIn):
+class _InOrder(Proxy):
     """A collate function, tried on its first batches and their reverses: many sort the samples, and some mix them."""
 
     _tried, _is_proven = 0, False

@@ -73,13 +73,9 @@ class SampleRankingMixin(CriterionCallback):
         if n < 0:
             raise ValueError(f"n is a number of samples, but is {n}.")
         scores = self._means("score") if self._totals else torch.empty(0)
-        order = scores.nan_to_num(-torch.inf).argsort(descending=True, stable=True)[
-            : min(n, int((~scores.isnan()).sum()))
-        ]
-        return [
-            RankedSample(i, self._name(i), score)
-            for i, score in zip(order.tolist(), scores[order].tolist(), strict=True)
-        ]
+        drawn = int((~scores.isnan()).sum())
+        order = scores.nan_to_num(-torch.inf).argsort(descending=True, stable=True)[: min(n, drawn)].tolist()
+        return [RankedSample(i, self._name(i), score) for i, score in zip(order, scores[order].tolist(), strict=True)]
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -128,16 +124,14 @@ class SampleRankingMixin(CriterionCallback):
                 self._write()
 
     def state_dict(self) -> dict[str, Any]:
-        with (
-            this_rank_only() if self._visits and self._trainer.interrupted else nullcontext()
-        ):  # the others may be gone
+        # After an exception the other ranks may be gone.
+        with this_rank_only() if self._visits and self._trainer.interrupted else nullcontext():
             self._add_up()
         return {"totals": {column: each.clone() for column, each in self._totals.items()}, "data": self._fingerprint}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (
-            getattr(self, "_trainer", None) is None or self._trainer.state.fn == "fit"
-        ):  # not the best epoch's, in a test
+        # A test that loads the best checkpoint must not take back the later epochs' scores.
+        if getattr(self, "_trainer", None) is None or self._trainer.state.fn == "fit":
             self._totals = {column: totals.cpu() for column, totals in state_dict["totals"].items()}
             self._fingerprint = state_dict["data"]
 
@@ -156,18 +150,13 @@ class SampleRankingMixin(CriterionCallback):
 
     def _note(self, column: str, values: Tensor) -> None:
         rows = self._loader.rows_of_each(len(values))
-        try:
-            indices = (
-                [range(self._size)[operator.index(index)] for index in self._loader.indices]
-                if column == "score"
-                else self._indices
-            )
-        except (TypeError, IndexError):
-            raise SupervisionError("SampleRanking needs a sampler whose keys are the data set's indices.") from None
-        self._indices: list[int] = indices
-        self._visits[column, self._trainer.current_epoch].append(
-            _Visit(indices, values if rows == 1 else values.view(-1, rows).mean(1))
-        )
+        if column == "score":  # the batch's first
+            try:
+                self._indices = [range(self._size)[operator.index(index)] for index in self._loader.indices]
+            except (TypeError, IndexError):
+                raise SupervisionError("SampleRanking needs a sampler whose keys are the data set's indices.") from None
+        visit = _Visit(self._indices, values if rows == 1 else values.view(-1, rows).mean(1))
+        self._visits[column, self._trainer.current_epoch].append(visit)
 
     def _add_up(self) -> None:
         """Every rank calls this, and ends with the same totals."""

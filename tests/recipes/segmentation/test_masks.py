@@ -5,9 +5,9 @@ from PIL import Image
 
 from deepsup.recipes._data.files._masks import read_mask, write_mask
 from deepsup.recipes._scenes import draw_scene
-from deepsup.recipes.segmentation._counting import count_classes
-from deepsup.recipes.segmentation._legend import Legend
-from deepsup.recipes.segmentation._numbering import Numbering
+from deepsup.recipes.segmentation._labels._counting import count_classes
+from deepsup.recipes.segmentation._labels._legend import Legend
+from deepsup.recipes.segmentation._labels._numbering import Numbering
 
 LABELS = draw_scene(1, "train", 48).labels.numpy().astype(np.uint8)
 

@@ -261,7 +261,7 @@ def test_what_all_windows_of_a_sample_agree_on_is_kept():
 
 def test_outputs_that_change_between_windows_are_named():
     images = torch.randn(1, 4, 16, 16)
-    with pytest.raises(SupervisionError, match="output '1' comes in some windows only"):
+    with pytest.raises(SupervisionError, match="output '1' is there in some windows only"):
         windowed(lambda x: [x, x] if len(x) == 4 else [x], (8, 8)).infer(images)
     with pytest.raises(SupervisionError, match=r"output '1' .* its shape changes"):
         windowed(lambda x: [x, x[:, : len(x)]], (8, 8)).infer(images)[1].sum()

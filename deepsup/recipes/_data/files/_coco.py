@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deepsup.recipes._data.files._finding import ImageFinder
 from deepsup.recipes._data.files._folders import plain_name
-from deepsup.recipes._data.files._pictures import image_size
+from deepsup.recipes._data.files._images import image_size
 from deepsup.recipes._data.files._text import read_json
 
 _Item = TypeVar("_Item")

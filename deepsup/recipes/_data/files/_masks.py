@@ -1,4 +1,4 @@
-"""Label maps kept as pictures or volumes."""
+"""Label maps kept as images or volumes."""
 
 import colorsys
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from deepsup.recipes._data.files._folders import is_volume
-from deepsup.recipes._data.files._pictures import Stored, load
+from deepsup.recipes._data.files._images import Stored, load
 from deepsup.recipes._data.files._volumes import read_label_volume
 
 _GOLDEN_RATIO = 0.618  # as a step in hue, it keeps any run of classes far apart in colour
@@ -55,22 +55,22 @@ def unpacked(colour: int) -> Colour:
 
 
 def read_mask(path: Path) -> Mask:
-    """A palette picture's indices, or else its grey values or colours, or its alpha if only that says anything."""
+    """A palette image's indices, or else its grey values or colours, or its alpha if only that says anything."""
     if is_volume(path):
         return Mask(read_label_volume(path))
-    header, picture = load(path)
-    if isinstance(picture, Stored):
-        values, is_one_bit = picture.values[..., : header.bands], picture.values.dtype == bool
-    elif (alpha := _alpha_alone(picture)) is not None:
+    header, image = load(path)
+    if isinstance(image, Stored):
+        values, is_one_bit = image.values[..., : header.bands], image.values.dtype == bool
+    elif (alpha := _alpha_alone(image)) is not None:
         values, is_one_bit = alpha, False
     elif header.is_lossy:
-        values, is_one_bit = _black_and_white(np.array(picture.convert("L")), path), False
-    elif picture.mode in ("P", "PA") and header.format != "GIF":  # writers renumber a GIF's palette
-        return _palette_mask(picture)
+        values, is_one_bit = _black_and_white(np.array(image.convert("L")), path), False
+    elif image.mode in ("P", "PA") and header.format != "GIF":  # writers renumber a GIF's palette
+        return _palette_mask(image)
     else:
-        is_grey = len(picture.getbands()) == 1 and picture.mode != "P"
-        values = np.array(picture) if is_grey else _on_black(np.array(picture.convert("RGBA")), path)
-        is_one_bit = picture.mode == "1"
+        is_grey = len(image.getbands()) == 1 and image.mode != "P"
+        values = np.array(image) if is_grey else _on_black(np.array(image.convert("RGBA")), path)
+        is_one_bit = image.mode == "1"
     values = np.atleast_3d(values)
     if values.dtype.kind == "f" and (values % 1 != 0).any():
         raise ValueError(f"{path} holds values that are not whole numbers. Save class numbers: 0, 1, 2, ...")
@@ -89,21 +89,21 @@ def write_mask(labels: Tensor, path: Path, colours: Sequence[Sequence[int]] | No
     if labels.max() > 255:
         Image.fromarray(labels.numpy().astype(np.uint16)).save(path)
         return
-    picture = Image.fromarray(labels.numpy().astype(np.uint8))
+    image = Image.fromarray(labels.numpy().astype(np.uint8))
     colours = colours or [_BLACK, *(colour_of(label) for label in range(1, 256))]
-    picture.putpalette([part for colour in colours[:256] for part in colour])
-    picture.save(path)
+    image.putpalette([part for colour in colours[:256] for part in colour])
+    image.save(path)
 
 
 def colour_of(label: int) -> Colour:
     return tuple(map(round, colorsys.hsv_to_rgb(_GOLDEN_RATIO * label % 1, 0.7, 240)))
 
 
-def _alpha_alone(picture: Image.Image) -> np.ndarray | None:
-    """The alpha channel of a picture in one colour, or of black strokes, if it varies or hides everything."""
-    if picture.mode not in ("P", "PA", "LA", "RGBA") or not picture.has_transparency_data:
+def _alpha_alone(image: Image.Image) -> np.ndarray | None:
+    """The alpha channel of an image in one colour, or of black strokes, if it varies or hides everything."""
+    if image.mode not in ("P", "PA", "LA", "RGBA") or not image.has_transparency_data:
         return None
-    pixels = np.array(picture.convert("RGBA"))
+    pixels = np.array(image.convert("RGBA"))
     colours, alpha = pixels[..., :3], pixels[..., 3]
     is_one_colour = (colours == colours[0, 0]).all() or (alpha.min() == 0 and not colours[alpha > 0].any())
     return alpha if is_one_colour and not 0 < alpha.min() == alpha.max() else None
@@ -122,11 +122,11 @@ def _on_black(pixels: np.ndarray, path: Path) -> np.ndarray:
     return np.where(alpha[..., None] > 0, colours, 0)
 
 
-def _palette_mask(picture: Image.Image) -> Mask:
-    indices = np.array(picture.getchannel(0))
-    palette = np.reshape([*(picture.getpalette() or ()), *_BLACK * 256], (-1, 3))
-    if picture.has_transparency_data:  # what is transparent is background
-        palette[np.unique(indices[np.array(picture.convert("RGBA"))[..., 3] == 0])] = _BLACK
+def _palette_mask(image: Image.Image) -> Mask:
+    indices = np.array(image.getchannel(0))
+    palette = np.reshape([*(image.getpalette() or ()), *_BLACK * 256], (-1, 3))
+    if image.has_transparency_data:  # what is transparent is background
+        palette[np.unique(indices[np.array(image.convert("RGBA"))[..., 3] == 0])] = _BLACK
     colours = {index: tuple(palette[index].tolist()) for index in np.unique(indices).tolist()}
     # With a colour waiting at index 1, this is an empty mask on a white background, and not a full one.
     empty = colours == {0: _WHITE} and len(set(palette[1])) > 1

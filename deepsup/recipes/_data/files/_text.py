@@ -1,4 +1,4 @@
-"""Text, JSON and tables, as people really save them."""
+"""Text, JSON and tables, in the encodings and dialects that editors and spreadsheets save."""
 
 import csv
 import io

@@ -18,7 +18,7 @@ VOC_LISTS = "ImageSets/Segmentation/*.txt"
 _OF_A_RUN = ["name", "split", "group"]  # the header of its cases.csv
 
 
-class StatedSplits:
+class SplitFiles:
     """Each method takes a data set's cases, and returns them with the splits that one kind of file states.
 
     What is held out already stays so, and a split that has cases gets no more.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from deepsup.recipes._data.files._folders import examples, read_each
 from deepsup.recipes._data.files._masks import Colour, Mask, read_mask, unpacked
-from deepsup.recipes.segmentation._legend import Legend
-from deepsup.recipes.segmentation._numbering import Numbering
+from deepsup.recipes.segmentation._labels._legend import Legend
+from deepsup.recipes.segmentation._labels._numbering import Numbering
 
 _MOST_MAPPED = 256  # values or colours; more come from smoothed edges, or number the objects
 _MOST_THIN = 32  # grey values below this are class numbers, even of thin lines
@@ -107,7 +107,7 @@ def _distinct(path: Path) -> tuple[Mask, list[int]]:
 
 
 def _check_palettes(masks: dict[Path, Mask]) -> None:
-    """Programs that build a palette for each picture number its colours as they come."""
+    """Programs that build a palette for each image number its colours as they come."""
     first_seen: dict[Colour, tuple[set[int], Path]] = {}
     for path, mask in masks.items():
         for colour in mask.colours.values():

@@ -14,7 +14,7 @@ from .._random_state import RandomState, random_state, random_state_kept, seed_g
 from .._torch_private import without_workers
 
 
-class StandIn:
+class Proxy:
     """Its public attributes are those of what it stands for, which a callback may change from epoch to epoch."""
 
     def __init__(self, inner: Any) -> None:
@@ -27,7 +27,7 @@ class StandIn:
         object.__setattr__(self, name, value) if name.startswith("_") else setattr(self._inner, name, value)
 
 
-class SamplerStandIn(StandIn):
+class SamplerProxy(Proxy):
     """It passes for the sampler in ``isinstance`` too, behind which users call ``set_epoch``."""
 
     @property  # type: ignore[misc]
@@ -41,7 +41,7 @@ class SamplerStandIn(StandIn):
         return len(self._inner)
 
 
-class Draws(SamplerStandIn):
+class ResumableSampler(SamplerProxy):
     """A sampler that knows the random state from which its present pass was drawn, and can draw that pass again.
 
     Samplers shuffle at their first draw, from the global generators or from a ``generator`` of their own.
@@ -55,8 +55,8 @@ class Draws(SamplerStandIn):
         self._seed: Callable[[], int] | None = None
 
     @property
-    def resumable(self) -> "Draws":
-        """Itself, also through another stand-in."""
+    def resumable(self) -> "ResumableSampler":
+        """Itself, also through another proxy."""
         return self
 
     def __iter__(self) -> Iterator[Any]:
@@ -79,7 +79,7 @@ class Draws(SamplerStandIn):
     def state(self) -> dict[str, Any]:
         return {"start": self._start, **self._own_state()}
 
-    def take_up(self, state: dict[str, Any], done: int) -> None:
+    def resume(self, state: dict[str, Any], done: int) -> None:
         """The next pass is the stored one, after ``done`` batches."""
         with random_state_kept():
             if start := state.get("start"):
@@ -111,22 +111,22 @@ class Draws(SamplerStandIn):
         return [each for each in found if isinstance(each, torch.Generator)]
 
 
-def with_draws(loader: Any) -> Any:
+def with_resumable_sampler(loader: Any) -> Any:
     """A copy of a map-style loader that gives the same batches. A stream, or one with a state of its own, stays."""
     is_plain = isinstance(loader, DataLoader) and not hasattr(loader, "load_state_dict")
-    if not is_plain or isinstance(loader.dataset, IterableDataset) or draws_of(loader) is not None:
+    if not is_plain or isinstance(loader.dataset, IterableDataset) or resumable_sampler_of(loader) is not None:
         return loader
     name = _sampler_name(loader)
     if not isinstance(sampler := getattr(loader, name), Sized):
         return loader
     twin = without_workers(copy.copy(loader))
-    vars(twin)[name] = Draws(sampler, loader)  # the loader refuses an assignment
+    vars(twin)[name] = ResumableSampler(sampler, loader)  # the loader refuses an assignment
     return twin
 
 
-def draws_of(loader: Any) -> Draws | None:
+def resumable_sampler_of(loader: Any) -> ResumableSampler | None:
     sampler = getattr(loader, _sampler_name(loader)) if isinstance(loader, DataLoader) else None
-    return getattr(sampler, "resumable", None) if isinstance(sampler, StandIn) else None
+    return getattr(sampler, "resumable", None) if isinstance(sampler, Proxy) else None
 
 
 def _sampler_name(loader: DataLoader[Any]) -> str:

@@ -19,7 +19,7 @@ def _form(value: Any) -> Any:
     return (Deferred, call_of(value).form()) if isinstance(value, Deferred) else getattr(value, "shape", None)
 
 
-class Blueprint(NamedTuple):
+class CachedPlan(NamedTuple):
     """Heads are given by their places among the output's nodes."""
 
     form: list[Any]
@@ -28,7 +28,7 @@ class Blueprint(NamedTuple):
     layout: Layout | None
 
     @classmethod
-    def of(cls, plan: Plan, request: Request) -> "Blueprint | None":
+    def of(cls, plan: Plan, request: Request) -> "CachedPlan | None":
         """``None`` where weights come from a callable, heads are cut from stacks or containers, or one teaches."""
         if request.sides.move or not all(s.weights.are_fixed and s.stack_dim is None for s in request.specs):
             return None

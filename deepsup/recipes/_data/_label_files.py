@@ -14,7 +14,7 @@ from deepsup.recipes._data.files._folders import name_from, names_in, say_left_o
 from deepsup.recipes._scenes import CLASSES
 
 
-class LabelledData(CaseData):
+class LabelFileData(CaseData):
     """``labels``, ``val_labels`` and ``test_labels`` name a split's labels, from ``root``."""
 
     def __init__(

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from .._ranks import world_size
 from ._call import DeferredCall
+from ..._autograd_nodes import leaves_of, nodes_below
 
 
-class Memory:
-    """By the heads' names."""
+class DeferredHistory:
+    """Each deferred head's shape and parameters, by its name."""
 
     def __init__(self) -> None:
         self._shapes: dict[tuple[str, bool], tuple[Hashable, torch.Size | None]] = {}
@@ -30,15 +31,8 @@ class Memory:
         if isinstance(call.function, nn.Module) or world_size() == 1:
             return call.parameters()
         if name not in self._parameters:
-            self._parameters[name] = _leaves_between(call.run(), call.tensors)
+            nodes = nodes_below(call.run().grad_fn, without=[tensor.grad_fn for tensor in call.tensors])
+            self._parameters[name] = [leaf for leaf in leaves_of(nodes) if isinstance(leaf, nn.Parameter)]
         return self._parameters[name]
 
 
-def _leaves_between(head: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    seen = {None, *(tensor.grad_fn for tensor in inputs)}
-    queue = [] if head.grad_fn in seen else [head.grad_fn]
-    for node in queue:
-        children = dict.fromkeys(child for child, _ in node.next_functions if child not in seen)  # type: ignore[union-attr]
-        seen.update(children)
-        queue += children
-    return [leaf for node in queue if isinstance(leaf := getattr(node, "variable", None), nn.Parameter)]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deepsup import SupervisionError
 from deepsup.recipes._data.files._folders import tell
-from deepsup.recipes.segmentation._outputs import Undefined, map_items
+from deepsup.recipes.segmentation._inference._outputs import Undefined, map_items
 
 _DIVISORS = (8, 16, 32, 64, 128)
 

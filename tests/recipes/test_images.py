@@ -6,7 +6,7 @@ import tifffile
 import torch
 from PIL import ExifTags, Image, PngImagePlugin
 
-from deepsup.recipes._data.files._pictures import image_size, read_image
+from deepsup.recipes._data.files._images import image_size, read_image
 
 GREY = (np.arange(24, dtype=np.uint8) * 11).reshape(4, 6)
 COLOUR = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)

@@ -1,4 +1,4 @@
-"""Pictures, read as people really have them. Where Pillow would lose bits or bands, tifffile and libpng read them."""
+"""Reading image files of any kind. Where Pillow would lose bits or bands, tifffile and libpng read them."""
 
 import os
 import warnings
@@ -21,7 +21,7 @@ _LOSSY_TIFFS = ("OJPEG", "JPEG", "WEBP")
 
 
 class Header(NamedTuple):
-    """What a picture holds, once it is upright.
+    """What an image holds, once it is upright.
 
     Attributes:
         bands: Without alpha. A palette counts as three.
@@ -47,7 +47,7 @@ class Stored(NamedTuple):
 def read_image(
     path: str | Path, channels: int = 3, window: Sequence[float] | None = None, *, as_format_1: bool = False
 ) -> Tensor:
-    """The picture as a viewer shows it: ``(channels, H, W)`` floats in [0, 1], upright.
+    """The image as a viewer shows it: ``(channels, H, W)`` floats in [0, 1], upright.
 
     Integers are divided by the largest of their bits, unless ``window`` gives the stored values that become 0 and 1.
     Grey is repeated for three channels. Alpha, and bands after red, green and blue, are dropped unless ``channels``
@@ -56,13 +56,13 @@ def read_image(
     Args:
         as_format_1: As a network in a checkpoint of that format got it: any TIFF of over 8 bits as a plain one of 16.
     """
-    header, picture = load(path)
-    values, white, is_inverted = picture if isinstance(picture, Stored) else _as_stored(picture, header)
+    header, decoded = load(path)
+    values, white, is_inverted = decoded if isinstance(decoded, Stored) else _as_stored(decoded, header)
     if as_format_1 and (white > 255 or values.dtype.kind == "f"):
         white, is_inverted = 65535 if white > 255 else white, False
     if channels not in (3 * (header.bands != 2), header.bands, header.bands + header.has_alpha):
         raise ValueError(
-            f"{path} has {header.bands} channels, but {channels} are wanted. Give every picture the same channels."
+            f"{path} has {header.bands} channels, but {channels} are wanted. Give every image the same channels."
         )
     image = torch.from_numpy(np.moveaxis(values[..., :channels], -1, 0).astype(np.float32, order="C"))
     if channels == 3 and header.bands == 1:
@@ -95,29 +95,29 @@ def read_header(path: str | Path) -> Header:
 
 def load(path: str | Path) -> tuple[Header, Image.Image | Stored]:
     """Decoded and upright: in Pillow's own mode where that holds all of it."""
-    with _opened(path) as (header, picture):
-        if not isinstance(picture, Image.Image):
-            stored = _decode_tiff(picture)
-        elif _is_deep_png(picture):
+    with _opened(path) as (header, decoded):
+        if not isinstance(decoded, Image.Image):
+            stored = _decode_tiff(decoded)
+        elif _is_deep_png(decoded):
             import imagecodecs
 
             stored = Stored(imagecodecs.png_decode(Path(path).expanduser().read_bytes()), 65535)
         else:
-            picture.load()
-            return header, ImageOps.exif_transpose(picture)
+            decoded.load()
+            return header, ImageOps.exif_transpose(decoded)
     values = stored.values.swapaxes(0, 1) if header.orientation in _SIDEWAYS else stored.values
     return header, stored._replace(values=np.flip(values, _MIRRORED.get(header.orientation, ())))
 
 
-def _as_stored(picture: Image.Image, header: Header) -> Stored:
-    if picture.mode.startswith("I"):  # Pillow's own conversion would clip these at 255
-        return Stored(np.array(picture)[..., None], 65535)
-    if picture.mode == "F":
-        return Stored(np.array(picture)[..., None], 1)
-    if picture.mode == "P":
-        picture = picture.convert("RGBA")  # straight to RGB, a palette with transparency draws a warning
+def _as_stored(decoded: Image.Image, header: Header) -> Stored:
+    if decoded.mode.startswith("I"):  # Pillow's own conversion would clip these at 255
+        return Stored(np.array(decoded)[..., None], 65535)
+    if decoded.mode == "F":
+        return Stored(np.array(decoded)[..., None], 1)
+    if decoded.mode == "P":
+        decoded = decoded.convert("RGBA")  # straight to RGB, a palette with transparency draws a warning
     mode = ("L" if header.bands == 1 else "RGB") + "A" * header.has_alpha
-    return Stored(np.atleast_3d(np.asarray(picture.convert(mode))), 255)
+    return Stored(np.atleast_3d(np.asarray(decoded.convert(mode))), 255)
 
 
 def _decode_tiff(series: Any) -> Stored:
@@ -133,7 +133,7 @@ def _tiff_header(series: Any) -> Header | None:
     page, lengths = series.keyframe, dict(zip(series.axes, series.shape, strict=True))
     extra = {axis: length for axis, length in lengths.items() if axis not in "YX" and length > 1}
     if len(extra) > 1 or not extra.keys() <= {"S", "C"}:
-        raise ValueError("it is a stack of pages, where one page with all of a picture's bands is expected")
+        raise ValueError("it is a stack of pages, where one page with all of an image's bands is expected")
     kind, has_alpha = page.photometric, tuple(page.extrasamples) in ((1,), (2,))
     if kind > tifffile.PHOTOMETRIC.RGB or getattr(page.compression, "name", "") in _LOSSY_TIFFS:
         return None
@@ -146,23 +146,23 @@ def _tiff_header(series: Any) -> Header | None:
     return Header(size, bands, has_alpha, orientation, "TIFF", is_lossy=False)
 
 
-def _pillow_header(picture: Any) -> Header:
-    rawmode = str(picture.tile[0][3]) if picture.format == "PNG" else ""
-    picture.info["is_deep"] = rawmode in ("RGB;16B", "RGBA;16B", "LA;16B")  # the tile is gone once it is decoded
-    is_lossy = picture.format in ("JPEG", "MPO", "AVIF") or picture.info.get("compression") in ("jpeg", "tiff_jpeg")
-    is_grey = picture.mode[0] in "1LIF" and picture.mode != "LAB"
+def _pillow_header(decoded: Any) -> Header:
+    rawmode = str(decoded.tile[0][3]) if decoded.format == "PNG" else ""
+    decoded.info["is_deep"] = rawmode in ("RGB;16B", "RGBA;16B", "LA;16B")  # the tile is gone once it is decoded
+    is_lossy = decoded.format in ("JPEG", "MPO", "AVIF") or decoded.info.get("compression") in ("jpeg", "tiff_jpeg")
+    is_grey = decoded.mode[0] in "1LIF" and decoded.mode != "LAB"
     # For a PNG, Pillow decodes all pixels to see whether a tag follows them.
-    has_all_tags = picture.format == "PNG" and not _has_late_tags(picture.fp)
-    exif = Image.Image.getexif(picture) if has_all_tags else picture.getexif()
+    has_all_tags = decoded.format == "PNG" and not _has_late_tags(decoded.fp)
+    exif = Image.Image.getexif(decoded) if has_all_tags else decoded.getexif()
     orientation = exif.get(ExifTags.Base.Orientation) or 1
     # Pillow reports a TIFF's size upright already.
-    size = picture.size if picture.format != "TIFF" and orientation in _SIDEWAYS else picture.size[::-1]
+    size = decoded.size if decoded.format != "TIFF" and orientation in _SIDEWAYS else decoded.size[::-1]
     bands = 1 if is_grey or rawmode == "LA;16B" else 3
-    return Header(size, bands, picture.mode.endswith("A"), orientation, picture.format, is_lossy)
+    return Header(size, bands, decoded.mode.endswith("A"), orientation, decoded.format, is_lossy)
 
 
-def _is_deep_png(picture: Image.Image) -> bool:
-    return bool(picture.info["is_deep"])
+def _is_deep_png(decoded: Image.Image) -> bool:
+    return bool(decoded.info["is_deep"])
 
 
 def _has_late_tags(png: IO[bytes]) -> bool:
@@ -196,7 +196,7 @@ def _limit(height: int, width: int, bands: int = 3) -> None:
 
 @contextmanager
 def _opened(path: str | Path) -> Iterator[tuple[Header, Any]]:
-    """The header, and Pillow's picture or tifffile's series. A fault inside is raised with the file's name."""
+    """The header, and Pillow's image or tifffile's series. A fault inside is raised with the file's name."""
     path = Path(path).expanduser()
     try:
         with warnings.catch_warnings(), path.open("rb") as file:
@@ -207,10 +207,10 @@ def _opened(path: str | Path) -> Iterator[tuple[Header, Any]]:
                         _limit(*header.size, header.bands)
                         yield header, tiff.series[0]
                         return
-            with Image.open(file) as picture:
-                _limit(*picture.size)
-                header = _pillow_header(picture)
-                yield header._replace(is_lossy=_has_lossy_chunk(path)) if picture.format == "WEBP" else header, picture
+            with Image.open(file) as decoded:
+                _limit(*decoded.size)
+                header = _pillow_header(decoded)
+                yield header._replace(is_lossy=_has_lossy_chunk(path)) if decoded.format == "WEBP" else header, decoded
     except Image.DecompressionBombError:
         limit = f"{_MAX_PIXELS:,} pixels, or {3 * _MAX_PIXELS:,} values"
         raise ValueError(f"{path} has more than {limit}. Cut it into tiles, or shrink it.") from None

@@ -29,11 +29,11 @@ class BoxImages(Callback):
         if batch_idx or dataloader_idx or trainer.sanity_checking:
             return
         images, true = (part[: self.samples] for part in batch)
-        names, pictures = pl_module.class_names, {"true": true}
+        names, by_tag = pl_module.class_names, {"true": true}
         for head, grids in gather(pl_module.infer(images)).items():
-            pictures[head] = [find_objects(grid, len(names), pl_module.min_score) for grid in grids]
+            by_tag[head] = [find_objects(grid, len(names), pl_module.min_score) for grid in grids]
         for board in (logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)):
-            for tag, objects in pictures.items():
+            for tag, objects in by_tag.items():
                 panels = [_panel(image, each, names) for image, each in zip(images, objects, strict=True)]
                 board.experiment.add_image(f"boxes/{tag}", make_grid(panels, nrow=4), trainer.global_step)
 

@@ -10,11 +10,11 @@ from .. import _checkpoints
 from .._report import RunReport, as_json, say, say_what_was_scored, scores_in, show_scores
 from .._trainer import has_loader
 from .._writing import write_whole
-from ._settings import note_rescoring, set_scores_aside
+from ._settings import archive_scores, note_rescoring
 from ._start import Run
 
 
-def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> float | None:
+def score_run(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) -> float | None:
     """Score the best checkpoint, or the last where none was validated, and give the monitored value."""
     if (had_ended := trainer.global_step == run.resumed_step > 0) and trainer.is_global_zero:
         say("The run had ended already. To train on, raise its max_epochs, max_steps or early stopping's patience.")
@@ -44,7 +44,7 @@ def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) 
     if had_ended:
         note_rescoring(run)
     if (file := run.folder / "scores.json").exists() and file.read_bytes() != as_json(scores).encode():
-        set_scores_aside(run.folder)
+        archive_scores(run.folder)
     write_whole(file, as_json(scores))
     if savers and kind != "Best":
         say(f"{savers[0].best_model_path} is gone, so these are not the best scores.")
@@ -60,7 +60,7 @@ def conclude(run: Run, trainer: Any, module: Any, data: Any, report: RunReport) 
         say(f"The training samples, worst first: {ranking}")
     if any(is_a(logger, "TensorBoardLogger") for logger in trainer.loggers):
         say("All heads on one chart, once TensorBoard runs: http://localhost:6006/#custom_scalars")
-        say(f"Curves and pictures: tensorboard --logdir {shlex.quote(str(run.folder))}")
+        say(f"Curves and images: tensorboard --logdir {shlex.quote(str(run.folder))}")
     return monitored
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deepsup.recipes._data.files._folders import examples, tell
 from deepsup.recipes._data.files._masks import Mask, packed, read_mask, unpacked
-from deepsup.recipes.segmentation._legend import Legend
+from deepsup.recipes.segmentation._labels._legend import Legend
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from deepsup import SupervisionError, rescale
-from deepsup.recipes.segmentation._outputs import Address, Constant, Undefined, items_by_path, map_items, name_of
+from deepsup.recipes.segmentation._inference._outputs import (
+    Address,
+    Constant,
+    Undefined,
+    items_by_path,
+    map_items,
+    name_of,
+)
 
 Sides = tuple[int, ...]
 Window = tuple[int, ...]  # the sample, and then the start on each axis
@@ -83,7 +90,7 @@ def slide(network: Callable[[Tensor], Any], images: Tensor, window: Sequence[int
     def add(group: Sequence[Window], values: dict[Address, Any]) -> None:
         if odd := values.keys() ^ collectors.keys():
             raise SupervisionError(
-                f"The network's {min(map(name_of, odd))} comes in some windows only. Return the same outputs for "
+                f"The network's {min(map(name_of, odd))} is there in some windows only. Return the same outputs for "
                 "every input, or set module.window=null."
             )
         for path, collector in collectors.items():

@@ -1,0 +1,1 @@
+"""Whole cases through a network: padding, sliding windows, and the files of a prediction."""

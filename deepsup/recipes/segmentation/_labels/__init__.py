@@ -1,0 +1,1 @@
+"""How the values in label files become class numbers and names."""
