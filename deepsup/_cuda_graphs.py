@@ -1,9 +1,9 @@
-"""Whether a CUDA graph is being captured, which a read of the device would abort."""
+"""CUDA graphs, whose capture a read of the device would abort."""
 
 import torch
 from torch import Tensor
 
 
 def is_captured(values: Tensor) -> bool:
-    """Only CUDA tensors ask: without a GPU, the question itself raises."""
+    """Whether this runs in a capture. Only a CUDA tensor asks: without a GPU, the question itself raises."""
     return not torch.compiler.is_compiling() and values.is_cuda and torch.cuda.is_current_stream_capturing()

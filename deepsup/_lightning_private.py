@@ -54,14 +54,14 @@ def shard_over_all_devices(trainer: Any) -> None:
 
 
 def config_of_lightning_cli(package: str) -> dict[str, Any] | None:
-    """While LightningCLI makes a module: its parsed arguments, as plain data."""
+    """LightningCLI's parsed arguments as plain data, while it makes a module; else ``None``."""
     mixin = importlib.import_module(f"{package}.core.mixins.hparams_mixin")
     config: dict[str, Any] | None = mixin._given_hyperparameters.get()
     return config
 
 
 def store_for_loading(checkpoint: dict[str, Any], config: dict[str, Any]) -> None:
-    """Under the older key that ``load_from_checkpoint`` reads too.
+    """Store the config under the older key that ``load_from_checkpoint`` reads too.
 
     Under ``hyper_parameters``, LightningCLI would let it override the command line of a resume, in silence.
     """
@@ -70,7 +70,7 @@ def store_for_loading(checkpoint: dict[str, Any], config: dict[str, Any]) -> Non
 
 @contextmanager
 def allowed_by_fabric() -> Iterator[None]:
-    """Under mixed precision, Fabric's hooks refuse any pass but ``fabric.backward``, which a probe can't use."""
+    """Let a probe run a backward pass: under mixed precision, Fabric refuses any but ``fabric.backward``."""
     with ExitStack() as stack:
         for name in ("lightning_fabric.wrappers", "lightning.fabric.wrappers"):
             if name in sys.modules:
@@ -166,7 +166,7 @@ def around_first_batch(trainer: Any, wrapper: Callable[[Callable[[], None]], Non
 
 
 def after_each_batch(trainer: Any, then: Callable[[], None]) -> AbstractContextManager[None]:
-    """Once every callback has had the batch and its values are logged, and before any validation."""
+    """Call ``then`` once every callback has had the batch and its values are logged, and before any validation."""
 
     def advance(original: Callable[[Any], None], fetcher: Any) -> None:
         original(fetcher)
@@ -232,7 +232,10 @@ def step_plateau_of_last_epoch(trainer: Any) -> None:
 
 
 def go_to_batch(trainer: Any, done: int, place: Place, *, is_new_pass: bool) -> None:
-    """On a resume, Lightning has started the loaders before the epoch's number and the random state were back."""
+    """Set the loop's counters to ``done`` batches of this epoch.
+
+    On a resume, Lightning has started the loaders before the epoch's number and the random state were back.
+    """
     progress = trainer.fit_loop.epoch_loop.batch_progress
     for name in ("ready", "started", "processed", "completed"):
         setattr(progress.current, name, done)

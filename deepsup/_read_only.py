@@ -6,7 +6,7 @@ from typing import Any
 
 
 def read_only(cls: type, names: Iterable[str]) -> None:
-    """For arguments that are used once, so that setting them later would change nothing.
+    """Make these attributes read-only: they are used once, so setting them later would change nothing.
 
     The constructor stores them with ``vars(self).update``. A subclass may assign the same object again.
     """

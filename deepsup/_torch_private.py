@@ -60,12 +60,12 @@ def running_backward() -> int | None:
 
 
 def keeps_graph() -> bool:
-    """From inside a backward pass: whether it has ``retain_graph``. A node frees by itself only its saved tensors."""
+    """Whether the running backward pass has ``retain_graph``. A node frees by itself only its saved tensors."""
     return bool(_NATIVE._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass: call this when it ends. DDP uses the same."""
+    """Call this when the running backward pass ends. DDP uses the same."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._autograd_nodes import GraphNode, leaves_of, nodes_below
 from .._preserve import preserved
 from .._torch_private import allow_second_backward, function_of
-from .._autograd_nodes import GraphNode, leaves_of, nodes_below
 from ..gradients._probing import norm_of
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
 from ..supervision._engine import NO_GRADIENT, ScoreFunction, Step

@@ -18,7 +18,7 @@ class Incomparable(Exception):
 
 
 def in_float64(values: Tensor) -> Tensor:
-    """On the host, since MPS has no float64."""
+    """A float64 copy on the host, since MPS has no float64."""
     return values.detach().cpu().double()
 
 

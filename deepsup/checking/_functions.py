@@ -209,7 +209,7 @@ def _compare(call: Call, findings: Findings) -> None:
 
 
 def _disagreement(call: Call, index: int) -> str | None:
-    """In float64 if the Function takes it, and else in its own precision."""
+    """How one input's gradient differs from finite differences, in float64 if the Function takes that."""
 
     def in_precision(double: bool) -> str | None:
         floats = [isinstance(a, Tensor) and a.is_floating_point() for a in call.arguments]

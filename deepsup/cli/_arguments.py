@@ -80,7 +80,7 @@ def quoted(text: object) -> str:
 
 
 def keep_names_as_text(config: DictConfig) -> None:
-    """In a typed name or path, ``${word}`` is text if the config has no such key."""
+    """Escape ``${word}`` in a typed name or path, if the config has no such key."""
 
     def escape(match: re.Match[str]) -> str:
         return match[0] if match[1] in list(config) or match[1] == "hydra" else as_text(match[0])

@@ -81,7 +81,7 @@ def describe(data: Any, config: DictConfig) -> str:
 
 
 def _settings(config: DictConfig, group: str = "data") -> dict[str, Any]:
-    """Without what follows the run's folder, such as a cache in it."""
+    """A group's resolved values by dotted key, without paths in the run's folder, such as a cache."""
     settings = {}
     for key, raw in leaves(OmegaConf.to_container(config[group]), group) if config.get(group) else ():
         if "${" not in str(raw):
@@ -97,7 +97,7 @@ def _settings(config: DictConfig, group: str = "data") -> dict[str, Any]:
 
 
 def _digest(path: Path) -> str:
-    """Of all names, and of the sizes and first bytes of some files that are spread over them."""
+    """A hash of all file names, and of the sizes and first bytes of some files that are spread over them."""
     names = list(islice(_files(path), _FILES_LISTED))
     digest = hashlib.sha256(os.fsencode("\n".join(names)))
     for file in (path / name for name in names[:: len(names) // _FILES_SAMPLED + 1]):
@@ -109,7 +109,7 @@ def _digest(path: Path) -> str:
 
 
 def _files(path: Path) -> Iterator[str]:
-    """From ``path``, through links, and without the folders of runs."""
+    """The names of the files below ``path``, through links, and without the folders of runs."""
     if path.is_file():
         yield "."
     seen = set()

@@ -78,7 +78,7 @@ def predict(composed: DictConfig, line: CommandLine) -> None:
 
 
 def _say_what_is_unread(config: DictConfig) -> None:
-    """No data module is built, so a key of its own counts only where another config refers to it."""
+    """Warn of typed ``data.`` keys that no other config refers to: prediction builds no data module."""
     others = OmegaConf.to_yaml(OmegaConf.masked_copy(config, ["model", "module"]))
     keys = [key for key in map(key_of, typed_overrides()) if key.startswith("data.")]
     if unread := [key for key in keys if not re.search(rf"data\.{re.escape(key.split('.')[1])}\b", others)]:

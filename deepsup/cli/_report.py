@@ -43,7 +43,7 @@ def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def show_scores(scores: Mapping[str, float]) -> None:
-    """By split. Where a tag ends in the name of a head or of a class, a column says which it is."""
+    """Print the scores by split. Where a tag ends in the name of a head or of a class, a column says which."""
     splits = [split for split in ("val", "test") if any(tag.startswith(f"{split}/") for tag in scores)]
     names = dict.fromkeys(tag.partition("/")[2] for tag in scores if tag.partition("/")[0] in splits)
     heads = {name.partition("/")[2] for name in names if not is_of_a_class(name) and name.partition("/")[0] in names}

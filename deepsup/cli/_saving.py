@@ -37,7 +37,10 @@ class WholeCheckpoints(TorchCheckpointIO):
 
 
 class SaveFinalWeights(pl.Callback):
-    """It must come before ``WeightAveraging``, which at the end overwrites the weights that a resume needs."""
+    """Writes ``last.ckpt`` when training ends, unless the last epoch has.
+
+    It must come before ``WeightAveraging``, which at the end overwrites the weights that a resume needs.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -48,7 +51,7 @@ class SaveFinalWeights(pl.Callback):
 
 
 class SaveBeforeValidating(pl.Callback):
-    """Before the first validation, which may refuse the outputs, and before long ones, which a signal can't stop."""
+    """Saves before the first validation, which may refuse the outputs, and before long ones, which no signal stops."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._seconds = path, math.inf

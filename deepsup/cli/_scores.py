@@ -15,7 +15,7 @@ _HIGHER = re.compile(
 
 
 def direction_of(score: str) -> Literal["min", "max"] | None:
-    """As far as the score's name tells, without the name of a head or a class that follows it."""
+    """Whether a lower or a higher score is better, if its name tells. A head's or a class's name is passed over."""
     name = re.sub(r"^(val|test)/", "", score).partition("/")[0].lower().replace("_", " ")
     return "min" if _LOWER.search(name) else "max" if _HIGHER.search(name) else None
 

@@ -21,7 +21,10 @@ _FOR_RANKS = "DEEPSUP_CASES"  # a file with the data module's state
 
 
 def restore_cases(data: Any, config: DictConfig, checkpoint: dict[str, Any] | None) -> None:
-    """Before the config asks the data for its classes. Lightning would restore it only after ``setup``."""
+    """Give a recipe's data the cases of the checkpoint, or of the rank that launched this one.
+
+    The config is about to ask for its classes, and Lightning would restore it only after ``setup``.
+    """
     if not isinstance(data, CaseData):
         return
     if _FOR_RANKS in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
@@ -68,7 +71,7 @@ def write_cases(data: Any, folder: Path) -> None:
 
 
 def held_out_digests(data: Any) -> dict[str, str]:
-    """For each held-out split, of its images and labels. Runs whose scores compare have the same."""
+    """A digest of each held-out split's images and labels. Runs whose scores compare have the same."""
     contents: dict[str, list[str]] = {}
     for row in present_rows(data) if isinstance(data, CaseData) else ():
         contents.setdefault(row.split, []).append(row.image + row.labels)

@@ -23,7 +23,7 @@ _OWN_LAUNCH = "trainer.plugins=[{_target_:pytorch_lightning.plugins.environments
 
 
 def build_trainer(config: DictConfig, module: Any, first: Sequence[Any] = (), last: Sequence[Any] = ()) -> Any:
-    """With callbacks that come ``first`` and ``last``, around the config's."""
+    """The config's Trainer, with the callbacks ``first`` and ``last`` around the config's own."""
     package = package_of(module)
     pl = importlib.import_module(package)
     if "monitor_mode" in config and config.monitor_mode is None:
@@ -87,7 +87,7 @@ def has_loader(data: Any, split: str) -> bool:
 
 
 def _require_a_task_for_each_device(trainer: Any) -> None:
-    """Under SLURM Lightning starts no ranks, yet splits the data as if each device had one."""
+    """Refuse too few SLURM tasks: Lightning starts no ranks there, yet splits the data as if each device had one."""
     nodes, devices = trainer.num_nodes, trainer.num_devices
     if is_a(cluster_of(trainer), "SLURMEnvironment") and (tasks := trainer.world_size) < nodes * devices:
         raise ValueError(

@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from .._torch_private import outputs_of, running_backward
 from .._autograd_nodes import GraphNode, leaves_of, nodes_below
+from .._torch_private import outputs_of, running_backward
 
 Gradients = tuple[Tensor | None, ...]
 

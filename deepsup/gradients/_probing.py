@@ -7,18 +7,18 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from .._autograd_nodes import GraphNode
 from .._lightning_private import allowed_by_fabric
 from .._preserve import buffers_kept, values_kept
 from .._torch_private import hidden_from_ddp
 from ..supervision._nested import widen
-from .._autograd_nodes import GraphNode
 
 T = TypeVar("T")
 
 
 @contextmanager
 def probing(model: nn.Module | None, device: torch.device, nodes: list[GraphNode]) -> Iterator[None]:
-    """For passes through ``nodes``. Afterwards the random state and the buffers are as they were.
+    """Allow extra backward passes through ``nodes``. Afterwards the random state and the buffers are as they were.
 
     A backward pass may draw random numbers, and under activation checkpointing it runs BatchNorm again. Without the
     ``model``, the buffers kept are those of the layers that do run.

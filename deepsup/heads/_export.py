@@ -36,7 +36,7 @@ class _OneInput(OneHead):
 
 
 class _ByName(OneHead):
-    """Nor can they find ``**named``, so ``forward`` shows each name."""
+    """Shows each input's name in ``forward``, as torch 2.9's guards can't find ``**named`` either."""
 
     def __init__(self, model: OneHead, names: Iterable[str]) -> None:
         super().__init__(model.network, model.run)
@@ -60,7 +60,7 @@ class Example(NamedTuple):
 
 
 def export_pruned(model: OneHead, example: Example, *, dynamic: bool) -> ExportedProgram:
-    """With ``dynamic``, the batch, spatial and token axes stay open wherever the network allows."""
+    """Export, and drop what the head doesn't need. With ``dynamic``, the batch, spatial and token axes stay open."""
     shapes = ShapesCollection()
     for x in example.tensors:
         shapes[x] = {axis: Dim.AUTO for axis in range(x.ndim) if axis != 1 or not x.is_floating_point()}

@@ -14,7 +14,7 @@ _CHECK = ValueCheck()
 
 
 def _stand_in(traits: Traits, head: Tensor, target: Tensor) -> Stage | None:
-    """Only for labels, and for arguments that torch takes: all else is left to torch, and to its errors."""
+    """Stages that compute torch's cross-entropy on labels. Arguments that torch would refuse are left to it."""
     options = traits.cross_entropy_options()
     if options is None or options["reduction"] not in ("mean", "sum") or not 0 <= options["label_smoothing"] <= 1:
         return None

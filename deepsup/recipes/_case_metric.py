@@ -8,7 +8,7 @@ from torchmetrics import Metric
 
 
 class CaseMetric(Metric):
-    """Its score is Σ totals / Σ counts over the samples. A sample whose count is 0 has no score."""
+    """A metric whose score is Σ totals / Σ counts over the samples. A sample whose count is 0 has no score."""
 
     _score: ClassVar[str | None] = None  # its key, where ``compute`` returns a dict
     is_differentiable = False

@@ -113,7 +113,7 @@ def specs_of(criterion: DeepSupervisionLoss) -> list[TermSpec]:
 
 
 def tied_parameters(module: nn.Module, criterion: DeepSupervisionLoss) -> set[nn.Parameter]:
-    """Those of the criterion that belong to the module's network too, as an embedding that a loss holds."""
+    """The criterion's parameters that belong to the module's network too, as an embedding that a loss holds."""
     others = [part for part in module.children() if criterion not in part.modules()]
     outside = {*module.parameters(recurse=False), *(parameter for part in others for parameter in part.parameters())}
     return outside.intersection(criterion.parameters())

@@ -97,7 +97,7 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def bare(tensor: Tensor) -> Tensor:
-    """Without a subclass that only carries notes, as MONAI's does: it would follow every slice with them."""
+    """The plain tensor of a subclass that only carries metadata, as MONAI's, which would follow every slice."""
     if type(tensor) is Tensor or torch.compiler.is_compiling() or not has_own_memory(tensor):
         return tensor
     return tensor.as_subclass(Tensor)

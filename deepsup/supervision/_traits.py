@@ -101,13 +101,13 @@ class Traits:
 
     @property
     def hidden_ignore_index(self) -> int | None:
-        """That of a loss inside this one, which may or may not get the same target, if this one states none."""
+        """The ``ignore_index`` of a loss inside this one, which may not get the same target, if this one has none."""
         found = (getattr(part, "ignore_index", None) for part in self._parts()[1:] if self.ignore_index is None)
         return next((index for index in found if index not in (None, TORCH_IGNORE_INDEX)), None)
 
     @property
     def class_weight(self) -> Tensor | None:
-        """Those of torch's cross-entropy, which also go into the divisor of its mean."""
+        """The class weights of torch's cross-entropy, which also go into the divisor of its mean."""
         weight: Tensor | None = self._option("weight", None) if self.takes_labels else None
         return weight
 
@@ -158,7 +158,7 @@ class Traits:
 
     @property
     def temperature(self) -> float | None:
-        """If it is our ``Distill``."""
+        """The temperature of our ``Distill``; ``None`` for any other loss."""
         return getattr(self.loss, "temperature", None) if self.is_ours else None
 
     @property
@@ -192,7 +192,7 @@ class Traits:
         return {name: self._option(name, default) for name, default in options.items()} if plain else None
 
     def stages(self, head: Tensor, target: Any, mask: Any) -> Stages | None:
-        """For a loss of ours, or one that ours can stand in for: all that depends on the target alone, done once."""
+        """All that depends on the target alone, done once: for a loss of ours, or one that ours can stand in for."""
         if self.is_ours:
             stages: Stages = self.loss._stages(head, target, mask)  # noqa: SLF001
             return stages
@@ -201,7 +201,7 @@ class Traits:
         return next(filter(None, (stand_in(self, head, target) for stand_in in stand_ins)), None)
 
     def sample_scores(self, head: Tensor, target: Tensor, mask: Tensor | None = None) -> SampleScores:
-        """For a loss of torch's. They have a graph. The mask has the head's axes, each of its length or of 1."""
+        """Each sample's part in a loss of torch's, with a graph. The mask has the head's axes, each full or 1."""
         if isinstance(self.loss, nn.Module):
             unreduced: Any = copy.copy(self.loss)
             unreduced.reduction = "none"

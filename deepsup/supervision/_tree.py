@@ -33,7 +33,7 @@ class Level(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Of the list that this is a position in."""
+        """The length of the list that this is a position in."""
         return int(self.key) - self.from_end
 
 
@@ -78,7 +78,7 @@ class Node:
 
     @property
     def known_shape(self) -> tuple[int, ...]:
-        """That of ``value``, if it takes no computing."""
+        """The shape of ``value``, if it takes no computing."""
         shape = call_of(self.value).known_shape() if isinstance(self.value, Deferred) else self.value.shape
         return UNKNOWN_SHAPE if shape is None else shape
 
@@ -86,7 +86,7 @@ class Node:
         return shape if self.class_dim == 1 or len(shape) < 3 else (shape[0], shape[-1], *shape[1:-1])
 
     def computed(self) -> "Node":
-        """With tensors for its deferred heads, and the classes on axis 1."""
+        """The node with tensors for its deferred heads, and the classes on axis 1."""
         value = computed(self.value)
         if self.class_dim == 1:
             return self if value is self.value else replace(self, value=value)
@@ -94,7 +94,7 @@ class Node:
         return replace(self, value=classes_first(value), trained_shape=trained, class_dim=1)
 
     def read_with(self, class_dim: int) -> "Node":
-        """As a term with this ``class_dim`` sees it. Nothing is computed."""
+        """The node as a term with this ``class_dim`` sees it. Nothing is computed."""
         if class_dim == self.class_dim == 1:
             return self
         node = replace(self, class_dim=class_dim)

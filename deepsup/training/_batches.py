@@ -40,7 +40,7 @@ def split(batch: Any, named: set[Any], forward: Callable[..., Any]) -> tuple[Any
 
 
 def only_labels(targets: Any, criterion: DeepSupervisionLoss) -> Any:
-    """Without further items, such as file names, if no term names one and each loss is known to need one tensor."""
+    """The labels without further items, such as file names, if no term names one and each loss needs one tensor."""
     if isinstance(targets, Tensor):
         return targets
     for term, spec in zip(criterion.terms, specs_of(criterion), strict=True):

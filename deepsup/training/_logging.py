@@ -29,7 +29,7 @@ def keeps_tags_as_files(logger: object) -> bool:
 
 
 def _as_files(logger: object, scalars: dict[str, float]) -> dict[str, float]:
-    """With a dot for each slash that follows another tag: ``val/mae.1``."""
+    """The scalars with a dot for each slash that follows another tag: ``val/mae.1``."""
     names = _file_names.setdefault(logger, {})
     for tag in sorted(scalars.keys() - names.keys(), key=len):
         name, *levels = tag.split("/")

@@ -86,7 +86,7 @@ class Schedule:
     lengths: dict[str, int] | None = None  # as last laid out, for a scheduler that does not show its own
 
     def lay_over(self, trainer: Trainer, position: int, steps: float) -> None:
-        """If it spans the run, make it end where the run now does: ``steps - position`` steps from here."""
+        """Make a schedule that spans the run end where the run now does: ``steps - position`` steps from here."""
         config, module = self.config, trainer.lightning_module
         old, optimizer = config.scheduler, config.scheduler.optimizer
         lengths = _open_lengths(self.factory, self.interval, trainer, steps)

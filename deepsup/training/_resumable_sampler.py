@@ -15,7 +15,7 @@ from .._torch_private import without_workers
 
 
 class Proxy:
-    """Its public attributes are those of what it stands for, which a callback may change from epoch to epoch."""
+    """Passes public attributes on to the object that it wraps, which a callback may change from epoch to epoch."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -28,7 +28,7 @@ class Proxy:
 
 
 class SamplerProxy(Proxy):
-    """It passes for the sampler in ``isinstance`` too, behind which users call ``set_epoch``."""
+    """A proxy that passes for its sampler in ``isinstance`` too, behind which users call ``set_epoch``."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:

@@ -156,9 +156,10 @@ def test_a_list_in_any_usual_form_holds_its_cases_out(tmp_path, form):
     assert stems(segmentation(tmp_path)) == {"train": list("bcde"), "val": ["g"], "test": ["a", "forêt"]}
 
 
-def test_a_list_of_none_or_all_has_no_effect_and_a_missing_case_is_refused(tmp_path):
+def test_a_list_of_unlabelled_images_or_of_all_cases_has_no_effect_and_a_missing_case_is_refused(tmp_path):
     paired(tmp_path, numbered("abcde"))
     write(tmp_path / "test.txt", "x\ny\n")
+    write(tmp_path / "unlabelled/x.png", "")
     write(tmp_path / "val.txt", "\n".join("abcde"))
     assert stems(segmentation(tmp_path)) == {"train": list("abcd"), "val": ["e"]}
     write(tmp_path / "val.txt", "a\nx\n")
@@ -167,12 +168,19 @@ def test_a_list_of_none_or_all_has_no_effect_and_a_missing_case_is_refused(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("val.txt", "case_a\n"), ("meta.csv", "id,split\ncase_a,val\ncase_b,train\n")]
+    ("name", "text", "split"),
+    [
+        ("val.txt", "case_a\n", "validation"),
+        ("meta.csv", "id,split\ncase_a,val\ncase_b,train\n", "validation"),
+        ("test.txt", "case_a\n", "test"),
+        ("test.txt", "test/a.png\n", "test"),
+        ("meta.csv", "id,split\ncase_a,test\ncase_b,train\n", "test"),
+    ],
 )
-def test_validation_cases_under_other_names_are_not_trained_on(tmp_path, name, text):
+def test_held_out_cases_under_other_names_are_not_trained_on(tmp_path, name, text, split):
     paired(tmp_path, numbered("abcde"))
     write(tmp_path / name, text)
-    with pytest.raises(ValueError, match=f"{name} states a validation split, but names none of the cases"):
+    with pytest.raises(ValueError, match=f"{name} states a {split} split, but names none of the cases"):
         files_of(segmentation(tmp_path))
 
 

@@ -52,7 +52,7 @@ class Comparison(NamedTuple):
 
 
 def compare(runs: Sequence[RunRecord], score: str | None, mode: str | None, *, same_data: bool = False) -> Comparison:
-    """With ``same_data``, what differs in the runs' data is a setting like any other."""
+    """Group the runs and judge each group. With ``same_data``, a difference in their data is one more setting."""
     score = score or _default_score(runs)
     _check_cases(runs, "test" if re.match(r"(head_loss/)?test/", score) else "val")
     runs, of_copies = (_data_as_settings(runs), []) if same_data else (runs, _check_data(runs))
@@ -125,7 +125,7 @@ def _differ(key: str, settings: Sequence[dict[str, Any]]) -> bool:
 
 
 def _other_data(runs: Sequence[RunRecord]) -> list[str]:
-    """By the digests where runs have them, and beside a run that has none also by the paths."""
+    """The keys in which the runs' data differs: by digests, and beside a run that has none also by paths."""
     known = [run.scored_on for run in runs if "digests" in run.about]
     views = [known] if len(known) == len(runs) else [known, [run.data for run in runs]]
     return list(dict.fromkeys(key for view in views for each in view for key in each if _differ(key, view)))

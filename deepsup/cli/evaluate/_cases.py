@@ -55,7 +55,7 @@ class CaseScores(pl.Callback):
     on_validation_end = on_test_end
 
     def report(self, count: int, output: Path | None) -> None:
-        """By the main head's loss, and by the module's first score."""
+        """Print the worst cases by the main head's loss and by the first score, and write all to ``output``."""
         columns = list(dict.fromkeys(column for row in self._rows.values() for column in row))
         shown = [column for column in columns if not is_of_a_class(column) and not column.startswith("loss/")]
         for column in [each for each in shown if count and direction_of(each)][:2]:

@@ -1,7 +1,6 @@
 """``deepsup-evaluate``."""
 
 from collections.abc import Sized
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from .._arguments import CommandLine
 from .._build import check_facts
 from .._config import key_of, typed_overrides
 from .._data_identity import paths_in
-from .._paths import local
 from .._report import as_json, is_of_a_class, number, say, say_what_was_scored, show_table
 from .._restore import restore
 from .._same_split import SameSplit
@@ -30,8 +28,8 @@ from .._writing import write_whole
 from ._cases import CaseScores
 from ._exits import Exits, draw_exits
 from ._head_costs import HeadCosts
-from ._outputs import read_outputs
 from ._intervals import Intervals
+from ._outputs import read_outputs
 
 Table = dict[str, dict[str, float]]  # by head, then by score
 
@@ -181,7 +179,7 @@ def _columns(table: Table) -> list[str]:
 
 
 def _write(path: Path, rows: str, tables: list[Table]) -> None:
-    """In full precision. Several loaders share the table, and their columns end as their tags do."""
+    """Write the tables in full precision. Several loaders share one, and their columns end as their tags do."""
     joined: Table = {}
     for index, table in enumerate(tables):
         suffix = f"/dataloader_idx_{index}" * (len(tables) > 1)

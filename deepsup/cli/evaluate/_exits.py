@@ -1,28 +1,14 @@
 """What early exits would save a classifier, as a table and a plot."""
 
-import copy
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from ..._random_state import random_state_kept
-from ...heads._flops import counting
-from ...heads.exits._costs import Cost, CostTracker
 from ...heads.exits._thresholds import Predictions, choose
-from ...supervision._criterion import engine_of
 from ...supervision._engine import Step
-from ...supervision._errors import first_line
-from ...supervision._nested import tensors_in
 from ...supervision._ranks import from_every_rank
-from ...supervision._tree import Node
-from ...supervision.planning._plan import Plan
-from ...training._command_options import CommandOptions
-from ...training._module import ModuleMixin, set_command_options
 
 MAX_DROPS = (0, 0.0025, 0.005, 0.01, 0.02, 0.05)
 
@@ -67,7 +53,7 @@ class Exits:
 
 
 def predictions_in(step: Step, heads: list[str]) -> list[Predictions]:
-    """Of the samples that count; none unless every head is scored against the main head's class numbers."""
+    """The heads' predictions for the samples that count; none unless all are scored on the main head's labels."""
     main = step.plan.main_entries()[0].prepared()
     labels, void = main.target, main.traits.ignore_index
     scored = {entry.node.label: entry.node for entry in step.plan.entries if entry.prepared().target is labels}

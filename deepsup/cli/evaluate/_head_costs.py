@@ -2,28 +2,23 @@
 
 import copy
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from torch import Tensor
 
 from ..._random_state import random_state_kept
 from ...heads._flops import counting
 from ...heads.exits._costs import Cost, CostTracker
-from ...heads.exits._thresholds import Predictions, choose
 from ...supervision._criterion import engine_of
-from ...supervision._engine import Step
 from ...supervision._errors import first_line
 from ...supervision._nested import tensors_in
-from ...supervision._ranks import from_every_rank
 from ...supervision._tree import Node
 from ...supervision.planning._plan import Plan
 from ...training._command_options import CommandOptions
 from ...training._module import ModuleMixin, set_command_options
 from ._exits import Exits, predictions_in
+
 
 class _Seen(Exception):
     """Ends a prediction once its heads are known: under sliding windows, after the first pass."""
@@ -91,5 +86,3 @@ class HeadCosts(pl.Callback):
         if len(heads) > 1:
             flops: list[float] = [cost_of(*heads[: index + 1]).flops for index in range(len(heads))]
             self.exits = Exits([node.label for node in heads], flops, plain)
-
-

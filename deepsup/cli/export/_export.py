@@ -92,7 +92,10 @@ def _paths(composed: DictConfig, pattern: str | None) -> list[Path]:
 
 
 def _input_specs(module: Any, composed: DictConfig) -> list[dict[str, Any]]:
-    """Those of training, with ``input_shape``: a shape for each input, or one for all that are shaped as the first."""
+    """The shape and dtype of each input to export with.
+
+    They are those of training, unless ``input_shape`` gives one for each, or one for all that are shaped as the first.
+    """
     specs = trained_inputs(module) or []
     if composed.input_shape is None:
         if not specs:

@@ -44,7 +44,7 @@ def export_weights(module: Any, composed: DictConfig) -> None:
 
 
 def _stripped(network: nn.Module) -> nn.Module:
-    """Without side heads, and without the wrapper of ``torch.compile``, which also changes the keys."""
+    """The network without side heads, and without the wrapper of ``torch.compile``, which also changes the keys."""
     while isinstance(network, WithSideHeads) or is_a(network, "OptimizedModule"):
         network = network.strip() if isinstance(network, WithSideHeads) else next(network.children())
     for name, child in network.named_children():

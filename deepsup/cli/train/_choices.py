@@ -72,7 +72,7 @@ def _keep_module(config: DictConfig, theirs: dict[str, Any] | None) -> None:
 
 
 def _parameters(node: Any) -> set[str]:
-    """Those that the node's ``_target_`` has by name, or hands to a base class that has."""
+    """The parameters that the node's ``_target_`` names, or hands to a base class that does."""
     names: set[str] = set()
     with suppress(ImportError, KeyError, TypeError, ValueError):
         target = get_object(node["_target_"])

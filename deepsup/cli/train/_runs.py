@@ -36,7 +36,10 @@ def is_launched_rank() -> bool:
 
 @contextmanager
 def open_run(composed: DictConfig, line: CommandLine, *, leads: bool) -> Iterator[Run]:
-    """Only the rank that ``leads`` makes and holds the folder. Under torchrun or SLURM the others may name another."""
+    """Choose the run's folder and checkpoint, and hold the folder while inside.
+
+    Only the rank that ``leads`` makes and holds the folder. Under torchrun or SLURM the others may name another.
+    """
     hydra, start = HydraConfig.get(), partial(start_from, composed=composed, unchecked=line.unchecked)
     if composed.name == "default" and (experiment := hydra.runtime.choices.get("experiment")):
         composed.name = experiment

@@ -40,7 +40,7 @@ def note_rescoring(run: Run) -> None:
 
 
 class RecordSettings(pl.Callback):
-    """Not before the run is set up, so that a resume with a mistake in it leaves the folder as it was."""
+    """Writes the settings once the run is set up, so that a resume with a mistake in it leaves the folder as it was."""
 
     def __init__(self, folder: Path, record: dict[str, Any]) -> None:
         self._folder, self._record, self._config = folder, record, record["config"]
@@ -82,7 +82,7 @@ class RecordSettings(pl.Callback):
             write_whole(self._folder / ABOUT, json.dumps(about, indent=2) + "\n")
 
     def _as_columns(self) -> dict[str, Any]:
-        """Without the paths that follow the run's folder, in which all runs would differ."""
+        """The settings for a logger's table, without paths in the run's folder, in which all runs would differ."""
         values = dict(leaves(OmegaConf.to_container(OmegaConf.create(self._config), resolve=True)))
         return {
             key: value if isinstance(value, int | float | str) else "null" if value is None else str(value)

@@ -26,7 +26,7 @@ _ECHO = 0.5  # seconds within which a second SIGINT is the first one again, pass
 
 
 def stop_signals(trainer: pl.Trainer) -> list[int]:
-    """Most telling first. A user signal that already has a handler is left to it."""
+    """The signals that stop a run, by priority. A user signal that already has a handler is left to it."""
     if _is_submitits():
         extra: list[int] = [number for number in (signal.SIGUSR2, signal.SIGUSR1) if callable(signal.getsignal(number))]
     else:
@@ -48,7 +48,7 @@ def handled(numbers: Iterable[int], handler: Callable[[int, Any], None] | signal
 
 @contextmanager
 def passed_to_spawned_ranks(trainer: pl.Trainer, numbers: list[int]) -> Iterator[None]:
-    """Under ``ddp_spawn`` and its kin this process is no rank, and has to outlive those that are."""
+    """Pass signals on under ``ddp_spawn`` and its kin, where this process is no rank and has to outlive the ranks."""
     launcher: Any = trainer.strategy.launcher
     spawns = is_a(launcher, "_MultiProcessingLauncher")
     with handled(numbers if spawns else (), lambda number, _: launcher.kill(number)):
@@ -135,7 +135,7 @@ class StopOnSignal(pl.Callback):
 
 
 def _requeue_signal(trainer: pl.Trainer) -> int | None:
-    """As the Trainer's ``SLURMEnvironment`` has it, if there is one."""
+    """The signal on which to requeue a SLURM job, as the Trainer's ``SLURMEnvironment`` has it."""
     cluster = cluster_of(trainer)
     if _cluster.job_id() is None or not getattr(cluster, "auto_requeue", True):
         return None
@@ -143,5 +143,5 @@ def _requeue_signal(trainer: pl.Trainer) -> int | None:
 
 
 def _is_submitits() -> bool:
-    """Its job has a handler that requeues, which is called once the checkpoint is written."""
+    """Whether submitit runs this job. Its handler requeues, and is called once the checkpoint is written."""
     return "SUBMITIT_EXECUTOR" in os.environ

@@ -67,7 +67,7 @@ def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[st
 
 
 def _refuse_another_run(run: Run, keys: list[str]) -> None:
-    """With other data, another network or another criterion, the best score so far would stand against other scores."""
+    """Refuse a resume that changes the data, network or criterion: its best score would no longer compare."""
     if keys := [key for key in keys if f"{key}." not in _SETTLED or OmegaConf.select(run.config, key) is not None]:
         sources = HydraConfig.get().runtime.config_sources
         kept = list({f"--config-dir={each.path}": None for each in sources if each.provider == "command-line"})
@@ -79,7 +79,7 @@ def _refuse_another_run(run: Run, keys: list[str]) -> None:
 
 
 def build_run(run: Run) -> tuple[Any, Any]:
-    """With the weights that the run starts from."""
+    """The data module, and the LightningModule with the weights that the run starts from."""
     data, module = build(run.config, run.checkpoint)
     check_facts(data, run.record.get("from_data", {}))
     if run.checkpoint is not None and run.resumed is not None:

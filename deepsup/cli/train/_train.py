@@ -109,7 +109,7 @@ def _prepare(run: Run, trainer: Any, data: Any, module: Any, record: dict[str, A
 
 
 def _warmed_up_average(decay: float, average: Tensor, weights: Tensor, count: Tensor) -> Tensor:
-    """As timm's, the decay rises as 1 − (1 + n)^(−2/3), so that a short run's average forgets the first weights."""
+    """One EMA update. As timm's, the decay rises as 1 − (1 + n)^(−2/3), so a short run forgets its first weights."""
     now = (1 - (1 + count) ** (-2 / 3)).clamp_max(decay)
     return now * average + (1 - now) * weights
 

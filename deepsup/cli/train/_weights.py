@@ -81,7 +81,7 @@ def _prefixes(theirs: dict[str, Tensor], mine: dict[str, Tensor]) -> list[tuple[
 
 
 def _are_most(keys: Collection[str], tensors: dict[str, Tensor]) -> bool:
-    """By number and by size."""
+    """Whether these are most of the tensors, by number and by size."""
     sizes = {key: 1 if is_lazy(value) else value.numel() for key, value in tensors.items()}
     return 2 * len(keys) > len(sizes) and 2 * sum(sizes[key] for key in keys) > sum(sizes.values())
 
@@ -124,7 +124,7 @@ def _examples(tensors: dict[str, Tensor]) -> str:
 
 
 def _tensors(node: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """By dotted name, so that ``{"model": ..., "epoch": ...}`` is one more prefix."""
+    """The tensors by dotted name, so that ``{"model": ..., "epoch": ...}`` is one more prefix."""
     if isinstance(node, Tensor):
         yield prefix.removesuffix("."), node
     for key, value in node.items() if isinstance(node, Mapping) else ():

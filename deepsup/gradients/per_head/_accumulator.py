@@ -88,7 +88,7 @@ def main_names(plan: Plan, who: str, warn: Warn) -> list[str]:
 
 
 def _gradient(loss: Tensor, inputs: Sequence[Any]) -> Tensor:
-    """As one vector, with zeros where there is none, as for an image with no boxes, or a parameter that is frozen."""
+    """The gradient as one vector, with zeros where there is none, as for an image with no boxes."""
     trained = [place for place in inputs if not isinstance(place, Tensor) or place.requires_grad]
     found: Sequence[Tensor | None] = [None] * len(trained)
     if loss.requires_grad and trained:

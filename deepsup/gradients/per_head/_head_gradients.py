@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._autograd_nodes import leaves_of, nodes_below
 from ..._preserve import preserved
 from ..._torch_private import allow_second_backward, takes_float16
 from ...supervision._criterion import DeepSupervisionLoss, engine_of, require_criterion
 from ...supervision._errors import SupervisionError, describe
 from ...supervision._tree import walk
-from ..._autograd_nodes import leaves_of, nodes_below
 from .._graph import refuse_hidden, refuse_reentrant
 from .._probing import probing
 from ._accumulator import HeadGradients, main_names, probe

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...supervision._engine import Breakdown
 from ..._autograd_nodes import GraphNode
+from ...supervision._engine import Breakdown
 from ._accumulator import probe
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from ..._autograd_nodes import GraphNode, nodes_below
 from ..._torch_private import has_packed_tensors, outputs_of
 from ...supervision._nested import bare, widen
-from ..._autograd_nodes import GraphNode, nodes_below
 from .._graph import Gradients
 from .._probing import probing
 from ._outer import Outer, norms_of_sum

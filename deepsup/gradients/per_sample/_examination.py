@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from ..._torch_private import outputs_of, saved_by, version_of
 from ..._autograd_nodes import GraphNode, leaves_of
+from ..._torch_private import outputs_of, saved_by, version_of
 from .._graph import Graph, kind_of
 from ._layout import Layout
 from ._mixing import Layouts, find_layouts, shuffles

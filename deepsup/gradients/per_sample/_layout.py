@@ -24,7 +24,7 @@ class Layout(NamedTuple):
         return (self.axis, self.outer, self.inner) == (0, 1, 1)
 
     def resized(self, shape: Sequence[int]) -> "Layout | None":
-        """For the same tensor in another step, as with longer sequences. ``None`` where that can't be told."""
+        """The layout of the same tensor in another step, as with longer sequences; ``None`` if that can't be told."""
         rows, rest = divmod(shape[self.axis], self.batch)
         if rest or rows == self.outer * self.inner:
             return None if rest else self
@@ -33,12 +33,12 @@ class Layout(NamedTuple):
         return self._replace(inner=rows) if self.outer == 1 else self._replace(outer=rows)
 
     def split(self, tensor: Tensor) -> Tensor:
-        """With a new first axis for the samples, each of which keeps its own part of ``axis``."""
+        """The tensor with a new first axis for the samples, each of which keeps its own part of ``axis``."""
         tensor = tensor.unflatten(self.axis, (self.outer, self.batch, self.inner))
         return tensor.movedim(self.axis + 1, 0).flatten(self.axis + 1, self.axis + 2)
 
     def only(self, sample: int, tensor: Tensor) -> Tensor:
-        """With zeros for all other samples."""
+        """The tensor with zeros for all other samples."""
         kept, sizes = torch.zeros_like(tensor), (self.outer, self.batch, self.inner)
         source, destination = (
             each.unflatten(self.axis, sizes).select(self.axis + 1, sample) for each in (tensor, kept)

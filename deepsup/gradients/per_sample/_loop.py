@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._autograd_nodes import leaves_of, nodes_below
 from ...supervision._known_gradient import KnownGradient
 from ...supervision._nested import map_tensors, sample_count, tensors_in, widen
 from ...supervision._ranks import this_rank_only
 from ...supervision.scoring._entry import Entry, HeadLoss, mean_of
-from ..._autograd_nodes import leaves_of, nodes_below
 
 FIRST_ORDER = "Losses that are sent backward sample by sample have no second derivative."
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._torch_private import saved_by
 from ..._autograd_nodes import GraphNode
+from ..._torch_private import saved_by
 from .._graph import REARRANGING, Gradients, Graph, kind_of
 from ._layout import Layout
 from ._rules import RULES

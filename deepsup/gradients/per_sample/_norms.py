@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from ..._autograd_nodes import GraphNode, leaves_of
 from ..._torch_private import function_of, has_gradient_hook, hooks_its_parameters
 from ...supervision._criterion import DeepSupervisionLoss
 from ...supervision._errors import SupervisionError, listing
 from ...supervision._nested import widen
-from ..._autograd_nodes import GraphNode, leaves_of
 from .._graph import Gradients, Graph, refuse_reentrant
 from .._probing import in_own_backward, norm_of, probing
 from ._collector import Collector

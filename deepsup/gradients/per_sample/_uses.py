@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..._autograd_nodes import GraphNode, leaves_of, nodes_below
 from ..._torch_private import outputs_of, saved_by
 from ...supervision._nested import bare
-from ..._autograd_nodes import GraphNode, leaves_of, nodes_below
 from .._graph import COPYING, REARRANGING, Graph, kind_of
 from ._examination import Findings
 from ._rules import RULES, BySample, Use

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from ..._autograd_nodes import GraphNode, nodes_below
 from ..._torch_private import after_backward, allow_second_backward, running_backward, version_of
 from ...supervision._criterion import DeepSupervisionLoss, engine_of
 from ...supervision._engine import Step
 from ...supervision._errors import SupervisionError, listing
 from ...supervision._ranks import is_first_rank
 from ...supervision.scoring._entry import Entry, HeadLoss
-from ..._autograd_nodes import GraphNode, nodes_below
 from .._graph import Graph, is_multiple_of, refuse_hidden
 from ._losses import MeanOver, refuse_joint_losses, sample_losses, weighted
 from ._norms import SampleNorms

@@ -28,7 +28,7 @@ class CostTracker(TorchDispatchMode):
             self._mark(parameter, self._new_item(Cost(parameter.numel(), 0)))
 
     def cost_of(self, heads: Iterable[tuple[Any, int | None]]) -> Cost:
-        """Of these heads together, each with its index if it was cut from a stack. What they share counts once."""
+        """The cost of these heads together, each with its index if it was cut from a stack. Shared work counts once."""
         bits = 0
         for head, index in heads:
             for memory in (tensor.untyped_storage() for tensor in tensors_in(head)):

@@ -164,7 +164,7 @@ class EarlyExit(nn.Module):
         return self._cuts[key]
 
     def _verify(self, made: Cut, samples: Call, expected: list[Tensor]) -> None:
-        """On a batch that shrinks to one sample: two leave at the first head, and one at each other."""
+        """Compare the stages with the network, as two samples leave at the first head and one at each other."""
         like = expected[0]
         logits, exits = self._run(samples, lambda i, x: [row < 1 + (i == 0) for row in range(len(x))], made)
         wanted = torch.stack([head.to(logits.dtype) for head in expected])[exits, torch.arange(len(exits))]

@@ -131,7 +131,7 @@ class _ChannelsFirst(nn.Module):
 
 
 class _Mean(nn.Module):
-    """Over all positions or tokens."""
+    """The mean over all positions or tokens."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.flatten(2).mean(2) if x.ndim > 2 else x

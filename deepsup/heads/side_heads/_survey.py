@@ -63,7 +63,7 @@ def _filled(value: Any, like: Tensor) -> Any:
 
 @contextmanager
 def trial(model: nn.Module) -> Iterator[None]:
-    """In eval mode, and with no trace: some networks remember a size, as Swin does by shrinking its windows."""
+    """Run in eval mode, and leave no trace: some networks remember a size, as Swin does by shrinking its windows."""
     with preserved(model, weights=False), torch.inference_mode(False), torch.no_grad():
         model.eval()
         yield
@@ -133,7 +133,7 @@ def _halved(axis: int, size: int, tensor: Tensor) -> Tensor:
 
 
 def image_size(call: Call, axes: int) -> tuple[int, ...] | None:
-    """Of the first input that is a batch of maps with that many axes."""
+    """The size of the first input that is a batch of maps with that many axes."""
     maps = (x for x in tensors_in(call) if x.ndim == axes + 2)
     return next((tuple(x.shape[2:]) for x in maps), None) if axes else None
 

@@ -96,7 +96,7 @@ class CaseData(LightningDataModule, ABC):
         return {"keys": self._keys, "cases": self._rows_as_text, "found": dict(self._found)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """From now on the checkpoint's cases count, and its classes and preparation."""
+        """Go by the checkpoint's cases, classes and preparation from now on."""
         is_in_force = "_table" in vars(self) and state_dict == self.state_dict()
         is_migrated = bool(self._stored) and "cases" not in state_dict  # it has been loaded with more to go by
         if state_dict and not (self.synthetic or is_in_force or is_migrated or state_dict == self._stored):
@@ -109,11 +109,11 @@ class CaseData(LightningDataModule, ABC):
 
     @abstractmethod
     def _dataset(self, split: str, cases: list[Case] | None, *, trains: bool) -> Dataset[Any]:
-        """Of these cases, or of synthetic ones for ``None``."""
+        """The data set of these cases, or of synthetic ones for ``None``."""
 
     @abstractmethod
     def _statistics(self, case: Case) -> CaseStatistics:
-        """For the tables of ``deepsup-check``."""
+        """What the case holds, for the tables of ``deepsup-check``."""
 
     @abstractmethod
     def _drawing(self, sample: Any) -> Drawing:
@@ -132,7 +132,7 @@ class CaseData(LightningDataModule, ABC):
         return {"is_format_1": self._found.get("is_format_1", False)}
 
     def _say_what_is_unused(self) -> None:
-        """Of the files beside the cases, unless the reader has."""
+        """Warn of unused files beside the cases, unless the reader has."""
 
     @property
     def _keys(self) -> dict[str, Any]:
@@ -278,7 +278,7 @@ class CaseData(LightningDataModule, ABC):
 
 
 def present_rows(data: CaseData) -> list[Row]:
-    """Those of the cases that the data module has now."""
+    """The table's rows of the cases that the data module has now."""
     return [row for row in data._table.rows if row.name in data._listed]
 
 
@@ -291,7 +291,7 @@ def rows_in(state: Mapping[str, Any]) -> list[Row]:
 
 
 def start_after(data: CaseData, state: Mapping[str, Any]) -> None:
-    """For a new run from the weights of the run with this state: hold out nothing that those were trained on."""
+    """Hold out nothing that the run with this state was trained on, for a new run from its weights."""
     seen = {row.image for row in rows_in(state) if row.split == "train"} | {*state["found"].get("seen", "").split()}
     data._forget({"seen": " ".join(sorted(seen))})
 

@@ -43,13 +43,13 @@ class Listing(NamedTuple):
 
 
 def in_order(cases: Iterable[Case]) -> list[Case]:
-    """Sorted by path, folder by folder."""
+    """The cases sorted by path, folder by folder."""
     return sorted(cases, key=lambda case: case.images[0].parts)
 
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """While many cases are made, Python's collector of cycles walks them over and over, for a third of the time."""
+    """Pause the garbage collector, which would take a third of the time while many cases are made."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -37,7 +37,7 @@ def _sample(path: Path) -> bytes:
 
 
 def whole_digest(case: Case) -> str:
-    """Of every byte of its images."""
+    """A hash of every byte of the case's images."""
     return _hash(b"".join(image.read_bytes() for image in case.images))
 
 

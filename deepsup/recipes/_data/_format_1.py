@@ -27,7 +27,7 @@ def description_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def state_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """For the data module's ``load_state_dict``."""
+    """The state for the data module's ``load_state_dict``."""
     record, about = checkpoint["deepsup"], description_in(checkpoint)
     facts, keys = record.get("from_data", {}), record.get("config", {}).get("data")
     if keys is not None and keys.get("root") is None and keys.get("val_root") is None:
@@ -44,7 +44,7 @@ def state_in(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_stated_splits(cases: list[Case], stated: SplitFiles, fold: int | None) -> list[Case]:
-    """It read VOC's lists, and nnU-Net's folds under ``data.fold``. Beside a COCO file it looked for no others."""
+    """The splits that the release read: VOC's lists, and nnU-Net's under ``data.fold``; none beside a COCO file."""
     if not isinstance(labels := cases[0].labels, Path | str):
         return [case for case in cases if not case.is_held_out]
     if isinstance(labels, Path) and "segmentationclass" in map(str.lower, labels.parts):
@@ -91,7 +91,7 @@ def typed_splits(state: Mapping[str, Any], keys: Mapping[str, Any]) -> set[str]:
 
 
 def require_a_split(cases: list[Case]) -> None:
-    """For files that have changed since the checkpoint."""
+    """Refuse files that have changed since the checkpoint, unless a validation split is stated."""
     if not all(case.is_held_out for case in cases) and all(case.split != "val" for case in cases):
         raise ValueError(
             "These are not the files that the checkpoint was trained on, and its release kept no list of cases, so its "

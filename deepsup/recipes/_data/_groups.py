@@ -35,7 +35,10 @@ def groups_of(cases: Sequence[Case], rule: str | None) -> list[str]:
 
 
 def _folders_of(cases: Sequence[Case]) -> list[str]:
-    """Without the class's own, if every case lies in one. Else a patient's folder may just be named like a class."""
+    """Each case's folder.
+
+    The class's own is left out, if every case lies in one. Else a patient's folder may just be named like a class.
+    """
     folders = [case.name.split("/")[:-1] for case in cases]
     if all(
         isinstance(case.labels, str) and case.labels in parts

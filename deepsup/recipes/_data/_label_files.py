@@ -39,7 +39,7 @@ class LabelFileData(CaseData):
         """What holds the labels of one of the data set's own splits, from ``root``."""
 
     def _find_names(self) -> list[str]:
-        """Those of several files meet by name: training's in their order, and then any others."""
+        """The names of classes or keypoints: training's in their order, and then any others."""
         return list(dict.fromkeys(name for listing in self._listings.values() for name in listing.names))
 
     @property

@@ -108,7 +108,7 @@ def _places_by_split(
 
 
 def _paired(places: dict[str, _Places], kinds: Kinds) -> dict[str, list[Pair]]:
-    """By one rule, which is found on the first split."""
+    """Each split's images with their labels, by one rule, which is found on the first split."""
     pattern, splits = _cityscapes_pattern(next(iter(places.values())).labels), dict[str, list[Pair]]()
     shared, *others = (each.labels for each in places.values())
     is_shared, ending = set(others) == {shared}, None
@@ -124,7 +124,7 @@ def _paired(places: dict[str, _Places], kinds: Kinds) -> dict[str, list[Pair]]:
 
 
 def _is_vocs(places: _Places) -> bool:
-    """Most of its images have no labels, and its splits are lists."""
+    """Whether this is Pascal VOC, most of whose images have no labels, and whose splits are lists."""
     return places.labels.name.lower() == "segmentationclass"
 
 
@@ -181,7 +181,7 @@ def _split_folders(folder: Path) -> dict[str, Path]:
 
 
 def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
-    """By the folders ``train/``, ``val/`` and ``test/``, unless there are images beside those."""
+    """The places of each split, by the folders ``train/``, ``val/`` and ``test/``, unless images lie beside those."""
     (ours, theirs), folder = (_split_folders(_base(place)) for place in places), _base(places.images)
     has_own = folder.is_dir() and any(entry.name.lower().endswith(kinds[0]) for entry in entries(folder))
     parts = places.images.relative_to(folder).parts  # a pattern such as */images/*.png spans the splits by itself
@@ -205,7 +205,7 @@ def _by_split(places: _Places, kinds: Kinds) -> dict[str, _Places]:
 
 
 def _is_labelled(folder: Path, labels: Path) -> bool:
-    """By a folder of its name among the labels, or else by its first image's name, give or take a suffix."""
+    """Whether the images have labels: a folder of that name, or a file named like the first, give or take a suffix."""
     if (labels / folder.name).is_dir():
         return True
     first = next((stem_of(file) for file in files_below(folder)), None)
@@ -226,7 +226,7 @@ def _has_labels(test: _Places) -> bool:
 
 
 def _cityscapes_pattern(labels: Path) -> str:
-    """It has several maps of an image. Those of the benchmark's classes come first, if they were made."""
+    """The pattern of Cityscapes' label maps: of the benchmark's classes, if they were made. Empty for other data."""
     is_its = labels.is_dir() and any("_gtFine_" in file.name for file in islice(files_below(labels), _LOOKED_AT))
     for ending in ("_labelTrainIds.png", "_labelIds.png") if is_its else ():
         if any(file.name.endswith(f"_gtFine{ending}") for file in files_below(labels)):

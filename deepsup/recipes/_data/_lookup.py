@@ -35,7 +35,7 @@ class CaseIndex:
         return self._count
 
     def find(self, name: str, file: Path) -> list[str]:
-        """By the longest end of ``name`` that fits, as its start may be another machine's."""
+        """The cases that ``name`` means, by its longest end that fits, as its start may be another machine's."""
         found = self._candidates(parts := _parts(name))
         if len(found) > 1:
             raise ValueError(f"{file} names {name}, which could be {examples(found)}. Give each with its folder.")

@@ -18,7 +18,7 @@ _COLUMNS, _SIDE, _GAP = 4, 256, 4  # a panel's longer side, and the gap between 
 
 
 class CaseStatistics(NamedTuple):
-    """Of one case, as its files have it.
+    """What one case's files hold.
 
     Attributes:
         counts: Of each class: its pixels, its boxes, its labelled points, or 1.
@@ -56,7 +56,7 @@ def tables_of(
     names: Sequence[str],
     unit: str,
 ) -> list[list[list[str]]]:
-    """Of the splits, of the classes, and of the ranges. ``unit`` is what the statistics count."""
+    """Tables of the splits, the classes and the ranges. ``unit`` is what the statistics count."""
     sizes = [[split, f"{len(cases):,}", f"{len({case.group for case in cases}):,}"] for split, cases in splits.items()]
     ranges = _range_table([each for found in statistics.values() for each in found])
     return [[["split", "cases", "groups"], *sizes], _class_table(statistics, names, unit), ranges]

@@ -1,8 +1,9 @@
 """Splits that a data set states in files: nnU-Net's ``splits_final.json``, lists of names, and a CSV column."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 
 from deepsup.recipes._data._case import Case
@@ -11,10 +12,23 @@ from deepsup.recipes._data._lookup import CaseIndex
 from deepsup.recipes._data._split import Folding
 from deepsup.recipes._data._split_names import split_in
 from deepsup.recipes._data.files._finding import match_files
-from deepsup.recipes._data.files._folders import examples, say_left_out, split_of, tell, warn
+from deepsup.recipes._data.files._folders import (
+    IMAGE_SUFFIXES,
+    VOLUME_SUFFIXES,
+    examples,
+    files_below,
+    folded,
+    parts_of,
+    say_left_out,
+    split_of,
+    stem_of,
+    tell,
+    warn,
+)
 from deepsup.recipes._data.files._text import read_json, read_table, read_text
 
 VOC_LISTS = "ImageSets/Segmentation/*.txt"
+_IMAGES, _WORDS_TRIED = IMAGE_SUFFIXES + VOLUME_SUFFIXES, 1000
 _OF_A_RUN = ["name", "split", "group"]  # the header of its cases.csv
 
 
@@ -31,7 +45,7 @@ class SplitFiles:
         self._folder, self._folding, self._is_narrowed = folder, folding, is_narrowed
 
     def by_all(self, cases: list[Case], *, may_fold: bool) -> list[Case]:
-        """A stated fold is of all cases but the test's, so it passes over a list for validation."""
+        """All kinds of file in turn. A stated fold is of all cases but the test's, so it ignores a validation list."""
         if may_fold and (file := self._folder / "cases.csv").is_file() and (rows := _rows_of_a_run(file)):
             return self._by_a_run(self._with_rows(cases), rows, file)
         splits = ("test",) if self._folding.is_stated else ("train", "val", "test")
@@ -80,7 +94,7 @@ class SplitFiles:
             found = {name: index.find_in_line(name, file) for name in _names_in(file, index)}
             if not (count := len({case for each in found.values() for case in each})):
                 if found and split_of(file.stem) in ("val", "test"):
-                    self._pass_over(file, cases, states_val=split_of(file.stem) == "val")
+                    self._pass_over(file, cases, {split_of(file.stem)})
             elif count < len(index):
                 lists[str(split_in(file.stem))][file] = found
         named: dict[str, set[str]] = {}
@@ -123,17 +137,21 @@ class SplitFiles:
             )
         return {case for cases in found.values() for case in cases}
 
-    def _pass_over(self, file: Path, cases: list[Case], *, states_val: bool) -> None:
-        """A file that names no case. Test cases often come without labels, but validation cases would be trained on."""
-        if states_val and not self._is_narrowed:
+    def _pass_over(self, file: Path, cases: list[Case], splits: Set[str | None]) -> None:
+        """Refuse a file that holds cases out and names none of ours: if they are misspelled, they would be trained on.
+
+        Only test images that are there without labels explain it.
+        """
+        is_explained = "val" not in splits and ("test" not in splits or _names_other_images(file, self._folder, cases))
+        if not (is_explained or self._is_narrowed):
             raise ValueError(
-                f"{file} states a validation split, but names none of the cases, such as {cases[0].name}. Write their "
-                "names in it, or move it away."
+                f"{file} states a {'validation' if 'val' in splits else 'test'} split, but names none of the cases, "
+                f"such as {cases[0].name}. Write their names in it, or move it away."
             )
         warn(f"{file} names none of the cases, such as {cases[0].name}, so it is not used.")
 
     def _with_rows(self, cases: list[Case]) -> list[Case]:
-        """With their rows of the tables that have a column ``split``, or that of ``data.group``."""
+        """The cases with their rows of the tables that have a column ``split``, or that of ``data.group``."""
         wanted = {"split", (self._folding.group or "split").lower()}
         rows: dict[str, dict[str, str]] = defaultdict(dict)
         wanted -= {*(cases[0].row or ())}  # from the table of labels
@@ -149,8 +167,17 @@ class SplitFiles:
                     rows[name].update(zip(header, cells, strict=False))
                 if not found:
                     splits = (dict(zip(header, cells, strict=False)).get("split", "") for cells in lines)
-                    self._pass_over(file, cases, states_val="val" in map(split_in, splits))
+                    self._pass_over(file, cases, set(map(split_in, splits)))
         return [c._replace(row={**(c.row or {}), **rows[c.name]}) if c.name in rows else c for c in cases]
+
+
+def _names_other_images(file: Path, folder: Path, cases: list[Case]) -> bool:
+    """Whether a word in the file starts the name of an image below ``folder`` that belongs to no case."""
+    words = (parts_of(word) for word in re.split(r"""[\s,;|"']+""", read_text(file))[:_WORDS_TRIED])
+    starts = tuple({folded(stem_of(Path(parts[-1]))) for parts in words if parts})
+    used = {path for case in cases for path in (*case.images, case.labels) if isinstance(path, Path)}
+    others = (path for path in files_below(folder) if path.name.lower().endswith(_IMAGES) and path not in used)
+    return any(folded(path.name).startswith(starts) for path in others)
 
 
 def _rows_of_a_run(file: Path) -> dict[str, str]:
@@ -171,7 +198,7 @@ def _names_in(file: Path, index: CaseIndex) -> list[str]:
 
 
 def _assigned(cases: list[Case], named: Mapping[str, set[str]]) -> list[Case]:
-    """Without a list for training, that takes all cases that are not held out."""
+    """The cases with their listed splits. Without a list for training, that takes all that are not held out."""
     split_by_name = {name: split for split in ("train", "val", "test") for name in named.get(split, ())}
     if twice := sorted(name for split, names in named.items() for name in names if split_by_name[name] != split):
         tell(f"{len(twice):,} cases are listed for two splits ({examples(twice)}), and are held out.")

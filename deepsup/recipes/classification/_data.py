@@ -72,7 +72,7 @@ class ClassificationData(LabelFileData):
 
     @property
     def class_names(self) -> list[str]:
-        """Sorted, by value if all are numbers. A label is an index into this list."""
+        """The classes, sorted, and by value if all are numbers. A label is an index into this list."""
         return self._names
 
     @property

@@ -47,7 +47,7 @@ def own_labels(root: Path, split: str) -> str | None:
 
 
 def read_classes(root: Path, name: str | None) -> list[Case]:
-    """From the folder or table ``name``, or else from what ``root`` holds."""
+    """The cases in the folder or table ``name``, or else in what ``root`` holds."""
     if name is not None:
         place = root / Path(name).expanduser()
         return _from_folders(_classes_in(place), root) if place.is_dir() else _from_table(choose_file(root, name), root)
@@ -72,7 +72,7 @@ def read_classes(root: Path, name: str | None) -> list[Case]:
 
 
 def refuse_near_names(names: Iterable[str]) -> None:
-    """In a table, ``Cat`` beside ``cat`` and ``1`` beside ``1.0`` may be two classes, or one that was typed twice."""
+    """Refuse ``Cat`` beside ``cat``, or ``1`` beside ``1.0``, which may be one class that was typed twice."""
     spellings: dict[str, list[str]] = {}
     for name in sorted(names):
         spellings.setdefault(re.sub(r"(?<=\d)[.,]0+$", "", name.casefold()), []).append(name)
@@ -88,7 +88,7 @@ def _for_training(root: Path) -> list[Path]:
 
 
 def _classes_in(folder: Path) -> list[Path]:
-    """Beside two or more classes, a folder that is named like a split is none."""
+    """The class folders. Beside two or more, a folder that is named like a split is none."""
     classes = [each for each in folders_in(folder) if not _is_split(each)]
     if len(classes) < 2:
         return folders_in(folder)

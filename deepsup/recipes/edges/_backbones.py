@@ -68,7 +68,7 @@ class Backbone(nn.Module):
         self.remainder = 0 if self.channels_last else bisect_left(range(stride), True, key=gains_a_cell)
 
     def _freeze_unused(self, features: list[Tensor]) -> None:
-        """Some timm families keep stages that were not asked for, whose gradients DDP would wait for."""
+        """Freeze the stages that some timm families keep unasked, whose gradients DDP would wait for."""
         if features[-1].requires_grad:
             trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
             gradients = torch.autograd.grad([feature.sum() for feature in features], trained, allow_unused=True)

@@ -24,7 +24,7 @@ class _ByClass(Metric):
         self.add_state("rows", [], dist_reduce_fx="cat")
 
     def named(self, score: str, values: Tensor) -> dict[str, Tensor]:
-        """Without NaNs, and without the class that is ignored."""
+        """Each class's score under its tag, without NaNs, and without the class that is ignored."""
         return {
             f"class_{score}/{self.names[number] if number < len(self.names) else number}": value
             for number, value in enumerate(values)

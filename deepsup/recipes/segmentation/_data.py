@@ -1,6 +1,7 @@
 """The data module: a user's folder, or synthetic cases."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,7 +28,6 @@ from deepsup.recipes.segmentation._patches import RandomPatches
 from deepsup.recipes.segmentation._reading import Reading
 from deepsup.recipes.segmentation._synthetic import SYNTHETIC_CHANNELS, SYNTHETIC_NAMES, SyntheticCases
 from deepsup.recipes.segmentation._transforms import Steps, Transforms
-import math
 
 _Example = tuple[Tensor, Tensor]
 _KINDS = {2: (IMAGE_SUFFIXES, (*IMAGE_SUFFIXES, ".gif")), 3: (VOLUME_SUFFIXES, VOLUME_SUFFIXES)}
@@ -144,17 +144,17 @@ class SegmentationData(CaseData):
 
     @property
     def num_classes(self) -> int:
-        """As given, or else as the labels show; background included."""
+        """The number of classes, background included: as given, or else as the labels show."""
         return self._stated_classes or len(self._numbering.values)
 
     @property
     def class_names(self) -> list[str]:
-        """As given, or else as the data set names them; background included."""
+        """The classes' names, background included: as given, or else as the data set names them."""
         return self._numbering.class_names(self._stated_names)
 
     @property
     def ignore_index(self) -> int | None:
-        """As given, or else as the data set implies: give it to the loss and to the module."""
+        """The void label, as given or as the data set implies. Give it to the loss and to the module."""
         return self._numbering.ignore_index if self._stated_void is None else self._stated_void
 
     def _folder(self, key: str) -> Path:
@@ -313,5 +313,3 @@ def _check_patches(patch_size: Sequence[int], flip_axes: Sequence[int], warp: fl
         raise ValueError(f"data.flip_axes are numbered 0 to {len(patch_size) - 1}, got {list(flip_axes)}.")
     if not 0 <= warp <= 0.5:
         raise ValueError(f"data.warp must lie between 0 and 0.5, got {warp}.")
-
-

@@ -18,7 +18,7 @@ Numbers = float | Sequence[float] | None
 
 
 class Reading(NamedTuple):
-    """Plain data.
+    """How a case's images are read and prepared, as plain data.
 
     Attributes:
         channels: Those of each of a case's files. Empty if they are not known.
@@ -37,7 +37,7 @@ class Reading(NamedTuple):
 
     @classmethod
     def stated(cls, window: Sequence[float] | None, mean: Numbers, std: Numbers) -> "Reading":
-        """Whoever states a window or a mean gets no standardising."""
+        """The reading for these settings. A window or a mean turns standardising off."""
         window, means, stds = (None if each is None else _floats(each) for each in (window, mean, std))
         if window is not None and not (len(window) == 2 and window[0] < window[1]):
             raise ValueError(f"data.intensity_window is a low and a high value, as in [-1000,400], not {window}.")

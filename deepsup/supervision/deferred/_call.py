@@ -95,7 +95,7 @@ class DeferredCall:
         return self.shape
 
     def projection(self) -> Projection | None:
-        """If that is certainly all that the function does. Hooks, such as FSDP's, have to run."""
+        """The call as a matrix product, if that is certainly all that it does. Hooks, such as FSDP's, have to run."""
         layer, arguments = self.function, self.inputs
         if isinstance(layer, nn.Linear) and getattr(layer.forward, "__func__", None) is nn.Linear.forward:
             if not calls_forward_alone(layer) or "weight" not in dict(layer.named_parameters(recurse=False)):

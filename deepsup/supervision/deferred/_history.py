@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor, nn
 
+from ..._autograd_nodes import leaves_of, nodes_below
 from .._ranks import world_size
 from ._call import DeferredCall
-from ..._autograd_nodes import leaves_of, nodes_below
 
 
 class DeferredHistory:
@@ -27,12 +27,10 @@ class DeferredHistory:
         self._shapes |= {(name, training): (call.form(), call.shape) for name, call in calls.items()}
 
     def parameters(self, name: str, call: DeferredCall) -> list[Tensor]:
-        """Those that DDP expects a gradient for. Only the graph of one call shows a plain function's."""
+        """The parameters that DDP expects a gradient for. Only the graph of one call shows a plain function's."""
         if isinstance(call.function, nn.Module) or world_size() == 1:
             return call.parameters()
         if name not in self._parameters:
             nodes = nodes_below(call.run().grad_fn, without=[tensor.grad_fn for tensor in call.tensors])
             self._parameters[name] = [leaf for leaf in leaves_of(nodes) if isinstance(leaf, nn.Parameter)]
         return self._parameters[name]
-
-

@@ -23,7 +23,7 @@ _WeightsOf = Callable[[TermSpec, list[Node], float], list[float]]
 
 
 def make_eval_plan(request: Request, layout: Layout, hints: Hints, *, scoring: bool) -> Plan:
-    """Without ``scoring``, as for a prediction, the plan has a main head and no entries."""
+    """The plan of an eval-mode output. Without ``scoring``, as for a prediction, it has only a main head."""
     plan = _replayed(request, layout, scoring) if layout.heads else _untrained(request, hints, scoring)
     if plan.entries or not scoring:
         return plan
@@ -98,7 +98,7 @@ def _entries(plan: Plan, request: Request, replay: Replay, lone: Node | None) ->
 
 
 def _weigh_for_eval(plan: Plan, request: Request, weights_of: _WeightsOf) -> None:
-    """As at progress 0, so that losses compare from epoch to epoch; as at 1 if the main head only counts by then."""
+    """Weigh as at progress 0, so that epochs compare; as at 1 if the main head only counts by then."""
     for progress in (0.0, 1.0):
         by_term = zip(request.specs, plan.selection.by_term, strict=True)
         weigh(plan, request, [weights_of(spec, heads, progress) if heads else [] for spec, heads in by_term], progress)

@@ -60,7 +60,7 @@ class Layout:
         return cls(heads, main, record["target_shape"], frozenset(record["earlier"]))
 
     def to_record(self) -> dict[str, Any]:
-        """Plain data, for a checkpoint that loads weights-only."""
+        """The layout as plain data, for a checkpoint that loads weights-only."""
         return {
             "heads": [(tuple(map(tuple, path)), tuple(shape), stack_dim) for path, shape, stack_dim in self.heads],
             "main": None if self.main is None else tuple(map(tuple, self.main)),

@@ -189,7 +189,7 @@ def _main_path(root: _TrainedNode, stated: str | None, trained: Path | None) -> 
 
 
 def _lies_under_main(returned: list[Node], root: _TrainedNode) -> bool:
-    """In eval mode ``WithSideHeads`` returns the network's own output, which in training lies under ``main``."""
+    """Whether the output is that of the network inside ``WithSideHeads``, which in training lies under ``main``."""
     if returned[0].is_leaf or "main" not in root.parts or not root.parts["main"].parts:
         return False
     keys = {node.path[0].key for node in returned[1:]}

@@ -41,11 +41,11 @@ class Selection:
         return [node for node in self.nodes if node.is_leaf and node not in self.stacks]
 
     def scored(self) -> dict[str, Node]:
-        """By name. Where terms share a container, it is as the first of them sees it."""
+        """The scored heads by name. Where terms share a container, it is as the first of them sees it."""
         return {node.name: node for nodes in reversed(self.by_term) for node in nodes}
 
     def as_returned(self) -> "Selection":
-        """With the names that eval mode shows, for the patterns that choose among tags or files."""
+        """The selection under the names that eval mode shows, for the patterns that choose among tags or files."""
         nodes, *by_term = ([node.as_returned() for node in each] for each in (self.nodes, *self.by_term))
         return Selection(nodes, by_term)
 

@@ -89,7 +89,7 @@ class UntrainedOutput:
         )
 
     def _nodes(self) -> list[Node]:
-        """In eval mode ``WithSideHeads`` returns the network's own output, which in training lies under ``main``."""
+        """The output's nodes; under ``main`` if the patterns show that training has a ``WithSideHeads`` around it."""
         nodes, specs, main = self._request.nodes, self._request.specs, self._request.main
         patterns = [p for s in specs for p in (*s.heads, *s.exclude, *s.weights.patterns, s.teacher or "", main or "")]
         is_wrapped = any(p.startswith("main/") for p in patterns) and all(node.name != "main" for node in nodes[1:])

@@ -230,7 +230,7 @@ def staged_loss(prepared: PreparedTarget, loss: Tensor, by_sample: Callable[[], 
 
 
 def _is_traced(head: Tensor) -> bool:
-    """By what can follow torch's own operations alone."""
+    """Whether a tracer is running that can follow only torch's own operations."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # a tenth of a second that most never need
 
     is_recorded = bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]

@@ -11,7 +11,7 @@ from .._tree import BARE, Level, Node
 
 
 def given_for(node: Node, targets: Any, stack_dim: int | None, *, training: bool) -> Any:
-    """In eval mode the targets may be laid out like the heads of training, or like its own fewer ones."""
+    """The head's own target. In eval mode the targets may be laid out like its heads, or like those of training."""
     returned = node.as_returned().path[: node.depth]
     path, target = node.path, targets
     if path is BARE and node.stack is None:

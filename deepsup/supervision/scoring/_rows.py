@@ -21,7 +21,7 @@ class Logits:
         self._buffer: Tensor | None = None
 
     def of(self, rows: Tensor) -> Tensor:
-        """They are the caller's until the next call, which must not ask for more."""
+        """These rows' logits. They are the caller's until the next call, which must not ask for more."""
         x = self.x.index_select(0, rows)
         if self.weight is None:
             return widen(x)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -13,7 +14,6 @@ from ._entry import Entry, HeadLoss, staged_loss
 from ._projected import score_projected, with_gradients
 from ._recomputed import score_recomputed
 from ._targets import PreparedTarget
-from dataclasses import replace
 
 
 def score_step(entries: Sequence[Entry], *, summed: bool) -> tuple[dict[str, HeadLoss], Tensor | None]:

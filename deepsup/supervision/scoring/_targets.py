@@ -77,7 +77,7 @@ class Targets:
         return self._chosen[source]
 
     def as_the_head(self, given: Any, spec: TermSpec, node: Node) -> Any:
-        """Under ``class_dim=-1``, a target or mask that has the head's axes gets its classes first too."""
+        """The target or mask with its classes first, if it has the axes of a head under ``class_dim=-1``."""
         if spec.class_dim == 1 or not (
             isinstance(given, Tensor) and node.is_leaf and given.ndim == node.value.ndim > 2
         ):
@@ -105,7 +105,7 @@ class Targets:
         return [tensor for i, tensor in enumerate(tensors_in(self._outputs, HEAD_TYPES) if read else ()) if i in read]
 
     def shape(self) -> tuple[int, ...]:
-        """Of one sample of the first target: a measure of the images' size."""
+        """The shape of one sample of the first target: a measure of the images' size."""
         return next((tuple(tensor.shape[1:]) for tensor in tensors_in(self._targets)), ())
 
     def prepare(self, term: Term, spec: TermSpec, node: Node) -> PreparedTarget:
@@ -285,7 +285,7 @@ class Targets:
 
 
 def _outlined(node: Node) -> Node:
-    """With a deferred head as a tensor that has its shape, and no values."""
+    """The node with a deferred head as a tensor that has its shape, and no values."""
     if not isinstance(node.value, Deferred):
         return node
     return replace(node, value=torch.empty(node.shape, device="meta"), class_dim=1)

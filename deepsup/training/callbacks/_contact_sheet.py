@@ -96,7 +96,7 @@ def _tiles(head: Tensor, target: Tensor | None, left_out: Tensor, traits: Traits
 
 
 def _seems_to_take_logits(traits: Traits) -> bool:
-    """By its name, unless its form is known. That is good enough for an image, and for nothing else."""
+    """Whether the loss takes logits: by its name, unless its form is known. That is only good enough for an image."""
     if traits.form is not None:
         return traits.form != "values"
     return any(word in loss_name(traits.loss).lower() for word in ("bce", "logits", "dice", "focal"))

@@ -54,7 +54,7 @@ class Curves:
             self._sent = sent if self._sent is None else self._sent + sent
 
     def end_batch(self, step: int) -> None:
-        """At the end of the batch that began at this optimizer step. One without a backward has its calls' totals."""
+        """Log the batch that began at this optimizer step. One without a backward has its calls' totals."""
         totals, sent, self._totals, self._sent = self._totals, self._sent, [], None
         if totals:
             loss = torch.stack(totals).mean() if sent is None else sent
@@ -99,7 +99,7 @@ class Curves:
         self._trainer.callback_metrics[_TOTAL] = total / self._divisor(batches + 1)
 
     def _divisor(self, batches: int) -> int:
-        """Whoever accumulates by hand divides the losses."""
+        """What the batches' sum is divided by. Under manual optimization, the user's losses are divided already."""
         return max(batches, 1) if self._trainer.lightning_module.automatic_optimization else 1
 
     def _add(self, step: int, tags: list[str], values: Tensor) -> None:

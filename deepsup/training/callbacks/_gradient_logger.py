@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from ..._autograd_nodes import leaves_of, nodes_below
 from ..._read_only import read_only
 from ..._torch_private import allow_second_backward, is_view, running_backward, unscales_itself
-from ..._autograd_nodes import leaves_of, nodes_below
 from ...gradients._graph import refuse_hidden, refuse_reentrant
 from ...gradients._probing import PassingHook, probing
 from ...gradients.per_head._accumulator import HeadGradients, main_names, probe
@@ -176,7 +176,7 @@ class GradientLoggerMixin(CriterionCallback):
         return [each for each in self._tracked if (each.steps + 1) % self._every_n_steps == 0 and not each.is_logged]
 
     def _parameters_of(self, tracked: TrackedOptimizer) -> list[Tensor]:
-        """Its own alone, since nobody zeroes the gradients of parameters that are in no optimizer."""
+        """The optimizer's own parameters, since nobody zeroes the gradients of those that are in no optimizer."""
         if len(self._tracked) > 1:
             return tracked.parameters()
         own = set(tracked.parameters())

@@ -54,7 +54,7 @@ class Resuming:
         self._before_validation, self._has_validated = None, True
 
     def fields(self) -> dict[str, Any]:
-        """For the checkpoint's record. Every rank calls this."""
+        """The fields for the checkpoint's record. Every rank calls this."""
         trainer = self._trainer
         samplers = [
             None if each is None else each.state()

@@ -49,7 +49,7 @@ class Evaluation:
 
 
 def as_in_training(criterion: DeepSupervisionLoss, outputs: Any, targets: Any, steps: list[Step]) -> Breakdown:
-    """Through the criterion's hooks and a subclass's ``forward``, which may change the targets or the total."""
+    """The breakdown through the criterion's hooks and a subclass's ``forward``, which may change the total."""
     if type(criterion).forward is DeepSupervisionLoss.forward and calls_forward_alone(criterion):
         return criterion.breakdown(outputs, targets)
     total = criterion(outputs, targets)
@@ -58,7 +58,7 @@ def as_in_training(criterion: DeepSupervisionLoss, outputs: Any, targets: Any, s
 
 
 def refuse_monitoring_the_loss(trainer: Any) -> None:
-    """Where validation has none. Lightning would fail an epoch later, or only warn and save nothing."""
+    """Raise if ``val/loss`` is monitored, and there is none. Lightning would fail later, or save nothing."""
     if any(
         getattr(each, "monitor", None) == "val/loss" for each in (*trainer.callbacks, *trainer.lr_scheduler_configs)
     ):

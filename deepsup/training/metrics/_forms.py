@@ -157,7 +157,7 @@ def _for_monai(metric: MonaiMetric, inputs: MetricInputs) -> Iterator[tuple[Tens
 
 
 def _one_hot(inputs: MetricInputs, classes: int) -> MetricInputs:
-    """With the class numbers that ``metric_inputs`` has predicted as channels."""
+    """The inputs with the class numbers that ``metric_inputs`` has predicted as channels."""
     return inputs._replace(head=F.one_hot(inputs.head.squeeze(1).long(), classes).movedim(-1, 1))
 
 

@@ -38,14 +38,14 @@ class MetricInputs(NamedTuple):
     is_changed: bool = False
 
     def stated(self, head: Tensor, target: Tensor) -> "MetricInputs":
-        """From ``metric_inputs``. Unless it has dropped or renumbered labels, the void ones are still void."""
+        """The inputs that ``metric_inputs`` returned. Unless it dropped or renumbered labels, void ones stay void."""
         stated = MetricInputs(head, target, None, self.form, is_stated=True, is_changed=head is not self.head)
         before, now = self.labelled(self.ignore_index), stated.labelled(self.ignore_index)
         is_kept = before is not None and now is not None and torch.equal(before.flatten().to(now.device), now.flatten())
         return stated._replace(ignore_index=self.ignore_index) if is_kept else stated
 
     def plain(self) -> "MetricInputs":
-        """Without MONAI's notes on each sample, which can't follow a mask."""
+        """The inputs without MONAI's metadata on each sample, which can't follow a mask."""
         head, target, mask = map_tensors(bare, self[:3])
         return self._replace(head=head, target=target, mask=mask)
 
@@ -56,7 +56,7 @@ class MetricInputs(NamedTuple):
         return None if (labelled := bare(self.target) != void).all() else labelled
 
     def masked(self, counted: Tensor) -> "MetricInputs":
-        """With these pixels alone, of those that count."""
+        """The inputs with a mask that counts only these of the pixels that count now."""
         return self._replace(mask=self._replace(mask=counted).counted() & self.counted())
 
     def counted(self) -> Tensor:

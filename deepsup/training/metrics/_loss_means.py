@@ -59,7 +59,7 @@ class LossMeans:
             self.read()
 
     def read(self) -> Tally:
-        """Until now the values waited on the device."""
+        """Fetch the values that have waited on the device, and return all so far."""
         unread, self._unread = self._unread, []
         sums, adds_up = self._tally
         on_host = torch.cat([rows for *_, rows in unread]).cpu().double() if unread else torch.empty(0, device="cpu")

@@ -39,7 +39,7 @@ def by_task(metrics: Metrics | None) -> dict[str, MetricCollection]:
 
 
 def checked(metrics: Metrics | None) -> Metrics | None:
-    """As one collection, unless some are for a task."""
+    """The checked metrics: as one collection, unless some are for a task."""
     tasks = by_task(metrics)
     return metrics if tasks.keys() - {MAIN} else tasks.get(MAIN)
 
@@ -84,7 +84,7 @@ def _refuse_names_of_other_tasks(names: list[Any], plan: Plan) -> None:
 
 
 def _covered(pattern: str, nodes: list[Node]) -> list[Node]:
-    """By the names of training, or by those that eval mode shows."""
+    """The nodes that the pattern matches, by the names of training, or by those that eval mode shows."""
     return [nodes[i] for i in covered(pattern, nodes) or covered(pattern, [node.as_returned() for node in nodes])]
 
 

@@ -40,7 +40,7 @@ class Indexed(DataLoader[Any]):
         return noted()
 
     def rows_of_each(self, rows: int) -> int:
-        """Of a batch with so many rows, how many each sample has. Only MONAI's is known to give several."""
+        """How many rows each sample has in a batch of ``rows``. Only MONAI is known to give several."""
         count = len(self.indices)
         if rows != count and not (isinstance(self.collate_fn, _EqualCrops) and rows % count == 0):
             raise SupervisionError(
@@ -134,7 +134,10 @@ class _InOrder(Proxy):
         return self._inner(samples)
 
     def _keeps_order(self, samples: list[Any]) -> bool:
-        """From one random state, a column follows the samples, stays as it was, or does both if its rows are equal."""
+        """Whether the batch has the samples in their order.
+
+        From one random state, a column follows the samples, stays as it was, or does both if its rows are equal.
+        """
         with random_state_kept():
             forwards, drawn_anew = self._trial(samples), self._trial(samples)
         with random_state_kept():

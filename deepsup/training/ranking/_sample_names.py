@@ -20,7 +20,7 @@ def sample_name(dataset: Any, index: int) -> str:
 
 
 def fingerprint(dataset: Any) -> str:
-    """Of which samples the indices mean, as far as subsets and file names show it. Moved files keep theirs."""
+    """A hash of which samples the indices mean, as far as subsets and file names show it. Moved files keep it."""
     places = (_innermost(dataset, index) for index in range(0, len(dataset), len(dataset) // _COMPARED + 1))
     shown = [(index, PurePath(_file_of(inner, index) or "").name) for inner, index in places]
     return hashlib.sha256(ascii((len(dataset), shown)).encode()).hexdigest()

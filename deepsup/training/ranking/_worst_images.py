@@ -61,7 +61,7 @@ def _is_a_map(main: Entry) -> bool:
 
 
 def _verdict(main: Entry, class_names: Sequence[str] | None) -> str:
-    """For a classifier."""
+    """A classifier's label and prediction, as text; empty for other tasks."""
     head, target = main.pair()
     if not (isinstance(head, Tensor) and isinstance(target, Tensor) and head.ndim == 2 and target.numel() == 1):
         return ""

@@ -50,7 +50,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def names_in(folder: Path | str) -> list[str]:
-    """Sorted by name, without hidden ones, such as the ``._photo.jpg`` that macOS leaves beside ``photo.jpg``."""
+    """The sorted names in a folder, without hidden ones, such as macOS's ``._photo.jpg`` beside ``photo.jpg``."""
     return [name for name in sorted(os.listdir(folder)) if _is_visible(name)]  # noqa: PTH208
 
 
@@ -59,7 +59,7 @@ def folders_in(folder: Path) -> list[Path]:
 
 
 def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """At any depth, in sorted order. Links are followed, except in a circle."""
+    """The files at any depth, in sorted order. Links are followed, except in a circle."""
     if (real := folder.resolve()) not in above:
         with os.scandir(folder) as found:
             kinds = sorted((entry.name, entry.is_dir()) for entry in found if _is_visible(entry.name))
@@ -124,12 +124,12 @@ def folded(name: str) -> str:
 
 
 def parts_of(name: str) -> list[str]:
-    """Of a path that any system has written."""
+    """The parts of a path that any system has written."""
     return [part for part in name.strip().replace("\\", "/").split("/") if part not in ("", ".")]
 
 
 def read_each(read: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-    """On a few threads, as the decoders release the interpreter's lock. The first fault in order is raised."""
+    """Read on a few threads, as the decoders release the interpreter's lock. The first error in order is raised."""
     if len(items) >= _MANY:
         tell(f"Reading {len(items):,} files before training.")
     # The readers set filters for warnings, which threads would leave in disorder.

@@ -78,7 +78,7 @@ def read_image(
 
 
 def windowed(values: Tensor, window: Sequence[float]) -> Tensor:
-    """From 0 at the window's low end to 1 at its high end, in place. NaN becomes 0."""
+    """Scale in place, from 0 at the window's low end to 1 at its high end. NaN becomes 0."""
     low, high = window
     return values.sub_(low).div_(high - low).clamp_(0, 1).nan_to_num_(0)
 

@@ -29,7 +29,7 @@ def volume_shape(path: Path) -> tuple[int, ...]:
 
 
 def ras_affine(path: Path, *, in_millimetres: bool = True) -> np.ndarray:
-    """From the indices of what ``read_volume`` gives to the scanner's coordinates."""
+    """The affine from the indices of what ``read_volume`` gives to the scanner's coordinates."""
     with _opened(path) as volume:
         turn = require("nibabel", "recipes").orientations.inv_ornt_aff(_orientation(volume), volume.shape)
     unit = _MILLIMETRES.get(int(volume.header["xyzt_units"]) % 8, 1.0) if in_millimetres else 1.0

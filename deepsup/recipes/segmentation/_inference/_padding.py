@@ -26,7 +26,7 @@ class Padding:
         self._taken: dict[tuple[int, ...], tuple[int, ...]] = {}
 
     def run(self, network: Callable[..., Any], inputs: tuple[Any, ...], dims: int, window: Sequence[int] | None) -> Any:
-        """On an axis where a ``window`` slides, the network sees only its side."""
+        """The network's outputs for inputs of any size. On an axis where a ``window`` slides, it sees only its side."""
         images = inputs[0] if len(inputs) == 1 else None
         if not isinstance(images, Tensor) or images.ndim != dims + 2:
             if self._divisor is not None:

@@ -43,7 +43,7 @@ def top_classes(logits: Tensor, enlarge: Enlarge) -> Tensor:
 
 
 def write_labels(labels: Tensor, label_values: Sequence[Any], source: Path, destination: Path) -> Path:
-    """With the numbers or the colours that the training labels had."""
+    """Write a label map, with the numbers or the colours that the training labels had."""
     colours = label_values if label_values and not isinstance(label_values[0], int) else None
     if colours is None and list(label_values) != list(range(len(label_values))):
         # A network may have more channels than there are classes.

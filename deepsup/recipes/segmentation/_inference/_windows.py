@@ -222,7 +222,7 @@ def _collector(
 
 
 def _spatial_axes(value: Any, window: Sides) -> Sides:
-    """Those of a map ``(B, C, *S)``, of a stack of maps, or of a full-size ``(B, *S)``. Anything else has none."""
+    """The spatial axes of a map ``(B, C, *S)``, a stack of maps, or a full-size ``(B, *S)``; else none."""
     if not isinstance(value, Tensor) or not value.numel():
         return ()
     dims, extra = len(window), value.ndim - len(window)
@@ -262,7 +262,7 @@ def _stacks_on_axis_0(run: Callable[[list[Window]], Any], group: list[Window], o
 
 
 def _starts(length: int, side: int, step: int = 1) -> list[int]:
-    """Of windows that overlap by half, on an axis that is padded to a multiple of ``step``. With 1 they are MONAI's."""
+    """Where windows start that overlap by half, on an axis padded to a multiple of ``step``. With 1, as in MONAI."""
     last = (math.ceil(length / step) - side // step) * step
     return sorted({last, *(start - start % step for start in range(0, last, max(side // 2, 1)))})
 

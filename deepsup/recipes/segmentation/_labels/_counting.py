@@ -159,7 +159,7 @@ def _colours(found: dict[int, Path], ignore_index: int | None, legend: Legend) -
 
 
 def _around(values: list[int], ignore_index: int | None) -> tuple[int, ...]:
-    """No class may get the number that is ignored."""
+    """The values with a gap at ``ignore_index``, so that no class gets that number."""
     if ignore_index is None or not 0 <= ignore_index < len(values):
         return tuple(values)
     return (*values[:ignore_index], ignore_index, *values[ignore_index:])

@@ -35,7 +35,7 @@ class Legend:
 
 
 def read_legend(folder: Path, labels: Path) -> Legend:
-    """Of the data set in ``folder``, of which ``labels`` is a label file. It is empty where there is none."""
+    """The legend of the data set in ``folder``, of which ``labels`` is a label file. It may be empty."""
     if labels.name.endswith("_gtFine_labelIds.png"):
         return Legend("Cityscapes", _CITYSCAPES, ignore_index=255, is_complete=True)
     if labels.name.endswith("_gtFine_labelTrainIds.png"):

@@ -38,13 +38,13 @@ class Numbering:
 
     @classmethod
     def stated(cls, num_classes: int, ignore_index: int | None, legend: Legend) -> "Numbering":
-        """Without a look at the files: with two classes, white can only be the second."""
+        """The numbering for ``data.num_classes``, without reading a file. Of two classes, white is the second."""
         is_two = num_classes == 2
         return cls(tuple(range(num_classes)), ignore_index, legend.by_value, white_is_one=is_two, by_colour=is_two)
 
     @classmethod
     def listed(cls, label_values: Sequence[Any], ignore_index: int | None, legend: Legend) -> "Numbering":
-        """By ``data.label_values``, whose items are stored values, or ``{"name": …, "values": […]}``."""
+        """The numbering for ``data.label_values``: stored values, or ``{"name": …, "values": […]}``."""
         items = [item if isinstance(item, Mapping) else {"values": [item]} for item in label_values]
         classes: list[Any] = [each if isinstance(each := item.get("values"), Sequence) else [each] for item in items]
         stored = [value for each in classes for value in each]
@@ -72,7 +72,7 @@ class Numbering:
 
     @classmethod
     def as_trained(cls, label_values: Sequence[Any], names: Sequence[str], ignore_index: int | None) -> "Numbering":
-        """From a checkpoint of format 1, which kept each class's stored value and name."""
+        """The numbering of a checkpoint of format 1, which kept each class's stored value and name."""
         listed = cls.listed(label_values, None, Legend())
         known, is_two = dict(zip(listed.values, names, strict=False)), listed.values == (0, 1)
         return replace(listed, ignore_index=ignore_index, names=known, white_is_one=is_two, by_colour=is_two)
@@ -85,7 +85,7 @@ class Numbering:
 
     @property
     def label_values(self) -> list[int] | list[list[int]]:
-        """As the config states them."""
+        """The stored values, as a config states them."""
         return [list(unpacked(value)) for value in self.values] if self.are_colours else list(self.values)
 
     def class_names(self, stated: Sequence[str] | None) -> list[str]:
