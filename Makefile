@@ -2,14 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
 
-.PHONY: train test gpu lint site wheel
+.PHONY: train test test-all gpu lint site wheel
 
 train: .venv/.required
 	$(BIN)/python tools/train.py $(ARGS)
 
 # Whole files go to each worker: the tests of one file share their processes.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
+
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: test
+	$(PYTEST) -m slow $(ARGS)
 
 gpu: .venv/.dev
 	$(BIN)/python tools/benchmark.py --device cuda --tests $(ARGS)

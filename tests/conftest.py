@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -22,6 +23,10 @@ def real_data():
     if not os.environ.get("DEEPSUP_DATA"):
         pytest.skip("set DEEPSUP_DATA to the folder of the real data sets")
     return Path(os.environ["DEEPSUP_DATA"])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a full collection would walk all the imported libraries, for a second each time
 
 
 def pytest_runtest_setup(item):

@@ -11,11 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-# Children fork from a server that has imported the libraries once, which saves seconds a process.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "pytorch_lightning", "torch.utils.tensorboard", "hydra", "pytest"]
-)
+context.set_forkserver_preload(["tests.preloaded"])
 
 
 def free_port():

@@ -67,6 +67,7 @@ def test_a_runs_table_of_cases_holds_the_split_fixed_for_the_next(folder):
     assert "one seed can't tell" in succeed(folder, "compare", "run", "later", "--same-data")
 
 
+@pytest.mark.slow
 def test_a_launched_rank_trains_on_the_first_ranks_cases(tmp_path):
     with launched(pets(tmp_path), ROOT / "tools/train.py", *SMALL, "trainer=ddp_cpu", "run_dir=run") as process:
         assert process.wait(240) == 0, process.output()

@@ -21,6 +21,7 @@ MOCKS = {
 }
 
 
+@pytest.mark.slow
 def test_one_task_with_two_devices_is_refused_and_the_advice_gives_two_ranks(tmp_path):
     options = ("trainer.accelerator=cpu", "trainer.devices=2", "trainer.max_epochs=1", "run_dir=run")
     refused = command(tmp_path, "train", *DISCS, *options, prepare=setting(**ONE_TASK))
@@ -43,6 +44,7 @@ def test_the_worst_cases_are_refused_under_fsdp(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sends POSIX signals")
+@pytest.mark.slow
 def test_the_manuals_torchrun_script_saves_and_requeues_when_its_tasks_get_sigusr1(tmp_path):
     """Run by bash, with a rank on the CPU for each node. The ranks are signalled by torchrun alone."""
     (script,) = re.findall(r"```slurm\n(.*?)```", MANUAL, re.DOTALL)

@@ -77,6 +77,7 @@ def test_optuna_gets_the_monitored_score(tmp_path):
     assert OmegaConf.load(tmp_path / "sweep/optimization_results.yaml").best_value == max(scores)
 
 
+@pytest.mark.slow
 def test_submitit_finds_the_users_module(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     with launched(tmp_path, *TRAIN, "-m", "hydra/launcher=submitit_local", "debug=quick", "run_dir=sweep") as process:

@@ -55,6 +55,7 @@ def test_accuracy_is_torchmetrics(void):
     assert metric(logits, labels) == multiclass_accuracy(logits, labels, 3, "micro", ignore_index=void)
 
 
+@pytest.mark.slow
 def test_patients_are_resampled_whole_and_two_ranks_agree_with_one(tmp_path):
     random = np.random.default_rng(0)
     for patient in range(45):

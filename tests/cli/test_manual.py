@@ -279,6 +279,7 @@ def run(tmp_path_factory):
 
 def case(typed):
     marks = [pytest.mark.gpu] if re.search(r"device[ =]cuda", str(typed)) else []
+    marks += [] if typed.page == "tutorial.md" and typed.words[0].startswith("deepsup-") else [pytest.mark.slow]
     return pytest.param(typed, id=f"{typed.page}: {typed}", marks=marks)
 
 

@@ -12,6 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.cli.commands import DISCS, TRAIN, launched, load, succeed, wait_for
 from tests.ranks import free_port
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_sweep_on_two_ranks(tmp_path):
     options = ("trainer=ddp_cpu", "trainer.max_epochs=1", "run_dir=sweep", "model.width=4,6", "--multirun")

@@ -103,6 +103,7 @@ def test_a_run_that_signals_stop_has_the_weights_and_the_curves_of_the_unbroken_
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sends POSIX signals")
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_share_the_samples_and_resume_exactly(tmp_path):
     def run(name, **variables):
         torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}")

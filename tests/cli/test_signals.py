@@ -46,6 +46,7 @@ def is_gone(group):
 
 @pytest.mark.timeout(300 * (MOMENTS or 1))
 @pytest.mark.parametrize(("name", "ranks", "start"), ALL if MOMENTS else FEW)
+@pytest.mark.slow
 def test_a_signal_to_the_whole_group_leaves_the_last_finished_step(tmp_path, name, ranks, start):
     moments, number, steps = random.Random(f"{name}{ranks}{start}"), getattr(signal, name), [0]
     options = (*ENDLESS, *WORKERS, f"+data.start={start}", "run_dir=run", "ckpt_path=last")
@@ -101,6 +102,7 @@ def test_a_run_of_one_batch_an_epoch_that_saves_by_steps_stops_too(tmp_path):
     assert load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == int((tmp_path / "step0").read_text())
 
 
+@pytest.mark.slow
 def test_workers_and_other_children_can_still_be_terminated(tmp_path):
     options = (*WORKERS, "+data.persistent=true", "+callbacks.pool._target_=tests.cli.project.Pooling")
     with launched(tmp_path, *TRAIN, *options, "trainer.max_epochs=1") as process:
@@ -109,6 +111,7 @@ def test_workers_and_other_children_can_still_be_terminated(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["trainer.strategy=ddp_spawn", "--multirun"])
+@pytest.mark.slow
 def test_a_signal_reaches_ranks_through_a_parent_that_is_none(tmp_path, way):
     with launched(tmp_path, *TRAIN, *ENDLESS, "trainer=ddp_cpu", "run_dir=run", way) as process:
         wait_for(lambda: process.poll() is not None or (tmp_path / "step1").exists())
@@ -118,6 +121,7 @@ def test_a_signal_reaches_ranks_through_a_parent_that_is_none(tmp_path, way):
     assert load(last)["global_step"] == int((tmp_path / "step0").read_text())
 
 
+@pytest.mark.slow
 def test_a_second_run_in_a_folder_is_refused_until_the_first_is_killed(tmp_path):
     options = (*DISCS, *WORKERS, "+data.persistent=true", *ENDLESS, "run_dir=run", "ckpt_path=last")
     with launched(tmp_path, TRAIN[0], *options) as first:
@@ -128,6 +132,7 @@ def test_a_second_run_in_a_folder_is_refused_until_the_first_is_killed(tmp_path)
         succeed(tmp_path, "train", *options, "trainer.max_steps=1")
 
 
+@pytest.mark.slow
 def test_submitits_signal_saves_before_it_requeues(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     options = ("-m", "hydra/launcher=submitit_local", *ENDLESS, *WORKERS, "run_dir=sweep", "ckpt_path=last")

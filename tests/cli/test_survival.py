@@ -27,6 +27,7 @@ def test_a_signal_leaves_a_checkpoint_in_the_middle_of_an_epoch(tmp_path, number
     assert load(tmp_path / "run/checkpoints/last.ckpt")["global_step"] == step + 3
 
 
+@pytest.mark.slow
 def test_20_kills_at_random_moments_lose_no_checkpoint(tmp_path):
     """A wide network saved at every step spends most of its time writing."""
     last, steps, moments = tmp_path / "run/checkpoints/last.ckpt", [0], random.Random(0)

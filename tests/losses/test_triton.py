@@ -142,7 +142,7 @@ def test_our_losses_equal_the_formula_on_the_enlarged_head(kind, data):
 
 
 @pytest.mark.parametrize(("small", "large"), SIZES)
-@pytest.mark.parametrize("classes", [3, 150])
+@pytest.mark.parametrize("classes", [3, pytest.param(150, marks=pytest.mark.slow)])
 def test_torchs_cross_entropy_keeps_its_values_at_any_ratio(small, large, classes):
     def pick(*choices):
         return choices[torch.randint(len(choices), ())]
@@ -283,6 +283,7 @@ def _own_share():
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_process():
     for batch_dice, *ranks in zip((False, True), *on_ranks(2, _own_share), strict=True):
         loss, heads, labels = _two_heads(batch_dice)
@@ -389,6 +390,7 @@ def _compiled(capability):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, the other tests compile them")
 @pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.slow
 def test_the_kernels_compile_without_spills_and_only_an_enlarged_gradient_has_atomics(capability):
     kernels = _compiled(capability)["kernels"]
     assert [kernel["kernel"] for kernel in kernels] == ["sums", "gradient"] * len(CASES)

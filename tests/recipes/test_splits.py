@@ -334,6 +334,7 @@ def files_read_in_setup(root):
     return len(hashed), len(verified), files_of(data)
 
 
+@pytest.mark.slow
 def test_one_rank_splits_and_each_file_is_verified_once(tmp_path):
     class_folders(tmp_path, numbered("abcdefghij"))
     expected = files_of(ClassificationData(tmp_path))

@@ -21,6 +21,7 @@ def objects():
     return torch.load(FIXTURES / "objects.pt", weights_only=False)
 
 
+@pytest.mark.slow
 def test_importing_deepsup_is_enough_to_open_every_pickle(tmp_path):
     """In this process, other tests have imported what might be missing."""
     pytest.importorskip("torchjd")

@@ -201,6 +201,7 @@ def ranks():
     return on_ranks(2, on_two_ranks, timeout=240)
 
 
+@pytest.mark.slow
 def test_a_trainer_on_two_ranks_trains_as_with_tensors(ranks):
     for results, _, _ in ranks:
         for key, result in results.items():

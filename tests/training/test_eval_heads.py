@@ -136,7 +136,7 @@ def test_sliding_windows_blend_every_head_and_the_check_takes_no_more_than_windo
 @pytest.mark.parametrize(
     ("model", "where", "message"),
     [
-        (nn.Sequential(Flagged()), True, r"no further head comes.*eval_heads='<name>'.*'0'"),
+        (nn.Sequential(Flagged()), True, r"brings no further head.*eval_heads='<name>'.*'0'"),
         (nn.Sequential(Flagged()), "decoder", "names no submodule"),
         (Flagged("dropout"), True, "two calls.*differ"),
         (Flagged("softmax"), True, "changes the main head"),

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -44,6 +45,8 @@ class GradientLoggerMixin(CriterionCallback):
         at: The name of a submodule. Head gradients are then taken at its output, not over all parameters.
     """
 
+    _tracked: Sequence[TrackedOptimizer] = ()
+
     def __init__(self, every_n_steps: int = 50, per_head: bool = True, at: str | None = None) -> None:
         if not isinstance(every_n_steps, int) or every_n_steps < 1:
             raise ValueError(f"every_n_steps must be a whole number from 1 up, but is {every_n_steps}.")
@@ -51,7 +54,6 @@ class GradientLoggerMixin(CriterionCallback):
             raise ValueError("at= says where head gradients are taken, but per_head is off. Drop one of them.")
         self._every_n_steps, self._per_head, self._at = every_n_steps, per_head, at
         vars(self).update(every_n_steps=every_n_steps, per_head=per_head, at=at)
-        self._tracked: list[TrackedOptimizer] = []
         self._step_hooks, self._on_layer, self._after_backward = ExitStack(), ExitStack(), ExitStack()
         self._steps: list[Step] = []
         self._totals: dict[int, Any] = {}
