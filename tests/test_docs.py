@@ -46,3 +46,11 @@ def test_docstring_examples_run():
     results = [doctest.testmod(module) for module in modules]
     assert sum(result.attempted for result in results) > 20
     assert sum(result.failed for result in results) == 0
+
+
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["architecture.md"].read_text(encoding="utf-8"))
+    paths = [path for top in ("deepsup", "tests", "conf", "tools") for path in (ROOT / top, *(ROOT / top).rglob("*"))]
+    known = [path.as_posix() + "/" * path.is_dir() for path in paths]
+    assert len(named) > 50
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in known)] == []
