@@ -43,7 +43,7 @@ def triton_on_meta() -> AbstractContextManager[Any]:
         _trusted=set(),
         _failed=set(),
         _compare=mock.DEFAULT,
-        _made_up=lambda *given: given,
+        _synthetic=lambda *given: given,
     )
 
 

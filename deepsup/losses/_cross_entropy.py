@@ -16,7 +16,7 @@ _CHECK = ValueCheck()
 def _stand_in(traits: Traits, head: Tensor, target: Tensor) -> Stage | None:
     """Stages that compute torch's cross-entropy on labels. Arguments that torch would refuse are left to it."""
     options = traits.cross_entropy_options()
-    if options is None or options["reduction"] not in ("mean", "sum") or not 0 <= options["label_smoothing"] <= 1:
+    if options is None:
         return None
     if (target.dtype, target.device, target.shape) != (torch.long, head.device, head.shape[:1] + head.shape[2:]):
         return None

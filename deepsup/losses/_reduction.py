@@ -81,7 +81,7 @@ class Reduction(NamedTuple):
     is_sum: bool = False
 
     def by_sample(self, sums: Tensor) -> SampleScores:
-        """From one head's ``(B, any)`` sums. Batch Dice is taken for each sample by itself."""
+        """Each sample's scores, from one head's ``(B, any)`` sums. Batch Dice is taken for each sample by itself."""
         scores = SampleScores.of_pixels(_by(sums[:, 2 * (sums.shape[1] // 3)], self.factor), sums[:, -1])
         if self.dice is None:
             return scores

@@ -42,7 +42,7 @@ class Stage:
         self._is_fused = not self._by_formula and _fused.serves(pixels, head)
         self._prepared = None if self._is_fused else pixels.prepared(head, check)
         self._check: ValueCheck | None = check  # for a head that Triton leaves to the torch path
-        if self._is_fused and check.looks(head):  # later, the kernel checks by itself
+        if self._is_fused and check.reads_on_host(head):  # later, the kernel checks by itself
             pixels.cleaned(head, check)
             self._check = None
 

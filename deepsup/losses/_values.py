@@ -23,7 +23,7 @@ class ValueCheck:
     def __init__(self) -> None:
         self._waits_left = _WAITS
 
-    def looks(self, values: Tensor) -> bool:
+    def reads_on_host(self, values: Tensor) -> bool:
         """Whether the next check reads the values on the host."""
         return self._may_read(values) and not is_captured(values)
 

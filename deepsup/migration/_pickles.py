@@ -37,7 +37,7 @@ _MOVED: dict[str, dict[str, str | None]] = {
     "heads._channels": {"Grid": "heads.side_heads._channels"},
     "heads._taps": {"Tap": "heads.side_heads._taps"},
     "heads._early_exit": {"EarlyExit": "heads.exits._early_exit"},
-    "gradients._per_sample": {"Options": "gradients.per_sample._watcher"},
+    "gradients._per_sample": {"Options": "gradients.per_sample._steps"},
     "recipes.detection._picture": {"BoxImages": "recipes.detection"},
     "recipes.keypoints._picture": {"KeypointImages": "recipes.keypoints"},
     "recipes.segmentation._padding": {"Padding": "recipes.segmentation._inference._padding"},

@@ -181,7 +181,7 @@ class Traits:
         )
 
     def cross_entropy_options(self) -> dict[str, Any] | None:
-        """All that decides the result of torch's cross-entropy; ``None`` for another loss, or one with hooks."""
+        """All that decides the result of torch's cross-entropy; ``None`` if our ways can't stand in for the loss."""
         if not self.takes_labels or self.activation != "softmax":
             return None
         options = {"weight": None, "ignore_index": TORCH_IGNORE_INDEX, "reduction": "mean", "label_smoothing": 0.0}
@@ -189,7 +189,8 @@ class Traits:
             plain = calls_forward_alone(self.loss) and "forward" not in vars(self.loss)
         else:
             plain = not getattr(self.loss, "args", ()) and set(getattr(self.loss, "keywords", ())) <= set(options)
-        return {name: self._option(name, default) for name, default in options.items()} if plain else None
+        found = {name: self._option(name, default) for name, default in options.items()}
+        return found if plain and found["reduction"] in ("mean", "sum") and 0 <= found["label_smoothing"] <= 1 else None
 
     def stages(self, head: Tensor, target: Any, mask: Any) -> Stages | None:
         """All that depends on the target alone, done once: for a loss of ours, or one that ours can stand in for."""

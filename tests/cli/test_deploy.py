@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 from torch.testing import assert_close
 
+from deepsup import Deferred
 from deepsup.cli.export._export import _paths
 from tests.cli.commands import DISCS, ROOT, command, load, succeed
 
@@ -150,3 +151,21 @@ def test_odd_head_names_give_distinct_files_beside_the_checkpoint():
     files = {_paths(config, head)[0] for head in heads}
     assert len(files) == len(heads)
     assert {file.parent.name for file in files} == {"run"}
+
+
+class Deferring(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = torch.nn.Conv2d(1, 4, 3, padding=1)
+        self.fine, self.coarse = torch.nn.Conv2d(4, 2, 1), torch.nn.Conv2d(4, 2, 2, 2)
+
+    def forward(self, x):
+        features = self.body(x)
+        return [Deferred(self.fine, features), Deferred(self.coarse, features)]
+
+
+def test_a_deferred_head_is_exported_as_its_tensor(tmp_path):
+    checkpoint = trained(tmp_path, *DISCS, f"model._target_={__name__}.Deferring", "~model.width")
+    succeed(tmp_path, "export", checkpoint, *DISCS[:2], "head=1", "output=coarse.pt2")
+    network, x = network_of(tmp_path / "my model.ckpt"), torch.rand(3, 1, 20, 12)
+    assert_close(torch.export.load(tmp_path / "coarse.pt2").module()(x), network.coarse(network.body(x)))

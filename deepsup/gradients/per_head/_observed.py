@@ -38,7 +38,7 @@ class ObservedBackward:
                 self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._filled.add))
 
     def watch(self) -> None:
-        """After the last probe."""
+        """Note each loss's factor in the coming backward. Call it after the last probe."""
         for i, breakdown in enumerate(self._breakdowns):
             if self._totals[i] is not None:
                 self._hooks.enter_context(self._totals[i].register_prehook(partial(self._note_total, i)))

@@ -21,7 +21,7 @@ _BATCH_NORMS = ("NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm")
 _EXAMINATIONS_KEPT = 64
 
 
-class Findings(NamedTuple):
+class GraphFacts(NamedTuple):
     """What a graph's nodes don't tell by themselves.
 
     Attributes:
@@ -34,7 +34,7 @@ class Findings(NamedTuple):
 
 
 class _Record(NamedTuple):
-    """``Findings`` that hold no node, but its position in the graph."""
+    """``GraphFacts`` that hold no node, but its position in the graph."""
 
     layouts: dict[int, dict[int, Layout]]
     hooked: list[int]
@@ -46,7 +46,7 @@ _records: WeakKeyDictionary[nn.Module, dict[Hashable, _Record]] = WeakKeyDiction
 
 def examine(
     model: nn.Module, graph: Graph, losses: Tensor, watched: Collection[GraphNode], derived: Collection[GraphNode]
-) -> Findings:
+) -> GraphFacts:
     """The layouts at ``watched``, and the hooks at ``derived``. Only a graph of a new form costs backward passes."""
     batch, above = len(losses), graph.above(watched)
     shuffled = _shuffled(above, {*above, *watched}) if batch > 1 else set()
@@ -69,10 +69,10 @@ def examine(
         positions = {node: i for i, node in enumerate(graph.nodes)}
         record = _Record({positions[node]: chosen[node] for node in chosen}, [positions[node] for node in hooked])
         records[form if is_clear else (form, details)] = record
-    return Findings(chosen, hooked)
+    return GraphFacts(chosen, hooked)
 
 
-def _restored(record: _Record, graph: Graph) -> Findings | None:
+def _restored(record: _Record, graph: Graph) -> GraphFacts | None:
     """``None`` if a layout can't be carried over to this step's sizes."""
     layouts: dict[GraphNode, dict[int, Layout]] = {}
     for position, by_output in record.layouts.items():
@@ -81,7 +81,7 @@ def _restored(record: _Record, graph: Graph) -> Findings | None:
             if (resized := layout.resized(outputs_of(node)[output].shape)) is None:
                 return None
             layouts.setdefault(node, {})[output] = resized
-    return Findings(layouts, {graph.nodes[position] for position in record.hooked})
+    return GraphFacts(layouts, {graph.nodes[position] for position in record.hooked})
 
 
 def _shuffled(nodes: set[GraphNode], relevant: set[GraphNode]) -> set[GraphNode]:

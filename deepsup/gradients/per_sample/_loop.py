@@ -22,33 +22,33 @@ def one_by_one(entries: Sequence[Entry]) -> dict[str, tuple[Tensor, HeadLoss]]:
     A sample's losses are computed and sent backward to the heads before the next sample's, so only one such
     graph is alive at a time.
     """
-    ledgers = {entry.name: _Ledger(entry) for entry in entries}
+    heads = {entry.name: _HeadBySample(entry) for entry in entries}
     with this_rank_only():
         for i in range(sample_count(entries[0].node.value) if entries else 0):
-            _send_back(list(ledgers.values()), i)
-    return {name: (ledger.losses(), mean_of(ledger.scores)) for name, ledger in ledgers.items()}
+            _send_back(list(heads.values()), i)
+    return {name: (head.losses(), mean_of(head.scores)) for name, head in heads.items()}
 
 
-def _send_back(ledgers: list["_Ledger"], i: int) -> None:
+def _send_back(heads: list["_HeadBySample"], i: int) -> None:
     losses, places = [], []
-    for ledger in ledgers:
-        loss, sources = ledger.score(i)
+    for head in heads:
+        loss, sources = head.score(i)
         reached = [loss] if loss in sources else leaves_of(nodes_below(loss.grad_fn))
         if any(leaf not in sources for leaf in reached):
             # The loss uses parameters, which other heads and samples may use too: it goes back by itself.
             gradients = torch.autograd.grad(loss, reached, retain_graph=True, allow_unused=True)
             for leaf, gradient in zip(reached, gradients, strict=True):
-                ledger.enter(i, sources.get(leaf, leaf), gradient, is_head=leaf in sources)
+                head.enter(i, sources.get(leaf, leaf), gradient, is_head=leaf in sources)
         elif reached:
             losses.append(loss)
-            places += [(ledger, leaf, sources[leaf]) for leaf in reached]
+            places += [(head, leaf, sources[leaf]) for leaf in reached]
     if losses:
         gradients = torch.autograd.grad(losses, [leaf for _, leaf, _ in places], allow_unused=True)
-        for (ledger, _, source), gradient in zip(places, gradients, strict=True):
-            ledger.enter(i, source, gradient, is_head=True)
+        for (head, _, source), gradient in zip(places, gradients, strict=True):
+            head.enter(i, source, gradient, is_head=True)
 
 
-class _Ledger:
+class _HeadBySample:
     """One head's losses and gradients, sample by sample."""
 
     def __init__(self, entry: Entry) -> None:

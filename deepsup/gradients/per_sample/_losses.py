@@ -124,7 +124,7 @@ def _refuse_other_means(entries: list[Entry]) -> None:
 
 
 def _differs(entry: Entry) -> bool:
-    """By value and by the head's gradient: on a head of zeros, all weightings of the samples have the same value."""
+    """Whether the samples' mean is not the batch's loss: in value, or in gradient, which a head of zeros needs."""
     head = map_tensors(lambda each: widen(each.detach()).requires_grad_(each.is_floating_point()), entry.node.value)
     leaves = [each for each in tensors_in(head) if each.requires_grad]
     entry = replace(entry, node=replace(entry.node, value=head))

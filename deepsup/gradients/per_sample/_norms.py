@@ -19,7 +19,7 @@ from .._probing import in_own_backward, norm_of, probing
 from ._collector import Collector
 from ._examination import examine
 from ._layout import Layout
-from ._uses import derived_nodes, divide, possible_uses
+from ._uses import derived_nodes, plan_norms, possible_uses
 
 JOINS_RANKS = (
     "Per-sample norms can't be taken through SyncBatchNorm or another layer that joins the ranks' samples. "
@@ -73,10 +73,10 @@ class SampleNorms:
                 "would leave out. Give it a module that holds them all, or freeze them."
             )
         derived = derived_nodes(graph, names)
-        findings = examine(self._model, graph, losses, possible_uses(graph, derived), derived)
+        facts = examine(self._model, graph, losses, possible_uses(graph, derived), derived)
         ruleless = {parameter for parameter in names if has_gradient_hook(parameter) or parameter.is_complex()}
         ruleless.update(*(module.parameters() for module in self._model.modules() if hooks_its_parameters(module)))
-        routes, local, rest = in_own_backward(partial(divide, graph, names, findings, ruleless))
+        routes, local, rest = in_own_backward(partial(plan_norms, graph, names, facts, ruleless))
 
         slow = {*rest, *(parameter for each in local.values() for parameter in each)}
         self.slow = [name for parameter, name in names.items() if parameter in slow and parameter not in of_criterion]
@@ -85,7 +85,7 @@ class SampleNorms:
         arrived: dict[GraphNode, Gradients] = {}
         graph.visit(losses, seed, local, arrived.__setitem__)
         for node, gradients in arrived.items():
-            layouts = findings.layouts[node]
+            layouts = facts.layouts[node]
             if all(gradient is None or output in layouts for output, gradient in enumerate(gradients)):
                 norms += _one_by_one(node, gradients, layouts, local[node], linearity)
             else:

@@ -41,7 +41,7 @@ class Use(NamedTuple):
 def _broadcast(
     use: Use, times: Callable[[Tensor], Tensor] = lambda g: g, shape: Sequence[int] | None = None
 ) -> BySample | None:
-    """For an operand that is broadcast or repeated from ``shape``. ``times`` multiplies by the derivative."""
+    """The rule for an operand that is broadcast or repeated from ``shape``. ``times`` applies the derivative."""
     shape = use.shape if shape is None else shape
     sizes = [1] * (len(use.output) - len(shape)) + list(shape)
     if use.layout.inner % sizes[use.layout.axis]:  # the samples have different parts of it

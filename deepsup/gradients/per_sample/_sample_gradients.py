@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._read_only import read_only
 from ...supervision._criterion import DeepSupervisionLoss, require_criterion
 from ...supervision._errors import SupervisionError, describe
-from ._watcher import Options, PerSample
+from ._steps import Options, PerSampleSteps
 
 
 class SampleGradients:
@@ -52,7 +52,7 @@ class SampleGradients:
         require_criterion(criterion)
         vars(self).update(model=model, criterion=criterion, norms=norms, max_norm=max_norm, mean_over=mean_over)
         self._options = Options("SampleGradients", norms, max_norm, mean_over)
-        self._samples = PerSample(model, criterion, self._options, any_backward=True)
+        self._samples = PerSampleSteps(model, criterion, self._options, any_backward=True)
         self._block: ExitStack | None = None
         self._sent = 0
 

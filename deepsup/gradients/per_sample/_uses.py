@@ -15,7 +15,7 @@ from ..._autograd_nodes import GraphNode, leaves_of, nodes_below
 from ..._torch_private import outputs_of, saved_by
 from ...supervision._nested import bare
 from .._graph import COPYING, REARRANGING, Graph, kind_of
-from ._examination import Findings
+from ._examination import GraphFacts
 from ._rules import RULES, BySample, Use
 
 # Torch has rules to batch their backward. Layers are left out, so that no mixed part of a network counts as derived.
@@ -41,7 +41,7 @@ class Route(NamedTuple):
     parameters: list[Tensor]
 
 
-class Division(NamedTuple):
+class NormPlan(NamedTuple):
     """The parameters, by how their norms are taken.
 
     Attributes:
@@ -76,9 +76,9 @@ def possible_uses(graph: Graph, derived: Collection[GraphNode]) -> set[GraphNode
     return users | {node for node in graph.nodes if node.name() in RULES}
 
 
-def divide(graph: Graph, parameters: Container[Tensor], findings: Findings, ruleless: Container[Tensor]) -> Division:
+def plan_norms(graph: Graph, parameters: Container[Tensor], facts: GraphFacts, ruleless: Container[Tensor]) -> NormPlan:
     """Reads the tensors that rules need. ``ruleless`` are parameters that get no route in any case."""
-    derived = derived_nodes(graph, parameters, stop={*findings.layouts, *findings.hooked})
+    derived = derived_nodes(graph, parameters, stop={*facts.layouts, *facts.hooked})
     operands = {
         (user, slot): leaves_of(nodes_below(child))
         for user in dict.fromkeys(user for node in derived for user in graph.consumers[node] if user not in derived)
@@ -86,7 +86,7 @@ def divide(graph: Graph, parameters: Container[Tensor], findings: Findings, rule
         if child in derived
     }
     saved = cache(_read)  # activation checkpointing hands a tensor out only once
-    rules = {use: rule for use in operands if (rule := _rule_for(*use, findings, saved)) is not None}
+    rules = {use: rule for use in operands if (rule := _rule_for(*use, facts, saved)) is not None}
     saved.cache_clear()  # each rule now holds its own tensors, until its node has been passed
     sources = {(node, slot): _source(node.next_functions[slot]) for node, slot in rules}
     uses: dict[Tensor, list[tuple[GraphNode, int]]] = defaultdict(list)
@@ -94,27 +94,27 @@ def divide(graph: Graph, parameters: Container[Tensor], findings: Findings, rule
         for parameter in below:
             uses[parameter].append(use)
 
-    division, starts = Division(defaultdict(list), defaultdict(list), []), {}
+    plan, starts = NormPlan(defaultdict(list), defaultdict(list), []), {}
     for parameter, own in uses.items():
         if parameter not in ruleless and all(use in rules for use in own):
             starts[parameter] = {sources[use][0][0] for use in own}
-        elif (gateway := _gateway(graph, {node for node, _ in own}, findings)) is not None:
-            division.local[gateway].append(parameter)
+        elif (gateway := _gateway(graph, {node for node, _ in own}, facts)) is not None:
+            plan.local[gateway].append(parameter)
         else:
-            division.rest.append(parameter)
+            plan.rest.append(parameter)
     for use, rule in rules.items():
         if below := [parameter for parameter in operands[use] if parameter in starts]:
             edge, is_transposed = sources[use]
             is_final = _keeps_norms(edge[0], is_alone=len(starts[below[0]]) == 1)
-            division.routes[use[0]].append(Route(rule, edge, is_transposed, [] if is_final else below))
-    return division
+            plan.routes[use[0]].append(Route(rule, edge, is_transposed, [] if is_final else below))
+    return plan
 
 
-def _gateway(graph: Graph, users: set[GraphNode], findings: Findings) -> GraphNode | None:
+def _gateway(graph: Graph, users: set[GraphNode], facts: GraphFacts) -> GraphNode | None:
     """The last node that keeps the samples apart on the paths to ``users``, if it is the same on all."""
-    way = users | graph.above(users, stop=findings.layouts)
-    gateway, *others = (node for node in way if node in findings.layouts or not graph.consumers[node])
-    return gateway if gateway in findings.layouts and not others else None
+    way = users | graph.above(users, stop=facts.layouts)
+    gateway, *others = (node for node in way if node in facts.layouts or not graph.consumers[node])
+    return gateway if gateway in facts.layouts and not others else None
 
 
 def _may_be_derived(node: GraphNode) -> bool:
@@ -128,12 +128,12 @@ def _read(node: GraphNode, name: str) -> Any:
     return bare(value.detach()) if isinstance(value, Tensor) else value
 
 
-def _rule_for(node: GraphNode, slot: int, findings: Findings, saved: Any) -> BySample | None:
-    if node.name() not in RULES or findings.layouts.get(node, {}).keys() != {0}:
+def _rule_for(node: GraphNode, slot: int, facts: GraphFacts, saved: Any) -> BySample | None:
+    if node.name() not in RULES or facts.layouts.get(node, {}).keys() != {0}:
         return None
     child, output = node.next_functions[slot]
     shape = outputs_of(child)[output].shape
-    use = Use(slot, shape, outputs_of(node)[0].shape, findings.layouts[node][0], partial(saved, node))
+    use = Use(slot, shape, outputs_of(node)[0].shape, facts.layouts[node][0], partial(saved, node))
     return RULES[node.name()](use) if shape.numel() else None
 
 

@@ -48,7 +48,7 @@ class _Axis(NamedTuple):
         return self._take(values, self.low).lerp_(self._take(values, self.high), self.fraction)
 
     def send_back(self, gradient: Tensor) -> Tensor:
-        """The gradient before :meth:`enlarge`. It spends the one that it is given."""
+        """The gradient before :meth:`enlarge`. It overwrites the one that it is given."""
         total = gradient.new_zeros(*gradient.shape[: self.axis], self.old, *gradient.shape[self.axis + 1 :])
         upper = gradient * self.fraction
         self._add(total, self.high, upper)
@@ -83,7 +83,7 @@ class Band(NamedTuple):
         return values.movedim(self.channel_axis, 1)
 
     def send_back(self, gradient: Tensor, total: Tensor) -> None:
-        """Add the band's gradient, which this spends, to the head's."""
+        """Add the band's gradient, which this overwrites, to the head's."""
         gradient = gradient.movedim(1, self.channel_axis)
         for axis in reversed(self.axes):
             gradient = axis.send_back(gradient)

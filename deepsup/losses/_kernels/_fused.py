@@ -48,7 +48,7 @@ def forward(pixels: PixelLoss, head: Tensor, size: Size) -> Tensor | None:
         if not launch.suits():
             return None
         if launch.variant not in _trusted:
-            _compare(*_made_up(pixels, head, size))
+            _compare(*_synthetic(pixels, head, size))
             _trusted.add(launch.variant)
         return launch.sums()
 
@@ -103,7 +103,7 @@ def _compare(pixels: PixelLoss, head: Tensor, size: Size) -> None:
         raise ArithmeticError("their gradient differs from the torch path's")
 
 
-def _made_up(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Tensor, Size]:
+def _synthetic(pixels: PixelLoss, head: Tensor, size: Size) -> tuple[PixelLoss, Tensor, Size]:
     """One sample of this kind, dtype and layout. The real values may tell nothing: NaN, all ignored, or all right."""
     generator = torch.Generator(head.device).manual_seed(0)
 

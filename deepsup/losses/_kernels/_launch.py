@@ -48,8 +48,8 @@ class Launch:
             "tasks": tasks,
             "cells": cells,
             "places": places,
-            "small": tuple(map(_hidden, small[:axes])),
-            "large": tuple(map(_hidden, size[:axes])),
+            "small": tuple(map(_encoded, small[:axes])),
+            "large": tuple(map(_encoded, size[:axes])),
             **tensors,
             "strides": tuple(() if tensor is None else self._strides(tensor) for tensor in tensors.values()),
             "smoothing": pixels.smoothing,
@@ -96,8 +96,8 @@ class Launch:
         has no stride: that is how a weight holds for all pixels.
         """
         by_sample, *inner = (step * (length > 1) for length, step in zip(tensor.shape, tensor.stride(), strict=True))
-        known = [tl.constexpr(_hidden(1)) if step == 1 and not self._is_enlarged else _hidden(step) for step in inner]
-        return _hidden(by_sample), *known
+        known = [tl.constexpr(_encoded(1)) if step == 1 and not self._is_enlarged else _encoded(step) for step in inner]
+        return _encoded(by_sample), *known
 
     def _run(self, kernel: Any, **own: Any) -> None:
         with torch.cuda.device_of(self._head):
@@ -105,7 +105,7 @@ class Launch:
 
 
 def _start(kernel: Any, grid: int, /, **arguments: Any) -> None:
-    """Without ``debug``, Triton drops our assertion."""
+    """Launch a kernel. Without ``debug``, Triton would drop our assertion."""
     kernel[(grid,)](**arguments, debug=True, sanitize_overflow=False)
 
 
@@ -132,6 +132,6 @@ def _padded(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _hidden(number: int) -> int:
-    """Never 1 or a multiple of 16. Triton compiles apart for those, and inside a tuple it can't be told not to."""
+def _encoded(number: int) -> int:
+    """The number as one that is not 1 or a multiple of 16, for which Triton would recompile inside a tuple."""
     return 2 * number + 3

@@ -32,7 +32,7 @@ def forward(kernel: Kernel, head: Tensor, size: Size, *, keep: bool) -> tuple[Su
 
 
 def backward(kernel: Kernel, head: Tensor, size: Size, slopes: Tensor, kept: Tensor | None) -> Tensor:
-    """The head's gradient, in at least float32, from those of the sums ``(B, any, 1)``. It spends ``kept``."""
+    """The head's gradient, in at least float32, from those of the sums ``(B, any, 1)``. It overwrites ``kept``."""
     if head.shape[2:] != size and slopes.shape[1] > 1:
         return _backward_enlarged(kernel, head, size, slopes)
     if kept is None:

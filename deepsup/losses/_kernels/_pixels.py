@@ -62,7 +62,7 @@ class PixelLoss(NamedTuple):
         return self.target.requires_grad or (self.weight is not None and self.weight.requires_grad)
 
     def cleaned(self, head: Tensor, check: ValueCheck | None = None) -> "PixelLoss":
-        """With ignored pixels at weight 0, and a target that is 0 wherever its weight is."""
+        """The same with ignored pixels at weight 0, and a target that is 0 wherever its weight is."""
         if self.is_clean:
             return self
         target, weight = drop_uncounted(self.target, self.weight, self.ignore_index, sum_dtype(head))
@@ -76,7 +76,7 @@ class PixelLoss(NamedTuple):
         return self._replace(target=target, weight=weight, ignore_index=None, is_clean=True)
 
     def prepared(self, head: Tensor, check: ValueCheck | None = None) -> Prepared:
-        """For torch's operations, and heads with this one's channels, dtype and device."""
+        """The kernel in torch's operations, for heads with this one's channels, dtype and device."""
         can_scatter = self.dice and self.has_labels() and not (self.target.is_floating_point() or self.needs_formula())
         if can_scatter and is_small(head) and head.shape[1] <= _FEW_CLASSES:
             with suppress(RuntimeError):  # scatter_ refuses a bad label, and only then need the check find it
@@ -134,7 +134,6 @@ def _for_cross_entropy(pixels: PixelLoss, classes: int, dtype: torch.dtype) -> P
 
 
 def _weights(pixels: PixelLoss, dtype: torch.dtype) -> Tensor:
-    """One for each label."""
-    return (pixels.target.new_ones((), dtype=dtype) if pixels.weight is None else pixels.weight).expand_as(
-        pixels.target
-    )
+    """A weight for each label."""
+    weight = pixels.target.new_ones((), dtype=dtype) if pixels.weight is None else pixels.weight
+    return weight.expand_as(pixels.target)

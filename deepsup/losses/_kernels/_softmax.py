@@ -19,8 +19,7 @@ _DEPTH = 64  # see class_sums
 
 
 class DenseSoftmax(NamedTuple):
-    """For soft targets ``(B, C, N)``, and for labels ``(B, 1, N)`` of so few classes that comparing
-    each class with a tile of them is quicker than indexing."""
+    """The kernel for soft targets ``(B, C, N)``, and for labels of so few classes that comparing beats indexing."""
 
     target: Tensor
     weight: Tensor | None
@@ -42,7 +41,7 @@ class DenseSoftmax(NamedTuple):
         return self._sums(p, head.log_softmax(1, dtype)), p
 
     def _sums(self, p: Tensor, log_p: Tensor) -> Sums:
-        """It spends ``log_p``."""
+        """The kernel's sums. It overwrites ``log_p``."""
         target = times(one_hot(self.target, p.shape[1], p.dtype), self.weight)
         entropy = by_sample(times_(log_p.clamp_min_(_lowest(p)).mul_(target), self.class_weight)).neg_()
         return by_class(torch.mul(p, target, out=log_p)), by_class(times(p, self.weight)), entropy
@@ -56,7 +55,7 @@ class DenseSoftmax(NamedTuple):
 
 
 class IndexedSoftmax(NamedTuple):
-    """For int64 labels ``(B, 1, N)``: t only ever picks one value from each pixel, so it moves the fewest bytes."""
+    """The kernel for int64 labels ``(B, 1, N)``. It picks one value from each pixel, so it moves the fewest bytes."""
 
     labels: Tensor
     weight: Tensor | None
@@ -141,7 +140,7 @@ def class_sums(labels: Tensor, values: Tensor, classes: int) -> Tensor:
 
 
 def _log_softmax(head: Tensor, work: Tensor) -> Tensor:
-    """In the layout of ``work``."""
+    """The log-softmax over the classes, in the layout of ``work``."""
     return head.mT.log_softmax(2, work.dtype).mT if work.stride(1) == 1 else head.log_softmax(1, work.dtype)
 
 

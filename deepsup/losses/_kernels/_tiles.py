@@ -80,7 +80,7 @@ def staged(head: Tensor, work: Tensor) -> Tensor:
 
 
 def dice_slopes(slopes: Tensor) -> tuple[Tensor, ...]:
-    """Those of Σ w·p·t and Σ w·p, for each class, and that of the cross-entropy."""
+    """The gradients of Σ w·p·t and Σ w·p, for each class, and that of the cross-entropy."""
     classes = slopes.shape[1] // 2
     return slopes.split_with_sizes([classes, classes, 1], 1)
 

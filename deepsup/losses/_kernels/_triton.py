@@ -26,15 +26,15 @@ _VARYING = ["out", "programs", "tasks", "cells", "places", "head", "target", "we
 
 
 @triton.jit
-def _revealed(numbers):
-    """Undoes ``_launch._hidden``."""
+def _decoded(numbers):
+    """Undoes ``_launch._encoded``."""
     return [(number - 3) // 2 for number in numbers]
 
 
 @triton.jit
 def _address(tensor, strides, sample, channel, pixel):
-    """In 64 bits, since a head may have more than 2³¹ elements."""
-    by_sample, by_channel, by_pixel = _revealed(strides)
+    """Addresses in 64 bits, since a head may have more than 2³¹ elements."""
+    by_sample, by_channel, by_pixel = _decoded(strides)
     first = tensor + sample.to(tl.int64) * by_sample
     return first + channel.to(tl.int64)[:, None] * by_channel + pixel.to(tl.int64)[None, :] * by_pixel
 
@@ -177,7 +177,7 @@ def sums(
 ):  # fmt: skip
     """Each of a sample's programs sums every so-manieth task into its row of ``out``, without atomics."""
     sample, channel = tl.program_id(0) // programs, tl.arange(0, CHANNELS)
-    small, large = _revealed(small), _revealed(large)
+    small, large = _decoded(small), _decoded(large)
     head, target, weight = (head, strides[0]), (target, strides[1]), (weight, strides[2])
     on, off = _factors(on, strides[3], sample, channel, CLASSES), _factors(off, strides[4], sample, channel, CLASSES)
     zeros = tl.zeros((CHANNELS, BLOCK), tl.float32)
@@ -222,7 +222,7 @@ def gradient(
 ):  # fmt: skip
     """Neighbouring cells of an enlarged head share corners, so they add to ``out`` with atomics, once for each task."""
     sample, channel = tl.program_id(0) // programs, tl.arange(0, CHANNELS)
-    small, large = _revealed(small), _revealed(large)
+    small, large = _decoded(small), _decoded(large)
     head, target, weight = (head, strides[0]), (target, strides[1]), (weight, strides[2])
     on, off = _factors(on, strides[3], sample, channel, CLASSES), _factors(off, strides[4], sample, channel, CLASSES)
     if DICE:

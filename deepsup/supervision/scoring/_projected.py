@@ -91,7 +91,7 @@ def _as_projected(entry: Entry) -> Projected | None:
 
 def _labelled(entry: Entry, projection: Projection, traits: Traits) -> Projected | None:
     options = traits.cross_entropy_options()
-    if options is None or options["reduction"] not in ("mean", "sum") or not 0 <= options["label_smoothing"] <= 1:
+    if options is None:
         return None
     prepared, (x, weight, *_), class_weight = entry.prepared(), projection, options["weight"]
     labels, weights = prepared.target, _row_weights(prepared.mask, projection)

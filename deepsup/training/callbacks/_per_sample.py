@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._lightning_private import syncs_batch_norm
 from ..._read_only import read_only
 from ...gradients.per_sample._norms import JOINS_RANKS
-from ...gradients.per_sample._watcher import Options, PerSample
+from ...gradients.per_sample._steps import Options, PerSampleSteps
 from ...supervision._criterion import DeepSupervisionLoss, engine_of
 from ...supervision._ranks import from_every_rank
 from .._logging import log_scalars, tensorboards
@@ -43,7 +43,7 @@ class PerSampleBackwardMixin(CriterionCallback):
         self.losses: Tensor | None = None
         self.grad_norms: Tensor | None = None
         self._options = Options("PerSampleBackward", norms, max_norm, mean_over)
-        self._samples: PerSample | None = None
+        self._samples: PerSampleSteps | None = None
         self._window: list[Tensor] = []
 
     def setup(self, trainer: Trainer, pl_module: ModuleBase, stage: str) -> None:
@@ -87,7 +87,7 @@ class PerSampleBackwardMixin(CriterionCallback):
 
     @contextmanager
     def _join(self, criterion: DeepSupervisionLoss) -> Iterator[None]:
-        samples = self._samples = PerSample(self._module, criterion, self._options, any_backward=False)
+        samples = self._samples = PerSampleSteps(self._module, criterion, self._options, any_backward=False)
 
         def publish(_: Any) -> None:  # a training_step may read them as soon as it has called the criterion
             self.losses = self.losses if samples.losses is None or samples.has_measured else samples.losses

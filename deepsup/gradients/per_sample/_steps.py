@@ -72,7 +72,7 @@ class _Batch:
     factors: Tensor | None = None
 
 
-class PerSample:
+class PerSampleSteps:
     """Scores a criterion's training steps sample by sample, and takes the norms when their backward comes.
 
     The norms are taken from within that backward, at the vector of the samples' losses. The gradient that arrives
