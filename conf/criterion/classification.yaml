@@ -10,4 +10,5 @@ loss_or_terms:
     teacher: main
     name: distill
 main: main
+side_share: null
 side_weight: 1.0

@@ -7,4 +7,5 @@ per_sample: true
 weights:
   aux: 0.4
 main: main
+side_share: null
 side_weight: 1.0

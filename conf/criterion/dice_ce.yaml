@@ -4,4 +4,5 @@ loss_or_terms:
 weights: halving
 rescale: auto
 main: null
+side_share: null
 side_weight: 1.0

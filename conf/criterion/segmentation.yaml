@@ -5,4 +5,5 @@ loss_or_terms:
   batch_dice: true  # a patch often lacks a class, and its own Dice for that class says nothing
 weights: halving
 main: "0"
+side_share: null
 side_weight: 1.0
