@@ -12,9 +12,11 @@ from torch import nn
 
 from ..losses import DiceBCE, DiceCE, Distill
 from ..supervision._criterion import DeepSupervisionLoss, engine_of, specs_of, tied_parameters
+from ..supervision._engine import sides_of
 from ..supervision._term import TermSpec
 from ..supervision._traits import TORCH_IGNORE_INDEX, Traits
 from ..supervision._tree import name_of
+from ..supervision.planning._plan import weights_move
 from ..supervision.planning._select import names_a_side_head
 from ._layouts import layout_of_format_1
 
@@ -23,7 +25,9 @@ def has_new_meaning(record: dict[str, Any], criterion: DeepSupervisionLoss, sett
     """Whether the same weights may now get another score under this tag. ``settings`` are the module's metrics'."""
     losses = [Traits(term.loss) for term in criterion.terms]
     if tag.startswith(("val/loss", "head_loss/val/")):
-        return not record.get("by_pixels") or any(map(_is_averaged_anew, losses, specs_of(criterion)))
+        specs = specs_of(criterion)
+        is_weighed_anew = tag.startswith("val/loss") and weights_move(specs, sides_of(criterion))
+        return is_weighed_anew or not record.get("by_pixels") or any(map(_is_averaged_anew, losses, specs))
     if not tag.startswith("val/") or not settings.metrics or "layout" not in record:
         return False
     has_void = any(traits.ignore_index not in (None, TORCH_IGNORE_INDEX) for traits in losses)

@@ -37,7 +37,7 @@ class Breakdown:
 
     Attributes:
         total: The scalar to call ``backward`` on.
-        losses: Each head's unweighted loss. A head of weight 0 has none.
+        losses: Each head's unweighted loss. A head of weight 0 has none, but in eval mode one that fades out does.
         weights: Each head's weight in effect: a float, or a scalar tensor under ``combine``.
         parts: What the losses returned for logging, as ``"<head>/<name>"``.
     """
@@ -138,7 +138,7 @@ class Engine:
         make = partial(self._plan, request, settings.progress)
         plan = agreed_plan(make) if together else make()
         for entry in plan.skipped() if calls else ():
-            entry.weight = 0.0
+            entry.weight, entry.has_faded = 0.0, False
         # Losses may sum over ranks, so all take the heads in one order, whatever their dicts' orders.
         scores, total = self._score(sorted(plan.entries, key=lambda e: e.name) if together else plan.entries, training)
         if calls:  # their shapes are known by now
@@ -227,7 +227,7 @@ class Engine:
                 calls[node.name].shape = self.layout.shape_of(node.path, request.targets.shape())
 
     def _score(self, entries: list[Entry], training: bool) -> tuple[dict[str, HeadLoss], Tensor | None]:
-        counted = [entry for entry in entries if entry.weight]
+        counted = [entry for entry in entries if entry.is_scored]
         if not training or self._scorer is None:
             return score_step(counted, summed=self.combiner is None)
         if any(entry.targets.has_deferred for entry in counted):  # a scorer gets tensors, one for all of a head's terms
@@ -252,8 +252,8 @@ class Engine:
         if self.combiner is not None and plan.training and active:
             total, slopes = self.combiner(list(weights), {e.name: losses[e.name] * e.weight for e in active})
             weights.update({entry.name: slopes[entry.name] * entry.weight for entry in active})
-        elif total is None and active:
-            total = weighted_sum(active, losses)
+        elif total is None and (summed := [entry for entry in active if entry.weight]):
+            total = weighted_sum(summed, losses)
         # A loss may return a constant, which is on the CPU and perhaps an integer.
         if total is None or not total.requires_grad or total.is_cpu != like.is_cpu:
             zero = like.new_zeros((), dtype=torch.float32).as_subclass(Tensor)

@@ -67,13 +67,20 @@ def test_an_untrained_module_trains_with_its_callbacks(objects, tmp_path):
     assert (tmp_path / "lightning_logs/version_0/samples.csv").is_file()
 
 
+def as_recorded(module, folder):
+    """The scores with the annealed head at its first weight, 0.4, as they were recorded. It now weighs its last."""
+    (scores,) = trainer(folder).validate(module, loader(), verbose=False)
+    loss = scores["val/loss"] + (0.4 - 0.1) * scores["head_loss/val/seg/on_tokens"]
+    return {"val/loss": loss, "val/iou": scores["val/iou"]}
+
+
 def test_a_whole_module_gives_its_scores(objects, tmp_path):
-    assert validate(objects["module"], tmp_path) == pytest.approx(SCORES["stored"], rel=1e-5)
+    assert as_recorded(objects["module"], tmp_path) == pytest.approx(SCORES["stored"], rel=1e-5)
 
 
 def test_a_module_loads_from_its_hyperparameters(tmp_path):
     module = MultiTask.load_from_checkpoint(CHECKPOINT, weights_only=False)
-    assert validate(module, tmp_path) == pytest.approx(SCORES["stored"], rel=1e-5)
+    assert as_recorded(module, tmp_path) == pytest.approx(SCORES["stored"], rel=1e-5)
 
 
 def test_a_module_from_its_hyperparameters_trains_on_and_is_stored_again(tmp_path):
@@ -81,7 +88,7 @@ def test_a_module_from_its_hyperparameters_trains_on_and_is_stored_again(tmp_pat
     fit = trainer(tmp_path, max_epochs=4)
     fit.fit(module, loader(), loader(), ckpt_path=CHECKPOINT, weights_only=False)
     assert {int(state["step"]) for state in fit.optimizers[0].state.values()} == {fit.global_step} == {8}
-    assert validate(module, tmp_path) == pytest.approx(SCORES["resumed"], rel=1e-5)
+    assert as_recorded(module, tmp_path) == pytest.approx(SCORES["resumed"], rel=1e-5)
 
     fit.save_checkpoint(tmp_path / "on.ckpt")
     again = MultiTask.load_from_checkpoint(tmp_path / "on.ckpt", weights_only=False)

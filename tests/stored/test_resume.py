@@ -10,9 +10,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.classification import MulticlassJaccardIndex
 
-from deepsup import DeepSupervisionLoss, DeepSupervisionModule
+from deepsup import Anneal, DeepSupervisionLoss, DeepSupervisionModule
 from deepsup.losses import DiceCE
 from deepsup.migration._layouts import layout_of_format_1
+from deepsup.migration._resume import has_new_meaning
 from deepsup.supervision._criterion import engine_of
 from tests.toys import loader, pixels, trainer
 from tests.training.test_hooks import with_a_tied_layer
@@ -68,6 +69,13 @@ def test_a_best_score_of_another_meaning_is_dropped_and_its_file_kept(
     assert monitor != "val/loss" or (run.lr_scheduler_configs[0].scheduler.best > 0) == is_dropped
     steps = {path.name: torch.load(path)["global_step"] for path in tmp_path.glob("best*.ckpt")}
     assert steps == ({"best.ckpt": 4, "best-before-upgrade.ckpt": 2} if is_dropped else {"best.ckpt": 2})
+
+
+@pytest.mark.parametrize(("side_weight", "is_new"), [(0.5, False), (Anneal(1, 0), True)])
+def test_weights_that_move_give_the_total_a_new_meaning_but_no_head(side_weight, is_new):
+    criterion, record = DeepSupervisionLoss(DiceCE(), side_weight=side_weight), {"by_pixels": True}
+    assert has_new_meaning(record, criterion, None, "val/loss") == is_new
+    assert not has_new_meaning(record, criterion, None, "head_loss/val/0")
 
 
 def test_a_criterion_with_a_tied_layer_and_a_parameter_of_its_own_resumes(tmp_path):

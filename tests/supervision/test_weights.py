@@ -75,7 +75,16 @@ def test_weights_move_in_training_and_stand_still_in_validation():
     criterion.progress = 0.25
     assert criterion.breakdown([head(), head()]).weights == {"0": 1.25, "1": 0.75}
     with torch.no_grad():
-        assert criterion.breakdown([head(), head()]).weights == {"0": 1, "1": 1}
+        assert criterion.breakdown([head(), head()]).weights == {"0": 2, "1": 0}
+
+
+@pytest.mark.parametrize("stale", [100.0, torch.nan])
+@pytest.mark.parametrize("fade", [{"side_share": Anneal(1, 0, until=0.5)}, {"side_weight": Anneal(1, 0)}])
+def test_a_faded_head_keeps_its_validation_curve_and_has_no_part_in_the_total(fade, stale):
+    outputs = [torch.full((1, 1, size, size), value) for size, value in ((8, 3.0), (4, stale), (2, 5.0))]
+    result = DeepSupervisionLoss(mean, weights=[1, 1, 0], **fade).breakdown(outputs)
+    assert result.total == 3
+    torch.testing.assert_close(result.losses, {"0": torch.tensor(3.0), "1": torch.tensor(stale)}, equal_nan=True)
 
 
 def test_side_weight_spares_the_main_head():
@@ -182,6 +191,13 @@ def test_side_share_keeps_the_proportions_in_each_task():
         result = criterion.breakdown(outputs, targets)
         assert result.weights == pytest.approx(expected)
         assert result.losses.keys() == {name for name, weight in expected.items() if weight}
+
+
+def test_side_share_does_not_silence_a_task_whose_main_head_has_no_weight():
+    terms = [Term(mean, heads="a", target="a"), Term(mean, heads="b/*", target="b", weights=[0, 1])]
+    outputs, targets = {"a": head(4), "b": [head(4), head(2)]}, dict.fromkeys("ab", torch.ones(1, 1, 4, 4))
+    with pytest.raises(SupervisionError, match="turn off all of 'b/0', 'b/1'"):
+        DeepSupervisionLoss(terms, main="a", side_share=1)(outputs, targets)
 
 
 @pytest.mark.parametrize("until", [0, 1.5, "half"])

@@ -16,6 +16,8 @@ _ABSENT = object()
 _PLAIN_MODULE = "deepsup.DeepSupervisionModule"
 _BUILT = ("data", "model", "module", "criterion", "optimizer", "scheduler")
 
+_MOVED_BY_BALANCE = {"fade": "criterion.side_share", "anneal": "criterion.side_weight"}
+
 
 def is_choice(override: str) -> bool:
     key = key_of(override)
@@ -50,6 +52,16 @@ def drop_unfit_keys(config: DictConfig, overrides: list[str]) -> list[str]:
                 del config[group][key]
                 dropped.append(f"{group}.{key}")
     return dropped
+
+
+def refuse_idle_balance(config: DictConfig) -> None:
+    """The group writes into the criterion, so keys of its own name, or a number in its place, would undo it unseen."""
+    choice = HydraConfig.get().runtime.choices.get("balance") or ""
+    key = _MOVED_BY_BALANCE.get(choice, "criterion.combine")
+    if "balance" in config:
+        raise ValueError(f"balance has no keys of its own. Its settings are under {key}: see --cfg job.")
+    if choice in _MOVED_BY_BALANCE and isinstance(value := OmegaConf.select(config, key), int | float) and value:
+        raise ValueError(f"{key}={value} would replace balance={choice}. To start from it: {key}.start={value}")
 
 
 def with_other_choices(stored: dict[str, Any], earlier: list[str], now: list[str]) -> dict[str, Any]:

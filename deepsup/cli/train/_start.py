@@ -14,7 +14,7 @@ from .. import _checkpoints, _data_identity
 from .._build import build, check_facts
 from .._config import as_text, key_of, lay_over, resolved, typed_overrides
 from .._paths import anchor_paths, leaves, local
-from ._choices import composed_with, drop_unfit_keys, is_choice, with_other_choices
+from ._choices import composed_with, drop_unfit_keys, is_choice, refuse_idle_balance, with_other_choices
 from ._pretrained import settle_pretraining
 from ._weights import init_from
 
@@ -44,6 +44,7 @@ class Run:
 
 
 def start_from(checkpoint: Path | None, composed: DictConfig, unchecked: list[str]) -> Run:
+    refuse_idle_balance(composed)
     run = Run(composed.copy(), typed_overrides(), checkpoint)
     if checkpoint is not None:
         run.checkpoint = _checkpoints.read(checkpoint)

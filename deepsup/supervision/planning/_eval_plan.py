@@ -88,7 +88,7 @@ def _entries(plan: Plan, request: Request, replay: Replay, lone: Node | None) ->
             replace(entry, name=entry.spec.prefix + lone.label, node=lone.read_with(entry.spec.class_dim))
             for entry in around
         ]
-    derived = [entry for entry in entries if replay.is_rearranged and entry.weight and callable(entry.spec.target)]
+    derived = [entry for entry in entries if replay.is_rearranged and entry.is_scored and callable(entry.spec.target)]
     if taught := [entry.name for entry in derived if entry.is_teacher()]:
         raise SupervisionError(
             f"The target= of {listing(taught)} reads the outputs, which in eval mode are fewer, so it would read "
@@ -98,13 +98,22 @@ def _entries(plan: Plan, request: Request, replay: Replay, lone: Node | None) ->
 
 
 def _weigh_for_eval(plan: Plan, request: Request, weights_of: _WeightsOf) -> None:
-    """Weigh as at progress 0, so that epochs compare; as at 1 if the main head only counts by then."""
-    for progress in (0.0, 1.0):
+    """Weigh every epoch as the run ends, so that a stale head can't choose the best one; else as it starts."""
+
+    def entries_at(progress: float) -> list[Entry]:
         by_term = zip(request.specs, plan.selection.by_term, strict=True)
         weigh(plan, request, [weights_of(spec, heads, progress) if heads else [] for spec, heads in by_term], progress)
-        present = [entry for entry in plan.entries if not entry.node.is_absent]
-        if any(entry.weight for entry in [entry for entry in present if plan.is_main(entry.node)] or present):
-            return
+        return plan.entries
+
+    at_end = entries_at(1.0)
+    if all(entry.weight for entry in at_end):
+        return
+    at_start = entries_at(0.0)
+    present = [entry for entry in at_end if not entry.node.is_absent]
+    if any(entry.weight for entry in [entry for entry in present if plan.is_main(entry.node)] or present):
+        plan.entries = at_end
+        for entry, first in zip(at_end, at_start, strict=True):
+            entry.has_faded = bool(first.weight) and not entry.weight
 
 
 def _are_other_heads(present: Selection, layout: Layout, request: Request) -> bool:

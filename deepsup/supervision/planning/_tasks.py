@@ -15,9 +15,20 @@ def weigh_side_heads(entries: list[Entry], main: list[Entry], sides: SideWeights
     for task in [entries] if sides.share is None else _with_students(tasks, entries, main):
         side_heads, scale = [entry for entry in task if entry not in spared], factor
         if sides.share is not None and (total := sum(entry.weight for entry in side_heads)):
-            scale *= weight_at(sides.share, progress) * sum(e.weight for e in task if e in spared) / total
+            scale *= weight_at(sides.share, progress) * _weight_to_share(task, spared) / total
         for entry in side_heads:
             entry.weight *= scale
+
+
+def _weight_to_share(task: list[Entry], spared: set[Entry]) -> float:
+    main = [entry for entry in task if entry in spared]
+    weight = sum(entry.weight for entry in main)
+    if not weight and task[0].targets.training and all(entry.spec.weights.are_fixed for entry in main):
+        raise SupervisionError(
+            f"side_share would turn off all of {listing(entry.name for entry in task)}, as their main head has weight "
+            "0 or no term. Give it a weight, name another with main=, or leave side_share unset."
+        )
+    return weight
 
 
 def _with_students(tasks: list[list[Entry]], entries: list[Entry], main: list[Entry]) -> list[list[Entry]]:

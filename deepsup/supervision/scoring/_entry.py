@@ -50,6 +50,7 @@ class Entry:
     Attributes:
         node: The head as the term reads it: unless it is deferred, with the classes on axis 1.
         is_local: Another rank has skipped the head, so its loss is this rank's alone.
+        has_faded: In eval mode, it ends the run at weight 0, and is scored for its own curve only.
     """
 
     name: str
@@ -59,6 +60,11 @@ class Entry:
     weight: float
     targets: Targets
     is_local: bool = False
+    has_faded: bool = False
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.weight) or self.has_faded
 
     def computed(self) -> "Entry":
         node = self.node.computed() if self.targets.has_deferred else self.node

@@ -62,7 +62,7 @@ class SideOutputImagesMixin(CriterionCallback):
         if self._trainer.training and not step.learns:
             return
         batch, self._batch = self._batch, None
-        if batch is None or not (heads := [e for e in step.plan.entries if e.weight and is_drawable(e)]):
+        if batch is None or not (heads := [e for e in step.plan.entries if e.is_scored and is_drawable(e)]):
             return
         split: Any = getattr(self._module, "split_batch", None)
         image = as_arguments(split(batch)[0])[0] if split else None
