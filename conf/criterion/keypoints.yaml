@@ -10,5 +10,5 @@ weights:
   "*/-2": 2.0  # pooling flattens the peaks of the coarse targets, and with them the loss
   "*/-1": 4.0
 main: "-1/0"
-side_share: 1.0  # the 19 side heads keep those proportions, and together weigh as much as the main head
+side_share: null  # 1 makes the 19 side heads together weigh as much as the main head
 side_weight: 1.0

@@ -100,6 +100,4 @@ def test_the_configured_weights_follow_the_number_of_scales(expected):
     batch = next(iter(KeypointData(size=64, batch_size=2).val_dataloader()))
     outputs = StackedHourglass(4, stacks=2, widths=[4] * (len(expected) - 1))(batch["image"])
     weights = instantiate(config, _convert_="all").breakdown(outputs, batch).weights
-    main, sides = weights.pop("1/0"), [weight / 2 for weight in expected] + expected[1:]
-    assert main == expected[0]
-    assert list(weights.values()) == pytest.approx([main * weight / sum(sides) for weight in sides])
+    assert list(weights.values()) == [weight / 2 for weight in expected] + expected
