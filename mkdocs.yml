@@ -48,17 +48,13 @@ nav:
       - Supervise any outputs: supervision.md
       - Choose a loss: losses.md
       - Train with the LightningModule: module.md
-      - Train in your own loop: loops.md
-      - Train from the command line: training.md
-      - Come from MONAI or nnU-Net: migrating.md
-      - Add side heads, and exit early: side-heads.md
-      - Save memory with deferred heads: deferred.md
-      - Log and clip gradients: gradients.md
-      - Compare runs: compare.md
-      - Find wrong labels: ranking.md
+      - Train and compare from the command line: training.md
+      - Come from MONAI, nnU-Net or Hugging Face: migrating.md
+      - Add side heads, exit early, save memory: side-heads.md
+      - Log and clip gradients, in any loop: gradients.md
       - Train on many GPUs: distributed.md
       - Evaluate, predict, export: deploy.md
-      - Fix a broken backward: troubleshooting.md
+      - Find a broken backward or wrong labels: troubleshooting.md
   - Recipes:
       - Your files: files.md
       - Segmentation: segmentation.md

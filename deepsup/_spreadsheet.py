@@ -1,6 +1,7 @@
 """CSV files in which text stays text."""
 
 import csv
+import io
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -22,7 +23,9 @@ def write_csv(path: Path | str, header: Sequence[str], rows: Iterable[Sequence[o
             return f"'{value}" if _TAKEN_FOR_ANOTHER_THING.fullmatch(value) else value
         return value if value == value else None  # NaN is an empty cell
 
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, row) for row in (header, *rows))
+    # Excel needs the byte-order mark for all but ASCII; Python's csv module would take it for part of the header.
+    encoding = "ascii" if text.getvalue().isascii() else "utf-8-sig"
     system = fsspec.filesystem(str(path).rpartition("://")[0] or "file", auto_mkdir=True)  # a log_dir may be a URL
-    # Excel needs the byte-order mark.
-    with system.open(str(path), "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerows(map(cell, row) for row in (header, *rows))
+    system.pipe_file(str(path), text.getvalue().encode(encoding, "backslashreplace"))

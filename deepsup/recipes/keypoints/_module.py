@@ -1,6 +1,5 @@
 """Scores heatmaps as points, and writes those of an image to a file."""
 
-import csv
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from deepsup import DeepSupervisionLoss
+from deepsup._spreadsheet import write_csv
 from deepsup.recipes._module import RecipeModule
 from deepsup.recipes.keypoints._heatmaps import find_peaks
 from deepsup.recipes.keypoints._metric import KeypointError
@@ -58,9 +58,7 @@ class KeypointModule(RecipeModule):
         fractions, scores = find_peaks(self._predict_image(window.cut(image, self.size)).cpu())
         points = window.to_image(fractions).tolist()
         path = destination.with_name(destination.name + ".csv")
-        with path.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["keypoint", "x", "y", "score"])
-            for name, (x, y), score in zip(self.keypoint_names, points, scores.tolist(), strict=True):
-                writer.writerow([name, f"{x:.2f}", f"{y:.2f}", f"{score:.3f}"])
+        found = zip(self.keypoint_names, points, scores.tolist(), strict=True)
+        rows = ([name, round(x, 2), round(y, 2), round(score, 3)] for name, (x, y), score in found)
+        write_csv(path, ["keypoint", "x", "y", "score"], rows)
         return path

@@ -82,6 +82,13 @@ def test_a_prediction_is_in_the_files_own_pixels(tmp_path):
     assert (float(rows[0]["x"]), float(rows[0]["y"])) == pytest.approx((30, 150), abs=0.5)
 
 
+def test_a_prediction_keeps_its_names_as_text_in_a_spreadsheet(tmp_path):
+    module = make_module(Brightest(), size=64).eval().requires_grad_(False)
+    module.keypoint_names = ["-left", "Öhr"]
+    path = module.predict_file(write_image(tmp_path / "a.png"), tmp_path / "a")
+    assert [row[0] for row in csv.reader(path.read_text("utf-8").splitlines())] == ["\ufeffkeypoint", "'-left", "Öhr"]
+
+
 def test_it_learns_the_labelled_keypoint_only_and_draws_it(tmp_path):
     write_coco(tmp_path, coco_content())
     data = KeypointData(tmp_path, size=32, sigma=1.5, degrees=0, shift=0.15)
