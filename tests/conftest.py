@@ -9,6 +9,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# The fork server must find `tests.preloaded` from any folder. Else it says nothing, and each child imports torch anew.
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 

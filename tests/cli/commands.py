@@ -88,7 +88,7 @@ def launched(folder, *arguments, **variables):
         process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             cwd=folder,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "COLUMNS": "200"} | variables,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "COLUMNS": "200"} | variables,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,

@@ -401,6 +401,7 @@ def test_the_kernels_compile_without_spills_and_only_an_enlarged_gradient_has_at
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the count needs no GPU")
+@pytest.mark.slow
 def test_150_classes_are_worked_out_once_without_padding_and_other_sizes_compile_nothing():
     counts = _compiled("90")
     assert all(1 <= each < 1.1 for each in counts["exponentials for each logit"])

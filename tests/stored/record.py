@@ -3,10 +3,10 @@
 Check the release out, install it with its ``dev`` extra, and copy this folder to its ``tests/stored``.
 Then, from the root of that checkout:
 
-    python -m tests.stored.record path/to/tests/fixtures/COMMIT
+    python -m tests.stored.record path/to/tests/fixtures/VERSION
 
-A release is recorded once, and its files stay. The runs lie in a temporary folder, so the absolute paths in their
-checkpoints lead nowhere, as after a move to another machine.
+A release is recorded once, joins ``RELEASES`` in ``releases.py``, and its files stay. The runs lie in a temporary
+folder, so the absolute paths in their checkpoints lead nowhere, as after a move to another machine.
 """
 
 import json
@@ -100,7 +100,10 @@ def criteria():
     external = losses.ExternalLoss(networks.squared_error)
     taught = [Term(losses.DiceCE()), Term(nn.MSELoss(), exclude="-1", target=networks.finest_head, name="taught")]
     annealed = DeepSupervisionLoss(losses.DiceCE(), weights="halving", side_weight=Anneal(1.0, 0.0), rescale="output")
-    annealed.progress = 0.25
+    shared = DeepSupervisionLoss(
+        losses.DiceCE(), side_share=Anneal(1, 0, until=0.5), rescale="output", align_corners=True
+    )
+    annealed.progress = shared.progress = 0.25
     return {
         "listed": _stepped(DeepSupervisionLoss(nn.CrossEntropyLoss(), weights=[0.2, 0.5, 0.9]), maps, maps[1:], labels),
         "annealed": _stepped(annealed, maps, maps[-1], labels),
@@ -118,6 +121,7 @@ def criteria():
             maps,
             field,
         ),
+        "shared": _stepped(shared, maps, maps[1:], labels),
         "per_sample": _stepped(
             DeepSupervisionLoss(GridLoss(2), per_sample=True, weights={"aux": 0.4}), grids, grids["main"], boxes
         ),

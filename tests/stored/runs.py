@@ -25,8 +25,10 @@ RUNS = {
     "segmentation-nnunet": (folders.nnunet, _UNET2D),
     "segmentation-nnunet-fold": (folders.nnunet, f"{_UNET2D} data.fold=1"),
     "segmentation-volumes": (folders.volumes, f"{_UNET3D} module.hd95=true"),
-    # In f076781 a transform turned standardising off.
-    "segmentation-volumes-transform": (folders.volumes, f"{_UNET3D} data.transform={_CT_WINDOW}"),
+    "segmentation-volumes-transform": (
+        folders.volumes,
+        f"{_UNET3D} data.transform={_CT_WINDOW} data.standardize=false",  # in f076781 a transform turned that off
+    ),
 }
 
 

@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from tests.cli.commands import ROOT, load, succeed
+from tests.cli.commands import load, succeed
+from tests.stored.releases import FIXTURES
 
-FIXTURES = ROOT / "tests/fixtures"
 # The release's val/loss on two batches, for a tiny network of each recipe after `debug=quick`.
 RELEASED_LOSS = {"edges": 0.2604, "keypoints": 1.016, "segmentation": 3.542, "detection": 20.32}
 

@@ -1,24 +1,24 @@
-"""The objects that users pickled with commit f076781 open, and compute what they did."""
-
-import json
+"""The objects that users pickled with each release open, and compute what they did."""
 
 import pytest
 import torch
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from tests.cli.commands import ROOT, launched
+from tests.cli.commands import launched
+from tests.stored.releases import FIXTURES, recorded_scores
 from tests.stored.user_module import MultiTask, loader, trainer, validate
-
-FIXTURES = ROOT / "tests/fixtures/f076781"
-CHECKPOINT = FIXTURES / "hyperparameters.ckpt"
-SCORES = json.loads((FIXTURES / "scores.json").read_text())["hyperparameters"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:Attribute '.*' is an instance of `nn.Module` and is already saved")
 
 
 @pytest.fixture
-def objects():
-    return torch.load(FIXTURES / "objects.pt", weights_only=False)
+def objects(release):
+    return torch.load(release / "objects.pt", weights_only=False)
+
+
+@pytest.fixture
+def checkpoint(release):
+    return release / "hyperparameters.ckpt"
 
 
 @pytest.mark.slow
@@ -26,25 +26,18 @@ def test_importing_deepsup_is_enough_to_open_every_pickle(tmp_path):
     """In this process, other tests have imported what might be missing."""
     pytest.importorskip("torchjd")
     script = "import sys, torch, deepsup\nfor file in sys.argv[1:]: torch.load(file, weights_only=False)"
-    files = [
-        *sorted(FIXTURES.parent.glob("*.pt")),
-        FIXTURES / "objects.pt",
-        FIXTURES / "recipe-networks.pt",
-        CHECKPOINT,
-    ]
+    files = [*FIXTURES.rglob("*.pt"), *FIXTURES.glob("*/hyperparameters.ckpt")]
     with launched(tmp_path, "-c", script, *files) as process:
         assert process.wait() == 0, process.output()
 
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
-@pytest.mark.parametrize(
-    "name", ["listed", "annealed", "taught", "excluding", "stacked", "external", "per_sample", "precomputed"]
-)
-def test_a_criterion_gives_its_loss(objects, name, mode):
-    stored = objects["criteria"][name]
-    outputs, loss = stored[mode]
-    with torch.set_grad_enabled(mode == "train"):
-        assert stored["criterion"](outputs, stored["targets"]).item() == pytest.approx(loss, rel=1e-5)
+def test_each_criterion_gives_its_loss(objects, mode):
+    assert len(objects["criteria"]) >= 8
+    for name, stored in objects["criteria"].items():
+        outputs, loss = stored[mode]
+        with torch.set_grad_enabled(mode == "train"):
+            assert stored["criterion"](outputs, stored["targets"]).item() == pytest.approx(loss, rel=1e-5), name
 
 
 @pytest.mark.parametrize("name", ["conv", "class_token", "own_head", "early_exit"])
@@ -54,8 +47,8 @@ def test_a_model_gives_its_outputs(objects, name):
 
 
 @pytest.mark.parametrize("name", ["resnet", "grid_detector", "hed", "hourglass"])
-def test_a_recipes_network_gives_its_outputs(name):
-    stored = torch.load(FIXTURES / "recipe-networks.pt", weights_only=False)[name]
+def test_a_recipes_network_gives_its_outputs(release, name):
+    stored = torch.load(release / "recipe-networks.pt", weights_only=False)[name]
     torch.testing.assert_close(stored["model"](stored["images"]), stored["outputs"])
 
 
@@ -67,28 +60,29 @@ def test_an_untrained_module_trains_with_its_callbacks(objects, tmp_path):
     assert (tmp_path / "lightning_logs/version_0/samples.csv").is_file()
 
 
-def as_recorded(module, folder):
-    """The scores with the annealed head at its first weight, 0.4, as they were recorded. It now weighs its last."""
+def assert_scores_as_recorded(module, checkpoint, which, folder):
     (scores,) = trainer(folder).validate(module, loader(), verbose=False)
-    loss = scores["val/loss"] + (0.4 - 0.1) * scores["head_loss/val/seg/on_tokens"]
-    return {"val/loss": loss, "val/iou": scores["val/iou"]}
+    if checkpoint.parent.name == "f076781":  # it validated the annealed head at its first weight, and not at its last
+        scores["val/loss"] += (0.4 - 0.1) * scores["head_loss/val/seg/on_tokens"]
+    recorded = recorded_scores(checkpoint)[which]
+    assert {tag: scores[tag] for tag in ("val/loss", "val/iou")} == pytest.approx(recorded, rel=1e-5)
 
 
-def test_a_whole_module_gives_its_scores(objects, tmp_path):
-    assert as_recorded(objects["module"], tmp_path) == pytest.approx(SCORES["stored"], rel=1e-5)
+def test_a_whole_module_gives_its_scores(objects, checkpoint, tmp_path):
+    assert_scores_as_recorded(objects["module"], checkpoint, "stored", tmp_path)
 
 
-def test_a_module_loads_from_its_hyperparameters(tmp_path):
-    module = MultiTask.load_from_checkpoint(CHECKPOINT, weights_only=False)
-    assert as_recorded(module, tmp_path) == pytest.approx(SCORES["stored"], rel=1e-5)
+def test_a_module_loads_from_its_hyperparameters(checkpoint, tmp_path):
+    module = MultiTask.load_from_checkpoint(checkpoint, weights_only=False)
+    assert_scores_as_recorded(module, checkpoint, "stored", tmp_path)
 
 
-def test_a_module_from_its_hyperparameters_trains_on_and_is_stored_again(tmp_path):
-    module = MultiTask.load_from_checkpoint(CHECKPOINT, weights_only=False)
+def test_a_module_from_its_hyperparameters_trains_on_and_is_stored_again(checkpoint, tmp_path):
+    module = MultiTask.load_from_checkpoint(checkpoint, weights_only=False)
     fit = trainer(tmp_path, max_epochs=4)
-    fit.fit(module, loader(), loader(), ckpt_path=CHECKPOINT, weights_only=False)
+    fit.fit(module, loader(), loader(), ckpt_path=checkpoint, weights_only=False)
     assert {int(state["step"]) for state in fit.optimizers[0].state.values()} == {fit.global_step} == {8}
-    assert as_recorded(module, tmp_path) == pytest.approx(SCORES["resumed"], rel=1e-5)
+    assert_scores_as_recorded(module, checkpoint, "resumed", tmp_path)
 
     fit.save_checkpoint(tmp_path / "on.ckpt")
     again = MultiTask.load_from_checkpoint(tmp_path / "on.ckpt", weights_only=False)

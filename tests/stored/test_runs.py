@@ -1,24 +1,21 @@
-"""The runs that commit f076781 stored keep their split, their preparation and their scores, and train on."""
-
-import json
+"""The runs that each release stored keep their split, their preparation and their scores, and train on."""
 
 import pytest
 
-from tests.cli.commands import ROOT, load, succeed
+from tests.cli.commands import load, succeed
 from tests.stored.folders import digest_of
+from tests.stored.releases import recorded_scores
 from tests.stored.runs import EPOCHS, RUNS, evaluated, rescored
-
-FIXTURES = ROOT / "tests/fixtures/f076781"
-SCORES = json.loads((FIXTURES / "scores.json").read_text())
 
 
 @pytest.fixture(params=RUNS)
-def checkpoint(request, tmp_path):
+def checkpoint(request, release, tmp_path):
     """With its data in ``tmp_path/data``."""
     write, _ = RUNS[request.param]
     write(tmp_path / "data")
-    assert digest_of(tmp_path / "data") == SCORES[request.param]["data"], "not the files that the run was trained on"
-    return FIXTURES / f"{request.param}.ckpt"
+    path = release / f"{request.param}.ckpt"
+    assert digest_of(tmp_path / "data") == recorded_scores(path)["data"], "not the files that the run was trained on"
+    return path
 
 
 def assert_has_scores(found, stored):
@@ -27,11 +24,11 @@ def assert_has_scores(found, stored):
 
 
 def test_each_head_evaluates_to_its_scores(checkpoint, tmp_path):
-    assert_has_scores(evaluated(checkpoint, tmp_path), SCORES[checkpoint.stem]["heads"])
+    assert_has_scores(evaluated(checkpoint, tmp_path), recorded_scores(checkpoint)["heads"])
 
 
 def test_a_finished_run_ends_with_its_scores_again(checkpoint, tmp_path):
-    assert_has_scores(rescored(checkpoint, tmp_path), SCORES[checkpoint.stem]["run"])
+    assert_has_scores(rescored(checkpoint, tmp_path), recorded_scores(checkpoint)["run"])
 
 
 def test_a_run_trains_on(checkpoint, tmp_path):
