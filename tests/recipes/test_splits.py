@@ -180,6 +180,7 @@ def test_a_list_of_unlabelled_images_or_of_all_cases_has_no_effect_and_a_missing
 def test_held_out_cases_under_other_names_are_not_trained_on(tmp_path, name, text, split):
     paired(tmp_path, numbered("abcde"))
     write(tmp_path / name, text)
+    write(tmp_path / "case_atlas.png", "an image that the list does not name")
     with pytest.raises(ValueError, match=f"{name} states a {split} split, but names none of the cases"):
         files_of(segmentation(tmp_path))
 

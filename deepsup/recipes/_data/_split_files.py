@@ -172,9 +172,9 @@ class SplitFiles:
 
 
 def _names_other_images(file: Path, folder: Path, cases: list[Case]) -> bool:
-    """Whether a word in the file starts the name of an image below ``folder`` that belongs to no case."""
+    """Whether a word in the file is the name, or its first words, of an image below ``folder`` of no case."""
     words = (parts_of(word) for word in re.split(r"""[\s,;|"']+""", read_text(file))[:_WORDS_TRIED])
-    starts = tuple({folded(stem_of(Path(parts[-1]))) for parts in words if parts})
+    starts = tuple({folded(stem_of(Path(parts[-1]))) + end for parts in words if parts for end in "._- "})
     used = {path for case in cases for path in (*case.images, case.labels) if isinstance(path, Path)}
     others = (path for path in files_below(folder) if path.name.lower().endswith(_IMAGES) and path not in used)
     return any(folded(path.name).startswith(starts) for path in others)
