@@ -66,6 +66,8 @@ def __getattr__(name: str) -> Any:
     if name in __all__:
         homes = {"load": "deepsup.cli._restore", "RankedSample": "deepsup.training.ranking._ranking"}
         return getattr(importlib.import_module(homes.get(name, "deepsup._pytorch_lightning")), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
     raise AttributeError(f"module 'deepsup' has no attribute {name!r}")
 
 

@@ -49,6 +49,11 @@ def surface():
             yield from (f"{name}: {key}" for key in keys(OmegaConf.to_container(OmegaConf.load(file))))
 
 
+def test_the_version_is_the_changelogs_newest():
+    newest = re.search(r"^## (\d.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)
+    assert importlib.import_module("deepsup").__version__ == newest[1]
+
+
 def test_the_public_surface_is_the_pinned_one():
     assert list(surface()) == PINNED.read_text(encoding="utf-8").splitlines()
 

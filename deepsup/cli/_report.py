@@ -1,6 +1,7 @@
 """What a run prints: its heads at the start, its scores at the end."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +11,7 @@ import rich
 from omegaconf import DictConfig
 from rich import box
 from rich.cells import cell_len
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 from torch import nn
@@ -27,16 +29,20 @@ def say(line: str) -> None:
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """One that is too wide for the terminal goes on below, with its first column again."""
+    """One that is too wide for the terminal goes on below, with its first column again. A pipe has no width."""
     console, lines = rich.get_console(), [columns, *rows]
+    if not (console.is_terminal or "COLUMNS" in os.environ):
+        console = Console(width=10_000)
     widths = [max(cell_len(line[i]) for line in lines) + 3 for i in range(len(columns))]  # with padding and rule
+    widths[0] = min(widths[0], console.width // 2)  # long names are folded
     parts = [[0]]
     for i in range(1, len(columns)):
         if len(parts[-1]) > 1 and sum(widths[j] for j in (*parts[-1], i)) >= console.width:
             parts.append([0])
         parts[-1].append(i)
     for part in parts:
-        table = Table(*(Column(Text(columns[i]), overflow="fold") for i in part), box=box.SIMPLE_HEAD)
+        headers = (Column(Text(columns[i]), overflow="fold", max_width=widths[i] - 3) for i in part)
+        table = Table(*headers, box=box.SIMPLE_HEAD)
         for line in lines[1:]:
             table.add_row(*(Text(line[i]) for i in part))
         console.print(table)

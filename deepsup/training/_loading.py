@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-_ELSE = "For another, pass the arguments that the module was built from, such as criterion= and model=."
+_ELSE = "For another, pass every argument that the module was built from: criterion=, model=, metrics= and so on."
 
 
 class LoadWithHint:

@@ -10,6 +10,7 @@ from scipy import stats
 
 from deepsup import DeepSupervisionLoss, DeepSupervisionModule
 from deepsup.cli._data_identity import digests_of
+from deepsup.cli._report import show_table
 from deepsup.cli._scores import paired, unpaired
 from deepsup.cli.compare import _compare
 from deepsup.cli.compare._run_records import changes_to_scoring
@@ -199,6 +200,23 @@ def test_equal_numbers_are_one_setting_and_equal_differences_no_evidence(tmp_pat
     assert [row["verdict"] for row in compare()] == ["the baseline", "no spread to judge by", "identical"]
 
 
+def test_identical_scores_under_detached_heads_are_explained(tmp_path, compare, capsys):
+    for number, (weight, seed) in enumerate([(0, 0), (0, 1), (1, 0), (1, 1)]):
+        write_run(tmp_path / str(number), 0.5 + seed / 10, seed, criterion__side_weight=weight, model__detach=True)
+    compare()
+    assert "set model.detach=false" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("columns", "tables"), [(None, 1), ("80", 2)])
+def test_long_names_leave_room_for_scores_and_a_pipe_gets_one_table(monkeypatch, capsys, columns, tables):
+    monkeypatch.setenv("COLUMNS", columns) if columns else monkeypatch.delenv("COLUMNS", raising=False)
+    monkeypatch.setattr("rich._console", None)
+    show_table(["group", *(f"score {i}" for i in range(6))], [["x" * 90, *["0.12345"] * 6]])
+    shown = capsys.readouterr().out
+    assert (shown.count("group"), shown.count("x"), shown.count("0.12345")) == (tables, 90 * tables, 6)
+    assert max(map(len, shown.splitlines())) <= int(columns or 170)
+
+
 def test_a_loss_over_other_heads_is_not_compared_and_many_keys_go_by_what_was_typed(tmp_path, compare):
     for name in "ab":
         write_run(tmp_path / name, 0.5, model={f"key{number}": name for number in range(20)})
@@ -266,7 +284,8 @@ def test_each_recipe_ranks_its_files_in_training_and_in_evaluation(tmp_path, exp
     said = succeed(
         tmp_path, "evaluate", "ckpt_path=run/checkpoints/last.ckpt", "split=train", "worst=2", "output=heads.csv"
     )
-    assert ("worst cases by loss" in said, f"worst cases by {score}" in said) == (True, True)
+    assert ("worst cases by loss" in said, f"by {score}:" in said) == (True, True)
+    assert score != "accuracy" or said.count("The worst cases") == 1
     cases = rows_of(tmp_path / "heads-cases.csv")
     assert {row["name"] for row in cases} == files
     assert (losses := [float(row["loss"]) for row in cases]) == sorted(losses, reverse=True)

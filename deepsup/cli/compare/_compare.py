@@ -61,10 +61,9 @@ def report(
     comparison = compare(runs, score, mode, same_data=same_data)
     header, rows = _table(comparison)
     direction = "Higher" if comparison.mode == "max" else "Lower"
-    notes = [
-        *comparison.remarks,
-        f"{direction} {comparison.score} is better. Differences are from the first group, paired by shared seeds.",
-    ]
+    notes = [*comparison.remarks, f"{direction} {comparison.score} is better."]
+    if len(comparison.groups) > 1:
+        notes[-1] += " Differences are from the first group, paired by shared seeds."
     seeds = _seed_table(comparison)
     show_table(header, rows)
     show_table(*seeds)
@@ -148,7 +147,7 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 def _label(group: Group, comparison: Comparison) -> str:
     """Another model changes many keys, so then what was typed names the group. The CSV file has them all."""
     if len(comparison.groups) == 1:
-        return f"as {group.runs[0].folder}"
+        return "all runs"
     if max(len(each.label) for each in comparison.groups) <= _LONGEST_LABEL:
         return group.label
     typed = [

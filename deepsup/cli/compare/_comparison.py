@@ -80,6 +80,8 @@ def compare(runs: Sequence[RunRecord], score: str | None, mode: str | None, *, s
     first, *others = groups
     for group in others:
         _judge(group, first, score, mode)
+    if any(group.verdict == "identical" and group.runs[0].settings.get("model.detach") for group in others):
+        remarks.append("Detached side heads don't train the network. To see what they add, set model.detach=false.")
     if of_data := [key for key in keys if key.startswith("data.")]:
         remarks.append(f"The groups differ in {listing(of_data)}. That is taken not to change what is scored.")
     if {run.repeat[1] is None for run in runs} == {True, False}:

@@ -58,9 +58,12 @@ class CaseScores(pl.Callback):
         """Print the worst cases by the main head's loss and by the first score, and write all to ``output``."""
         columns = list(dict.fromkeys(column for row in self._rows.values() for column in row))
         shown = [column for column in columns if not is_of_a_class(column) and not column.startswith("loss/")]
+        worst: dict[tuple[int, ...], list[str]] = {}
         for column in [each for each in shown if count and direction_of(each)][:2]:
-            say(f"\nThe worst cases by {column}:")
-            rows = ([self._name(i), *(number(self._rows[i].get(c)) for c in shown)] for i in self._by(column)[:count])
+            worst.setdefault(tuple(self._by(column)[:count]), []).append(column)
+        for indices, scores in worst.items():
+            say(f"\nThe worst cases by {' and by '.join(scores)}:")
+            rows = ([self._name(i), *(number(self._rows[i].get(c)) for c in shown)] for i in indices)
             show_table(["case", *shown], rows)
         if output is not None:
             order = self._by("loss") if "loss" in columns else self._rows

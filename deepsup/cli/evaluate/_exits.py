@@ -74,8 +74,10 @@ def draw_exits(table: dict[str, dict[str, float]], path: Path) -> None:
     plain, *exits = points.values()
     axes.plot(*zip(*exits, strict=True), "o-", label="exits, by max_drop")
     axes.plot(*plain, "s", label="no exits")
-    for name, point in list(points.items())[1:]:
-        axes.annotate(name, point, xytext=(5, -10), textcoords="offset points", fontsize=8)
+    for index, (name, point) in enumerate(list(points.items())[1:]):
+        side, height = (-4, 4) if index % 2 else (5, -10)  # neighbours can be close
+        align = "right" if side < 0 else "left"
+        axes.annotate(name, point, xytext=(side, height), textcoords="offset points", fontsize=8, ha=align)
     axes.set(xlabel="mean MFLOPs of a sample", ylabel="test accuracy, %")
     axes.legend(loc="lower right")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -261,7 +261,7 @@ class CaseData(LightningDataModule, ABC):
             if (cases := self._cases(split)) and self._verifies:
                 rank, ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
                 own = [case for case in cases[rank::ranks] if case.name not in self._verified]
-                read_each(self._verify, own)
+                read_each(self._verify, own, "to see that none is broken")
                 self._verified.update(case.name for case in own)
             self._datasets[split] = self._dataset(split, cases, trains=split == "train")
         return self._datasets[split]
@@ -310,7 +310,7 @@ def preview(data: CaseData, path: Path) -> list[list[list[str]]]:
     draw_samples([data._drawing(samples[index * len(samples) // SAMPLES]) for index in range(SAMPLES)], path)
     if data.synthetic:
         return []
-    statistics = {split: read_each(data._statistics, cases) for split, cases in data._splits.items()}
+    statistics = {split: read_each(data._statistics, cases, "for the tables") for split, cases in data._splits.items()}
     return tables_of(data._splits, statistics, data._described().get("names", ()), data._counted)
 
 

@@ -204,7 +204,7 @@ class SegmentationData(CaseData):
     def _reading(self) -> Reading:
         def median() -> list[float]:
             cases = self._splits.get("train") or [case for each in self._splits.values() for case in each]
-            spacings = read_each(lambda case: spacing_of(ras_affine(case.images[0])), cases)
+            spacings = read_each(lambda case: spacing_of(ras_affine(case.images[0])), cases, "for their spacing")
             return [float(side) for side in np.median(spacings, 0)]
 
         spacing = self._remembered("spacing", median) if isinstance(self._spacing, str) else self._spacing

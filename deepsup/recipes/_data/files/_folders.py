@@ -128,10 +128,10 @@ def parts_of(name: str) -> list[str]:
     return [part for part in name.strip().replace("\\", "/").split("/") if part not in ("", ".")]
 
 
-def read_each(read: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+def read_each(read: Callable[[_Item], _Result], items: Sequence[_Item], purpose: str) -> list[_Result]:
     """Read on a few threads, as the decoders release the interpreter's lock. The first error in order is raised."""
     if len(items) >= _MANY:
-        tell(f"Reading {len(items):,} files before training.")
+        tell(f"Reading {len(items):,} files, {purpose}.")
     # The readers set filters for warnings, which threads would leave in disorder.
     with warnings.catch_warnings(), ThreadPoolExecutor(_READERS) as pool:
         return list(pool.map(read, items))

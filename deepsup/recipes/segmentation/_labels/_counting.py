@@ -22,7 +22,7 @@ _FEWEST_PIXELS = 10  # a value that no file has so many of is a slip of the brus
 
 def count_classes(paths: Sequence[Path], ignore_index: int | None, legend: Legend) -> Numbering:
     """White is a class only if no file shows any other."""
-    read = read_each(_distinct, paths)
+    read = read_each(_distinct, paths, "to find the classes")
     masks = {path: mask for path, (mask, _) in zip(paths, read, strict=True)}
     reading = Numbering(
         (),
