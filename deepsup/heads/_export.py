@@ -1,6 +1,6 @@
 """One head of a network as a ``torch.export`` program, without what only the others need."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
@@ -28,26 +28,6 @@ class OneHead(nn.Module):
         return head if isinstance(head, Tensor) else tuple(tensors_in(head))
 
 
-class _OneInput(OneHead):
-    """Torch 2.9 writes guards that can't find ``*inputs``."""
-
-    def forward(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:  # type: ignore[override]
-        return super().forward(x)
-
-
-class _ByName(OneHead):
-    """Shows each input's name in ``forward``, as torch 2.9's guards can't find ``**named`` either."""
-
-    def __init__(self, model: OneHead, names: Iterable[str]) -> None:
-        super().__init__(model.network, model.run)
-
-        def forward(**named: Tensor) -> Tensor | tuple[Tensor, ...]:
-            return OneHead.forward(self, **named)
-
-        vars(forward)["__signature__"] = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
-        vars(self)["forward"] = forward
-
-
 class Example(NamedTuple):
     """Inputs by position, or else by name."""
 
@@ -59,13 +39,26 @@ class Example(NamedTuple):
         return [*self.inputs, *self.named.values()]
 
 
+class _WithSignature(OneHead):
+    """Names each input in ``forward``, as torch 2.9 writes guards that can't find ``*inputs`` or ``**named``."""
+
+    def __init__(self, model: OneHead, example: Example) -> None:
+        super().__init__(model.network, model.run)
+
+        def forward(*inputs: Tensor, **named: Tensor) -> Tensor | tuple[Tensor, ...]:
+            return OneHead.forward(self, *inputs, **named)
+
+        names = [*(f"x_{index}" if index else "x" for index in range(len(example.inputs))), *example.named]
+        vars(forward)["__signature__"] = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
+        vars(self)["forward"] = forward
+
+
 def export_pruned(model: OneHead, example: Example, *, dynamic: bool) -> ExportedProgram:
     """Export, and drop what the head doesn't need. With ``dynamic``, the batch, spatial and token axes stay open."""
     shapes = ShapesCollection()
     for x in example.tensors:
         shapes[x] = {axis: Dim.AUTO for axis in range(x.ndim) if axis != 1 or not x.is_floating_point()}
-    traced = _OneInput(model.network, model.run).eval() if len(example.inputs) == 1 else model
-    traced = _ByName(model, example.named).eval() if example.named else traced
+    traced = _WithSignature(model, example).eval()
     with torch.no_grad():
         program: ExportedProgram = torch.export.export(traced, *example, dynamic_shapes=shapes if dynamic else None)
     program = program.run_decompositions({})  # with no in-place operation left, unused ones are plainly dead

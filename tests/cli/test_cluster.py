@@ -8,6 +8,7 @@ import sys
 import sysconfig
 
 import pytest
+import torch
 
 from tests.cli.commands import DISCS, ROOT, TRAIN, command, launched, load, setting, succeed, wait_for
 from tests.ranks import free_port
@@ -44,6 +45,7 @@ def test_the_worst_cases_are_refused_under_fsdp(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sends POSIX signals")
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="the manual asks for the torchrun of 2.14")
 @pytest.mark.slow
 def test_the_manuals_torchrun_script_saves_and_requeues_when_its_tasks_get_sigusr1(tmp_path):
     """Run by bash, with a rank on the CPU for each node. The ranks are signalled by torchrun alone."""
