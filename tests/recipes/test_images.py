@@ -98,7 +98,10 @@ def test_too_large_a_picture_is_refused_from_its_header(tmp_path, height):
 )
 def test_a_deep_tiff_is_as_a_viewer_shows_it(tmp_path, options, shown, in_format_1):
     values = np.array([[0, 2 ** options.get("bitspersample", 16) - 1]] * 2, np.uint16)
-    tifffile.imwrite(path := tmp_path / "a.tif", values, **options)
+    try:
+        tifffile.imwrite(path := tmp_path / "a.tif", values, **options)
+    except NotImplementedError:
+        pytest.skip("this imagecodecs reads 12 bits, but can't write them")
     assert read_image(path)[0, 0].tolist() == shown
     assert read_image(path, as_format_1=True)[0, 0].tolist() == pytest.approx(in_format_1)
 

@@ -16,7 +16,7 @@ def test_thinning_equals_scikit_image(seed, height, width, density, blobs):
     noise = np.random.default_rng(seed).random((height, width))
     mask = binary_dilation(noise < density / 10, iterations=2) if blobs else noise < density
     before = mask.copy()
-    assert np.array_equal(thin(mask), reference_thin(mask))
+    assert np.array_equal(thin(mask), reference_thin(mask.copy()))  # 0.24 thins in place
     assert np.array_equal(mask, before)
 
 
