@@ -27,6 +27,16 @@ def real_data():
     return Path(os.environ["DEEPSUP_DATA"])
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_after_first") and not item.get_closest_marker("slow"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
+
+
 def pytest_collection_finish():
     gc.freeze()  # a full collection would walk all the imported libraries, for a second each time
 

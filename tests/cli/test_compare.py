@@ -257,6 +257,7 @@ def test_a_sweep_ends_with_its_comparison_also_if_a_job_has_failed(tmp_path):
     assert "Unfinished: sweep/3" in succeed(tmp_path, "compare", "sweep")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("experiment", "score", "small"),
     [

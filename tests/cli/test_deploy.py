@@ -125,6 +125,7 @@ def test_check_exits_1_on_problems(tmp_path):
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["samples.png"]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("experiment", sorted(path.stem for path in (ROOT / "conf/experiment").glob("*.yaml")))
 def test_every_recipe_checks_trains_evaluates_and_predicts(tmp_path, experiment):
     small = [f"experiment={experiment}", "data.batch_size=2"]

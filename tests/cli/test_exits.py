@@ -84,6 +84,7 @@ def test_exits_are_not_scored_where_they_were_calibrated(folder):
     assert "tried on another" in out
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("choice", ["timm_with_heads model.model.model_name=test_resnet", "torchvision_with_heads"])
 def test_other_networks_train_on_class_folders_and_predict(choice, tmp_path):
     pytest.importorskip(choice.partition("_")[0])

@@ -83,6 +83,7 @@ def test_patients_are_resampled_whole_and_two_ranks_agree_with_one(tmp_path):
     assert "holds a run's splits" in command(tmp_path, "evaluate", LAST, "cases=run/cases.csv").err
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("experiment", "score"), [("unet2d", "dice"), ("hourglass", "pixel_error")])
 def test_the_interval_lies_about_the_reported_score(tmp_path, experiment, score):
     small = ("data.batch_size=3", "debug=quick", "test=false", "logger=none", "run_dir=run")

@@ -33,6 +33,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "way",
     [

@@ -37,6 +37,7 @@ def test_every_recipe_is_here():
     assert RECIPES.keys() == {path.stem for path in Path(__file__).parents[2].glob("conf/experiment/*.yaml")}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("mps", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["cuda", "mps"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_waits_only_to_check_its_targets(recipe, mps):

@@ -126,6 +126,7 @@ def test_any_options_dtype_layout_and_mask_equal_the_formula(kind, data):
     assert_kernels_give(partial(by_formula, loss, target=target, mask=mask), partial(loss, **there), head)
 
 
+@pytest.mark.slow_after_first
 @every_kind
 @settings(max_examples=EXAMPLES // 2)
 @given(data=st.data())
@@ -309,6 +310,7 @@ def test_kernels_are_compared_with_the_torch_path_once_and_on_few_pixels(monkeyp
     assert [call.args[1].shape for call in torch_path.call_args_list] == [(1, 3, 16)]
 
 
+@pytest.mark.slow_after_first
 @every_kind
 @settings(max_examples=max(EXAMPLES // 2, 2))
 @given(data=st.data())

@@ -12,6 +12,7 @@ from tests.stored.releases import FIXTURES
 RELEASED_LOSS = {"edges": 0.2604, "keypoints": 1.016, "segmentation": 3.542, "detection": 20.32}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("recipe", RELEASED_LOSS)
 def test_a_recipes_checkpoint_evaluates_and_resumes(recipe, tmp_path):
     stored = FIXTURES / f"format-1-{recipe}.ckpt"

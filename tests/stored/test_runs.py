@@ -27,10 +27,12 @@ def test_each_head_evaluates_to_its_scores(checkpoint, tmp_path):
     assert_has_scores(evaluated(checkpoint, tmp_path), recorded_scores(checkpoint)["heads"])
 
 
+@pytest.mark.slow_after_first
 def test_a_finished_run_ends_with_its_scores_again(checkpoint, tmp_path):
     assert_has_scores(rescored(checkpoint, tmp_path), recorded_scores(checkpoint)["run"])
 
 
+@pytest.mark.slow_after_first
 def test_a_run_trains_on(checkpoint, tmp_path):
     longer = f"trainer.max_epochs={EPOCHS + 1}"
     succeed(tmp_path, "train", f"ckpt_path={checkpoint}", "data.root=data", longer, "run_dir=on")

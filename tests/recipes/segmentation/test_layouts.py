@@ -73,6 +73,7 @@ def is_an_image(path):
     return path.suffix == ".tif" or any("image" in part.lower() or "Img" in part for part in path.parts[-4:-1])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("layout", layouts.ALL)
 def test_the_commands_train_and_predict_with_no_file_moved(layout, tmp_path):
     made, dims = layout(root := tmp_path / "data"), 3 if layout in layouts.VOLUMES else 2
